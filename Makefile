@@ -1,0 +1,41 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in three sentences why the sky is blue.
+export PROMPT
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inference.proto \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: install run test lint protos
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard workers/kernels/native/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+run: install
+	$(BIN)/sliceway generate "$$PROMPT" --chat --temperature 0 --model $(MODEL) --device cpu -pp 2
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call PROTOC,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/sliceway/v1 sliceway/v1 \
+		|| { echo "The generated stubs are out of date: run make protos"; exit 1; }
+
+protos: install
+	$(call PROTOC,.)

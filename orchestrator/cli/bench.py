@@ -1,0 +1,136 @@
+"""A closed-loop benchmark: each client sends its next request when its last one ends."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+import numpy as np
+from cyclopts import Parameter, validators
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from sliceway import AsyncClient
+
+_POSITIVE = Parameter(validator=validators.Number(gt=0))
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    clients: Annotated[int, _POSITIVE, Parameter(alias="--max-concurrency")] = 8
+    """Requests open at once."""
+    requests: Annotated[int | None, _POSITIVE, Parameter(alias="--num-prompts")] = None
+    """Requests in all. Default: two for each client."""
+    prompt_tokens: Annotated[int, _POSITIVE] = 32
+    """Tokens in each prompt. They are drawn anew every time, so the prefix cache is no help."""
+    max_tokens: Annotated[int, _POSITIVE] = 128
+    """Tokens that each request generates; end-of-sequence tokens are ignored."""
+    temperature: float = 0
+    """0 is greedy."""
+    top_p: float = 1
+    """Matters only above temperature 0."""
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Latency | None":
+        if not seconds:
+            return None
+        figures = [np.mean(seconds), *np.percentile(seconds, [50, 90, 99])]
+        return cls(*(round(float(figure) * 1000, 2) for figure in figures))
+
+
+@dataclass(frozen=True)
+class Report:
+    clients: int
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    seconds: float
+    output_tokens_per_s: float
+    total_tokens_per_s: float
+    time_to_first_token_ms: Latency | None
+    time_between_tokens_ms: Latency | None  # None if each request makes only one token.
+
+
+def run(address: str, load: Load) -> Report:
+    return asyncio.run(_measure(address, load))
+
+
+async def _measure(address: str, load: Load) -> Report:
+    count = load.requests or 2 * load.clients
+    firsts: list[float] = []
+    gaps: list[float] = []
+    async with AsyncClient(address) as client:
+        # This connects, and fails with the reason if the server is not ready.
+        await client.generate([0], max_tokens=1)
+        vocabulary = range((await client.status()).vocab_size)
+        prompts = [random.choices(vocabulary, k=load.prompt_tokens) for _ in range(count)]
+
+        async def work() -> None:
+            while prompts:
+                last, own = time.perf_counter(), []
+                async for chunk in client.stream(
+                    prompts.pop(),
+                    max_tokens=load.max_tokens,
+                    temperature=load.temperature,
+                    top_p=load.top_p,
+                    ignore_eos=True,
+                ):
+                    # Tokens that come in one chunk reach the reader with no time between them.
+                    now = time.perf_counter()
+                    own += [now - last, *[0.0] * (len(chunk.token_ids) - 1)]
+                    last = now
+                firsts.append(own[0])
+                gaps.extend(own[1:])
+
+        began = time.perf_counter()
+        await asyncio.gather(*(work() for _ in range(load.clients)))
+        seconds = time.perf_counter() - began
+
+    read, written = count * load.prompt_tokens, len(firsts) + len(gaps)
+    return Report(
+        clients=min(load.clients, count),
+        requests=count,
+        prompt_tokens=read,
+        output_tokens=written,
+        seconds=round(seconds, 3),
+        output_tokens_per_s=round(written / seconds, 1),
+        total_tokens_per_s=round((read + written) / seconds, 1),
+        time_to_first_token_ms=Latency.of(firsts),
+        time_between_tokens_ms=Latency.of(gaps),
+    )
+
+
+def show(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    print(
+        f"{report.requests} requests from {report.clients} clients in {report.seconds:.2f} s: "
+        f"{report.prompt_tokens} prompt tokens, {report.output_tokens} output tokens"
+    )
+    print(
+        f"Throughput: {report.output_tokens_per_s} output tokens/s, "
+        f"{report.total_tokens_per_s} tokens/s in all"
+    )
+    table = Table("ms", "mean", "p50", "p90", "p99", box=box.SIMPLE)
+    for name, latency in (
+        ("Time to first token", report.time_to_first_token_ms),
+        ("Time between tokens", report.time_between_tokens_ms),
+    ):
+        if latency is not None:
+            table.add_row(name, *(f"{figure:.1f}" for figure in asdict(latency).values()))
+    Console(highlight=False).print(table)

@@ -1,0 +1,37 @@
+"""Prints a server's status."""
+
+import json
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from orchestrator.planning.memory import format_bytes
+from sliceway import Status
+
+
+def show(status: Status, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(status), indent=2))
+        return
+    print(f"{status.model}: {status.state}" + (f" ({status.detail})" if status.detail else ""))
+    if not status.workers:
+        return
+    kv, requests = status.kv, status.requests
+    print(f"Weights:  {status.dtype}, fingerprint {status.weights_fingerprint}")
+    print(f"Context:  {status.max_model_len} tokens")
+    print(
+        f"KV cache: {kv.used_pages} used, {kv.cached_pages} cached and {kv.free_pages} free pages "
+        f"of {kv.page_size} tokens"
+    )
+    print(
+        f"Requests: {requests.running} running, {requests.waiting} waiting; "
+        f"{requests.preemptions} preemptions so far"
+    )
+    table = Table("Stage", "Host", "Address", "PID", "Layers", "Read", "Kernels", box=box.SIMPLE)
+    for worker in status.workers:
+        layers = f"{worker.layers[0]}-{worker.layers[1] - 1}"
+        place = (worker.stage, worker.rank, worker.address, worker.pid)
+        table.add_row(*map(str, place), layers, format_bytes(worker.bytes_read), worker.kernels)
+    Console(markup=False, highlight=False).print(table)

@@ -1,0 +1,66 @@
+"""Logs, progress and errors. They go to standard error, so standard output holds only answers."""
+
+import logging
+import time
+
+from rich import progress as bars
+from rich.console import Console
+from rich.logging import RichHandler
+
+from workers.messages import Progress
+
+logger = logging.getLogger(__name__)
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_LOG_INTERVAL_S = 5
+
+
+def complain(message: str) -> None:
+    console.print(f"error: {message}", style="red", soft_wrap=True)
+
+
+def start_logging() -> None:
+    handler: logging.Handler
+    if console.is_terminal:
+        handler = RichHandler(console=console, show_path=False, log_time_format="%X")
+    else:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %X"))
+    for package in ("orchestrator", "workers"):
+        ours = logging.getLogger(package)
+        ours.addHandler(handler)
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
+
+
+class ProgressDisplay:
+    """A bar for each worker on a terminal; elsewhere, a log line now and then."""
+
+    def __init__(self) -> None:
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, bars.TaskID] = {}
+        self._logged: dict[tuple[str, str], float] = {}
+
+    def show(self, worker: str, progress: Progress) -> None:
+        activity, done, total = progress
+        if console.is_terminal:
+            if worker not in self._tasks:
+                self._tasks[worker] = self._bars.add_task("")
+                self._bars.start()
+            text = f"{worker}: {activity}"
+            self._bars.reset(self._tasks[worker], description=text, completed=done, total=total)
+        elif done == total or time.monotonic() >= self._logged.get((worker, activity), 0):
+            self._logged[worker, activity] = time.monotonic() + _LOG_INTERVAL_S
+            logger.info("%s: %s, %d%%", worker, activity, 100 * done // total)
+
+    def close(self) -> None:
+        if self._tasks:
+            self._bars.stop()

@@ -1,0 +1,1 @@
+"""Places, starts and watches the workers on Ray."""

@@ -1,0 +1,132 @@
+"""Joins a Ray cluster, or runs one of our own, and leaves nothing of ours behind."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from orchestrator.cluster import quiet
+from orchestrator.settings import Settings
+from orchestrator.tasks import within
+from workers.errors import ServingError
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT_S = 10
+_EXIT_TIMEOUT_S = 3
+_OBJECT_STORE_BYTES = 100 << 20  # Near Ray's minimum. Nothing large travels through it.
+
+
+def cluster_address(settings: Settings) -> str | None:
+    """The cluster to join, or None to embed one."""
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return settings.ray_address or ("auto" if in_job else None)
+
+
+@contextlib.asynccontextmanager
+async def ray_session(settings: Settings) -> AsyncIterator[None]:
+    loop, address = asyncio.get_running_loop(), cluster_address(settings)
+    # Embedded Ray dies with the thread that started it, so one thread does both ends. Off the
+    # main thread, Ray also leaves our signal handlers alone.
+    with ThreadPoolExecutor(1, "ray") as thread, contextlib.ExitStack() as stack:
+        session = _joined(address) if address else _embedded(settings.num_hosts)
+        try:
+            starting = loop.run_in_executor(thread, stack.enter_context, session)
+            await within(settings.startup_timeout, "connecting to Ray", starting)
+            yield
+        finally:
+            await asyncio.shield(loop.run_in_executor(thread, stack.close))
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise ServingError(
+            f"--ray-address {address} is not the HOST:PORT of a Ray head. The controller has to run "
+            "inside the cluster; to start it from outside, use `ray job submit`."
+        )
+    if address != "auto":
+        _check_reachable(address)
+    logger.info("Joining the Ray cluster at %s", address)
+    with tempfile.TemporaryDirectory(prefix="sliceway-") as folder:
+        try:
+            _init(Path(folder), f"cannot join the Ray cluster at {address}", address=address)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry a wrong address for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdigit() or int(port) > 65535:
+        raise ServingError(f"--ray-address must be HOST:PORT or auto, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        raise ServingError(f"no Ray cluster answers at {address}: {error}") from error
+
+
+@contextlib.contextmanager
+def _embedded(workers: int) -> Iterator[None]:
+    logger.info("Starting embedded Ray")
+    others = set(psutil.Process().children(recursive=True))
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its switch when it was imported.
+    with tempfile.TemporaryDirectory(prefix="sliceway-") as folder:
+        try:
+            with _environment(quiet.SWITCHES | quiet.private_home(Path(folder))):
+                _init(
+                    Path(folder),
+                    "cannot start embedded Ray",
+                    address="local",
+                    num_cpus=workers,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                )
+            yield
+        finally:
+            ours = set(psutil.Process().children(recursive=True)) - others
+            ray.shutdown()
+            _end(ours)
+
+
+def _init(empty_folder: Path, failure: str, **options: Any) -> None:
+    # Ray puts our working directory first on every worker's import path, where any folder called
+    # `workers` would take the place of our package.
+    with contextlib.chdir(empty_folder):
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except Exception as error:
+            raise ServingError(f"{failure}: {error}") from error
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """Ray's agents and workers outlive its shutdown by a moment, or for good if they are frozen."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(processes), _EXIT_TIMEOUT_S)

@@ -1,0 +1,31 @@
+"""The settings that keep a Ray started on this machine from contacting anything outside it."""
+
+import os
+import secrets
+import site
+from pathlib import Path
+
+SWITCHES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Use 127.0.0.1, instead of finding an address by routing to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would build the environment again for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """Variables that give Ray's processes `folder` as their home, and leave caches where they are.
+
+    Ray's dashboard process asks three cloud metadata servers where it runs, even with the dashboard
+    and usage statistics off, unless it finds this file in its home.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    # The cluster gets a token of its own, which Ray would otherwise make with a noisy log line.
+    (folder / ".ray").mkdir(mode=0o700)
+    (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    return {
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "HOME": str(folder),
+    }

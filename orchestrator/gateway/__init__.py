@@ -1,0 +1,1 @@
+"""The front door: gRPC, and everything that handles text."""

@@ -1,0 +1,77 @@
+"""Text to token ids and back, with the model's own tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orchestrator.gateway.refusals import invalid, unsupported
+from workers.checkpoint.headers import refuse_lfs_pointer
+from workers.checkpoint.sources import Source, read_local_start
+from workers.errors import CheckpointError
+
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_OTHER_FILES = {
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+}
+
+
+class Tokenizer:
+    """Threads may share it."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self._pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.eos_id: int | None = pretrained.eos_token_id
+        self._bos_id: int | None = pretrained.bos_token_id
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        # Text that brings its own BOS does not get a second.
+        if ids[:2] == [self._bos_id] * 2 and encoding.special_tokens_mask[0]:
+            return ids[1:]
+        return ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        if not self._pretrained.chat_template:
+            raise unsupported(
+                "this model has no chat template, in tokenizer_config.json or chat_template.jinja; "
+                "send text instead of messages"
+            )
+        try:
+            text = self._pretrained.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise invalid(f"the chat template refused the messages: {error}") from error
+        return self.encode(text, add_special_tokens=False)  # The template writes its own.
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+
+def load_tokenizer(source: Source) -> Tokenizer | None:
+    """None if the checkpoint comes without one. Such a model can still serve token ids."""
+    files = source.files()
+    if not files & _VOCABULARY_FILES:
+        return None
+    paths = [source.fetch(file) for file in sorted(files & (_VOCABULARY_FILES | _OTHER_FILES))]
+    for path in paths:
+        if path.name != "tokenizer.model" or "tokenizer.json" not in files:
+            refuse_lfs_pointer(read_local_start(path, 64)[0], f"{source.name}/{path.name}")
+
+    from transformers import AutoTokenizer  # Slow to import, so it overlaps with starting Ray.
+
+    try:
+        return Tokenizer(AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False))
+    except Exception as error:
+        raise CheckpointError(f"cannot load the tokenizer of {source.name}: {error}") from error

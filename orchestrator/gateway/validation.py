@@ -1,0 +1,108 @@
+"""Checks what a client sent, and makes a request for the scheduler out of it."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.gateway.refusals import invalid
+from orchestrator.planning.model import GenerationDefaults
+from orchestrator.scheduling.request import Request
+from sliceway.v1 import inference_pb2 as pb
+from workers.messages import MAX_TOP_LOGPROBS, Sampling
+
+# Matching runs on the event loop after each token, so its cost has to be bounded.
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+_COLDEST = 1e-5  # Any lower temperature is greedy.
+_RANGES = {
+    "temperature": (0, 1_000_000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+}
+
+
+@dataclass(frozen=True)
+class RequestRules:
+    vocab_size: int
+    max_model_len: int
+    eos_ids: frozenset[int]
+    defaults: GenerationDefaults
+
+    def check_ids(self, name: str, token_ids: Sequence[int]) -> None:
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise invalid(
+                    f"token id {token} in {name} is outside the vocabulary, "
+                    f"0 to {self.vocab_size - 1}"
+                )
+
+    def make_request(self, prompt: Sequence[int], options: pb.GenerationOptions) -> Request:
+        max_tokens = self._max_tokens(len(prompt), options)
+        self.check_ids("the prompt", prompt)
+        self.check_ids("stop_token_ids", options.stop_token_ids)
+        _check_stop_strings(options.stop)
+        stop_ids = frozenset(options.stop_token_ids).union(
+            () if options.ignore_eos else self.eos_ids
+        )
+        return Request(prompt, self._sampling(options), max_tokens, stop_ids, options.priority)
+
+    def _max_tokens(self, prompt_len: int, options: pb.GenerationOptions) -> int:
+        room = self.max_model_len - prompt_len
+        if prompt_len == 0:
+            raise invalid("the prompt is empty")
+        if room < 1:
+            raise invalid(
+                f"the prompt is too long: it has {prompt_len} tokens, and the context of "
+                f"{self.max_model_len} (--max-model-len) must hold the output too"
+            )
+        if not options.HasField("max_tokens"):
+            return room
+        if options.max_tokens < 1:
+            raise invalid(f"max_tokens must be at least 1, not {options.max_tokens}")
+        if options.max_tokens > room:
+            raise invalid(
+                f"the prompt's {prompt_len} tokens and max_tokens {options.max_tokens} exceed the "
+                f"context of {self.max_model_len} (--max-model-len); ask for {room} at most"
+            )
+        return options.max_tokens
+
+    def _sampling(self, options: pb.GenerationOptions) -> Sampling:
+        given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
+        for name, (low, high) in _RANGES.items():
+            if name in given and not low <= given[name] <= high:  # NaN fails this too.
+                raise invalid(f"{name} must be from {low} to {high}, not {given[name]}")
+        if given.get("top_p") == 0:
+            raise invalid("top_p must be above 0; for the likeliest token, use temperature 0")
+        if options.top_k < -1:
+            raise invalid(f"top_k must be positive, or 0 or -1 for no limit, not {options.top_k}")
+
+        def chosen(name: str) -> Any:
+            return given.get(name, getattr(self.defaults, name))
+
+        return Sampling(
+            temperature=chosen("temperature") if chosen("temperature") >= _COLDEST else 0.0,
+            top_k=max(chosen("top_k"), 0),
+            top_p=chosen("top_p"),
+            min_p=chosen("min_p"),
+            repetition_penalty=chosen("repetition_penalty"),
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            seed=given.get("seed", secrets.randbits(53)),  # 53 bits survive any JSON parser.
+            logprobs=given.get("logprobs"),
+        )
+
+
+def _check_stop_strings(stops: Sequence[str]) -> None:
+    if len(stops) > MAX_STOP_STRINGS:
+        raise invalid(f"there are {len(stops)} stop strings; the limit is {MAX_STOP_STRINGS}")
+    for stop in stops:
+        if not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise invalid(
+                f"a stop string must have from 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}"
+            )

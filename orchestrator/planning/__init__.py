@@ -1,0 +1,1 @@
+"""Turns checkpoint headers and hardware into a plan."""

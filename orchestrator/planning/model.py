@@ -1,0 +1,67 @@
+"""Reads what a plan needs from a checkpoint: its configs and tensor headers, but no weights."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from workers.checkpoint.index import list_tensors, open_source, read_json
+from workers.checkpoint.sources import Source
+from workers.errors import CheckpointError
+from workers.messages import Checkpoint
+from workers.specs.architectures import translate_config
+from workers.specs.config import DType, ModelConfig
+from workers.specs.weights import bind_tied_tensors, match_checkpoint
+
+_GENERATION_CONFIG = "generation_config.json"
+
+
+class GenerationDefaults(msgspec.Struct, frozen=True):
+    """What the model's authors chose, for requests that do not say."""
+
+    eos_token_id: int | list[int] | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_k: int = 0
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+
+    @property
+    def eos_ids(self) -> list[int]:
+        ids = self.eos_token_id
+        return [ids] if isinstance(ids, int) else ids or []
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    config: ModelConfig
+    checkpoint: Checkpoint | None  # None with dummy weights.
+    natural_dtype: DType
+    defaults: GenerationDefaults
+
+
+def inspect_model(name: str, dummy: bool = False) -> Model:
+    """Raises for every fault that can be seen without reading the weights."""
+    source = open_source(name)
+    raw = read_json(source, "config.json")
+    config = translate_config(raw)
+    if dummy:
+        checkpoint, wide = None, (raw.get("dtype") or raw.get("torch_dtype")) == "float32"
+    else:
+        stored = list_tensors(source)
+        config = bind_tied_tensors(config, stored)
+        checkpoint = Checkpoint(source, match_checkpoint(config, stored))
+        wide = all(tensor.dtype == "F32" for tensor in checkpoint.tensors.values())
+    dtype: DType = "float32" if wide else "bfloat16"
+    return Model(source, config, checkpoint, dtype, _read_defaults(source, raw))
+
+
+def _read_defaults(source: Source, config: dict[str, Any]) -> GenerationDefaults:
+    given = read_json(source, _GENERATION_CONFIG) if _GENERATION_CONFIG in source.files() else {}
+    merged = {"eos_token_id": config.get("eos_token_id")}
+    merged |= {key: value for key, value in given.items() if value is not None}
+    try:
+        return msgspec.convert(merged, GenerationDefaults)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{source.name}/{_GENERATION_CONFIG}: {error}") from error

@@ -1,0 +1,57 @@
+"""The plan: a pure function of the checkpoint's headers, the settings and the hosts."""
+
+from collections.abc import Sequence
+
+from orchestrator.planning.memory import plan_limits
+from orchestrator.planning.model import Model
+from orchestrator.planning.split import split_layers
+from orchestrator.settings import Settings
+from workers.errors import LayoutError
+from workers.messages import HostFacts, Platform, StagePlan
+from workers.specs.config import ModelConfig
+from workers.specs.layout import Layout, Style
+
+
+def check_layout(config: ModelConfig, settings: Settings) -> None:
+    """Refuses what cannot work on any hardware, before a host is asked for."""
+    if settings.pipeline_parallel_size > config.num_layers:
+        raise LayoutError(
+            f"--pipeline-parallel-size {settings.pipeline_parallel_size} is more than the model's "
+            f"{config.num_layers} layers; each stage needs at least one"
+        )
+    if settings.tensor_parallel_size > config.num_heads:
+        raise LayoutError(
+            f"--tensor-parallel-size {settings.tensor_parallel_size} is more than the model's "
+            f"{config.num_heads} attention heads; use more stages instead"
+        )
+    if (settings.max_model_len or 0) > config.max_positions:
+        raise LayoutError(
+            f"--max-model-len {settings.max_model_len} is more than the model's "
+            f"{config.max_positions} positions"
+        )
+
+
+def make_plan(
+    model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
+) -> list[StagePlan]:
+    """`stages` lists the hosts of each stage."""
+    check_layout(model.config, settings)
+    dtype = model.natural_dtype if settings.dtype == "auto" else settings.dtype
+    native = all(host.has_native_kernels for hosts in stages for host in hosts)
+    style = _style(settings, platform, native)
+    layout = Layout(model.config, dtype, settings.tensor_parallel_size, style)
+    capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
+    split = split_layers(layout, capacities)
+    limits = plan_limits(layout, settings, platform, split, capacities)
+    return [StagePlan(layout, layers, limits, model.checkpoint) for layers in split]
+
+
+def _style(settings: Settings, platform: Platform, native: bool) -> Style:
+    if settings.kernels not in ("auto", "jax") and not native:
+        raise LayoutError(
+            f"--kernels {settings.kernels} needs CPU hosts on which Sliceway was installed with a "
+            "C++ compiler at hand"
+        )
+    if platform == "tpu":
+        return "tpu"
+    return "native" if native and settings.kernels != "jax" else "plain"

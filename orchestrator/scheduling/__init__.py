@@ -1,0 +1,1 @@
+"""The queue, the batches and the KV pages. Integers only."""

@@ -1,0 +1,125 @@
+"""The server's settings, defined once. The flags and their help text follow from this class."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from workers.errors import LayoutError
+from workers.messages import KernelChoice
+
+DEFAULT_GRPC_PORT = 9000
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    pipeline_parallel_size: Annotated[int, Parameter(alias="-pp")] = 1
+    """Pipeline stages, up to the model's number of layers."""
+
+    tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
+    """Devices in each stage."""
+
+    devices_per_host: int | None = None
+    """Devices that one worker drives; on CPU, virtual ones. Default: all of -tp."""
+
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """What to run on. `auto` takes the cluster's TPUs, else its GPUs, else its CPUs."""
+
+    ray_address: str | None = None
+    """A running Ray cluster. Default: that of the Ray job we run in, else an embedded one."""
+
+    host: str = "127.0.0.1"
+    """The address that the gateway listens on."""
+
+    grpc_port: int | None = None
+    """The gateway's port; 0 picks a free one. Default: 9000 for `serve`, 0 for `generate`."""
+
+    served_model_name: str | None = None
+    """The model's name in status. Default: MODEL."""
+
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of weights and KV cache. `auto` is float32 for a float32 checkpoint, else bfloat16."""
+
+    load_format: Literal["auto", "dummy"] = "auto"
+    """`dummy` makes weights up, and needs only config.json."""
+
+    kernels: KernelChoice = "auto"
+    """An instruction set for the CPU kernels, or `jax` for plain JAX on any device."""
+
+    max_model_len: int | None = None
+    """The most tokens of prompt plus output. Default: the model's, or what the KV cache holds."""
+
+    max_num_seqs: int | None = None
+    """The most requests running at once. Default: 64 on CPU, else 256."""
+
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step. Default: 512 on CPU, else 2048."""
+
+    max_steps_in_flight: int | None = None
+    """Steps in the pipeline at once. Default, and least: the number of stages."""
+
+    kv_cache_tokens: int | None = None
+    """The size of the KV cache. Default: from device memory."""
+
+    gpu_memory_utilization: float = 0.9
+    """The share of each device's memory to plan with, on any kind of device."""
+
+    enable_prefix_caching: bool = True
+    """Reuse the KV pages of prompts that begin alike."""
+
+    compile_cache_dir: str | None = None
+    """Where hosts keep compiled programs. Default: ~/.cache/sliceway/programs."""
+
+    placement_timeout: float = 60
+    """Seconds to wait for the cluster to supply the hosts."""
+
+    link_timeout: float = 15
+    """Seconds to wait for the links between hosts to open."""
+
+    startup_timeout: float = 900
+    """Seconds that any other step of start-up may go without progress."""
+
+    step_timeout: float = 300
+    """Seconds that the pipeline may have work and return nothing before it counts as failed."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            numeric = isinstance(value, int | float) and not isinstance(value, bool)
+            if numeric and name != "grpc_port" and not 0 < value < math.inf:
+                raise LayoutError(f"--{name.replace('_', '-')} must be positive, not {value}")
+        if not 0 <= (self.grpc_port or 0) <= 65535:
+            raise LayoutError(f"--grpc-port must be from 0 to 65535, not {self.grpc_port}")
+        if self.gpu_memory_utilization > 1:
+            raise LayoutError(
+                f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization}"
+            )
+        if self.max_model_len == 1:
+            raise LayoutError("--max-model-len must be at least 2: one token in and one out")
+        if self.tensor_parallel_size % self.host_devices:
+            raise LayoutError(
+                f"--tensor-parallel-size {self.tensor_parallel_size} is not a multiple of "
+                f"--devices-per-host {self.host_devices}; a stage is made of whole hosts"
+            )
+        if self.steps_in_flight < self.pipeline_parallel_size:
+            raise LayoutError(
+                f"--max-steps-in-flight {self.steps_in_flight} would leave some of the "
+                f"{self.pipeline_parallel_size} stages idle; give at least that many"
+            )
+
+    @property
+    def host_devices(self) -> int:
+        return self.devices_per_host or self.tensor_parallel_size
+
+    @property
+    def hosts_per_stage(self) -> int:
+        return self.tensor_parallel_size // self.host_devices
+
+    @property
+    def num_hosts(self) -> int:
+        return self.pipeline_parallel_size * self.hosts_per_stage
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.max_steps_in_flight or self.pipeline_parallel_size

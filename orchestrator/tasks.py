@@ -1,0 +1,36 @@
+"""Ways to run coroutines side by side that leave no task behind."""
+
+import asyncio
+from collections.abc import Awaitable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from workers.errors import ServingError
+
+_T = TypeVar("_T")
+
+
+@contextmanager
+def background(work: Awaitable[_T]) -> Iterator[asyncio.Future[_T]]:
+    """Runs `work` during the block. If the block leaves without it, so does its failure."""
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+async def first_of(*works: Awaitable[object]) -> None:
+    """Ends as the first of them does, and cancels the others."""
+    with ExitStack() as stack:
+        tasks = [stack.enter_context(background(work)) for work in works]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
+
+
+async def within(seconds: float, doing: str, work: Awaitable[_T]) -> _T:
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except TimeoutError:
+        raise ServingError(f"{doing} took more than {seconds:g} s (--startup-timeout)") from None

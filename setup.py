@@ -1,0 +1,60 @@
+"""Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
+
+import importlib.util
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+NATIVE = Path("workers/kernels/native")
+# The kernels fuse multiplies and adds only where they say so; that keeps their bits fixed.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+X86_FLAGS = {
+    "isa_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512bf16", "-mfma"],
+    "isa_avx2.cc": ["-mavx2", "-mfma"],
+}
+
+
+class BuildKernels(build_ext):
+    """Compiles each instruction set with its own flags, so that one library runs on any CPU."""
+
+    def build_extension(self, ext: Extension) -> None:
+        ext.extra_objects = [self._compile_isa(name, flags) for name, flags in X86_FLAGS.items()]
+        super().build_extension(ext)
+
+    def _compile_isa(self, name: str, flags: list[str]) -> str:
+        def compile_with(extra: list[str]) -> str:
+            sources = [str(NATIVE / name)]
+            return self.compiler.compile(sources, self.build_temp, extra_postargs=FLAGS + extra)[0]
+
+        if platform.machine() == "x86_64":
+            try:
+                return compile_with(flags)
+            except CompileError:
+                self.warn(f"this compiler cannot build {name}; leaving that instruction set out")
+        return compile_with([])  # Without its flags the file only reports that it is absent.
+
+
+def ffi_headers() -> str:
+    spec = importlib.util.find_spec("jaxlib")
+    if spec is None or spec.origin is None:
+        raise SystemExit("jaxlib must be installed to build Sliceway without build isolation")
+    return str(Path(spec.origin).parent / "include")
+
+
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    ext_modules=[
+        Extension(
+            "workers.kernels._native",
+            sources=[str(NATIVE / f) for f in ("handlers.cc", "thread_pool.cc", "isa_portable.cc")],
+            depends=sorted(str(path) for path in NATIVE.iterdir()),
+            extra_compile_args=[*FLAGS, "-isystem", ffi_headers()],
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,  # Without a compiler the server runs on plain JAX.
+        )
+    ],
+)

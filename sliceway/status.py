@@ -1,0 +1,74 @@
+"""What a server says about itself. `sliceway status --json` prints these fields."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from sliceway.v1 import inference_pb2 as pb
+
+_Record = TypeVar("_Record", "Status", "KvStatus", "RequestCounts", "WorkerStatus")
+
+
+@dataclass(frozen=True)
+class KvStatus:
+    total_pages: int
+    free_pages: int
+    cached_pages: int
+    used_pages: int
+    page_size: int
+
+
+@dataclass(frozen=True)
+class RequestCounts:
+    running: int
+    waiting: int
+    preemptions: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    replica: int
+    stage: int
+    rank: int
+    pid: int
+    node: str
+    address: str
+    layers: tuple[int, int]  # The first, and one past the last.
+    bytes_read: int
+    device_kind: str
+    kernels: str
+    programs_compiled: int
+    programs_from_cache: int
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["starting", "ready", "recovering", "draining"]
+    detail: str
+    model: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    weights_fingerprint: str
+    recoveries: int
+    compilations_since_ready: int
+    kv: KvStatus
+    requests: RequestCounts
+    workers: list[WorkerStatus]
+
+
+def read_status(reply: pb.GetStatusResponse) -> Status:
+    return _copy(
+        Status,
+        reply,
+        state=pb.State.Name(reply.state).removeprefix("STATE_").lower(),
+        kv=_copy(KvStatus, reply.kv),
+        requests=_copy(RequestCounts, reply.requests),
+        workers=[
+            _copy(WorkerStatus, w, layers=(w.first_layer, w.end_layer)) for w in reply.workers
+        ],
+    )
+
+
+def _copy(kind: type[_Record], message: object, **given: Any) -> _Record:
+    same = {f.name: getattr(message, f.name) for f in fields(kind) if f.name not in given}
+    return kind(**same, **given)

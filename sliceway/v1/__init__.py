@@ -1,0 +1,1 @@
+"""Stubs generated from protos/sliceway/v1 by `make protos`."""

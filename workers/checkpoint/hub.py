@@ -1,0 +1,126 @@
+"""Checkpoints on the Hugging Face hub, pinned to one revision."""
+
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils.tqdm import tqdm
+
+from workers.checkpoint.sources import OnProgress, ignore_progress, read_local_start
+from workers.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class HubRevision:
+    """One commit of a hub repository. Each host caches the files that it fetches."""
+
+    name: str
+    commit: str
+    listing: frozenset[str]
+    token: str | None = field(default=None, repr=False)
+
+    def files(self) -> frozenset[str]:
+        return self.listing
+
+    def read_start(self, file: str, length: int) -> tuple[bytes, int]:
+        if cached := self._cached(file):
+            return read_local_start(cached, length)
+        url = hub.hf_hub_url(self.name, file, revision=self.commit)
+        headers = build_hf_headers(token=self.token)
+        headers |= {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
+        session = hub.get_session()
+        with (
+            _explained(self.name),
+            session.stream(
+                "GET", url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            # A mirror may ignore the range and send the whole file.
+            size = response.headers.get("Content-Range") or response.headers["Content-Length"]
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= length:
+                    break
+            return bytes(data[:length]), int(size.rpartition("/")[2])
+
+    def fetch(self, file: str, on_progress: OnProgress = ignore_progress) -> Path:
+        if cached := self._cached(file):
+            return cached
+
+        class Reporter(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": False, "file": io.StringIO()})
+
+            def display(self, *args: Any, **options: Any) -> None:
+                on_progress(f"downloading {file}", int(self.n), int(self.total or 0))
+
+        with _explained(self.name):
+            path = hub.hf_hub_download(
+                self.name, file, revision=self.commit, token=self.token, tqdm_class=Reporter
+            )
+        return Path(path)
+
+    def _cached(self, file: str) -> Path | None:
+        path = hub.try_to_load_from_cache(self.name, file, revision=self.commit)
+        return Path(path) if isinstance(path, str) else None
+
+
+def resolve(name: str) -> HubRevision:
+    """Pins `name` to its latest commit, or to the cached one if the hub cannot be reached."""
+    token = hub.get_token()
+    with _explained(name):
+        try:
+            info = hub.HfApi().model_info(name, token=token, timeout=TIMEOUT_S)
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise
+        except Exception as error:  # The HTTP client's errors share no base with the hub's.
+            config = hub.try_to_load_from_cache(name, "config.json")
+            if not isinstance(config, str):
+                raise
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                logger.warning("Cannot reach the hub (%s); using the cached %s", error, name)
+            snapshot = Path(config).parent
+            listing = frozenset(path.name for path in snapshot.iterdir())
+            return HubRevision(name, snapshot.name, listing, token)
+        if info.sha is None:
+            raise CheckpointError(f"the hub names no revision of {name}")
+        # Fetching by branch records the commit, which is how a later offline start finds it.
+        listing = frozenset(sibling.rfilename for sibling in info.siblings or ())
+        if "config.json" in listing:
+            hub.hf_hub_download(name, "config.json", token=token)
+    return HubRevision(name, info.sha, listing, token)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN to a token of that "
+            "account."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{name!r} is neither a folder here nor a model on the hub. Check the spelling; for a "
+            "private model, set HF_TOKEN."
+        ) from error
+    except Exception as error:
+        raise CheckpointError(
+            f"cannot fetch {name} from the hub, and there is no folder of that name: {error}"
+        ) from error

@@ -1,0 +1,75 @@
+"""Opens a checkpoint and lists its tensors, without reading any of them."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from workers.checkpoint import hub
+from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
+from workers.checkpoint.sources import Folder, Source, read_local_start
+from workers.errors import CheckpointError
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+
+def open_source(model: str) -> Source:
+    """The folder of that name if there is one, and otherwise the hub's model."""
+    path = Path(model).expanduser()
+    if not model:
+        raise CheckpointError("MODEL is empty; give a folder or a hub name")
+    if path.is_dir():
+        return Folder(path.absolute())
+    if path.exists():
+        raise CheckpointError(f"{model} is a file; give the folder that holds config.json")
+    if "://" in model:
+        raise CheckpointError(f"cannot load {model}: MODEL must be a folder or a hub name")
+    if model.startswith(("/", ".", "~")):
+        raise CheckpointError(f"the folder {model} does not exist")
+    return hub.resolve(model)
+
+
+def read_json(source: Source, file: str) -> dict[str, Any]:
+    if file not in source.files():
+        raise CheckpointError(f"{source.name} has no {file}")
+    where = f"{source.name}/{file}"
+    data, _ = read_local_start(source.fetch(file), -1)
+    refuse_lfs_pointer(data, where)
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise CheckpointError(f"{where} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object")
+    return value
+
+
+def list_tensors(source: Source) -> dict[str, StoredTensor]:
+    """Every tensor by name. Only the files that transformers would load are opened."""
+    files = source.files()
+    if SINGLE_FILE in files:
+        return read_header(source, SINGLE_FILE)
+    if SHARD_INDEX in files:
+        return _follow_index(source, files)
+    pickled = sorted(file for file in files if file.endswith((".bin", ".pt", ".pth")))
+    hint = f" {pickled[0]} is a pickle, which is never loaded; convert it." if pickled else ""
+    raise CheckpointError(f"{source.name} has neither {SINGLE_FILE} nor {SHARD_INDEX}.{hint}")
+
+
+def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTensor]:
+    where = f"{source.name}/{SHARD_INDEX}"
+    homes = read_json(source, SHARD_INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise CheckpointError(f"{where} has no weight_map from tensor names to files")
+    shards = sorted(set(homes.values()))
+    if missing := [shard for shard in shards if shard not in files]:
+        raise CheckpointError(f"{where} names shards that are missing: {', '.join(missing)}")
+
+    with ThreadPoolExecutor(8) as pool:
+        headers = dict(zip(shards, pool.map(lambda s: read_header(source, s), shards), strict=True))
+    # The index decides: another shard may hold a stale tensor of the same name.
+    for name, shard in homes.items():
+        if name not in headers[shard]:
+            raise CheckpointError(f"{where} puts {name} in {shard}, but it is missing from there")
+    return {name: headers[shard][name] for name, shard in homes.items()}

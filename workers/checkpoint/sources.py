@@ -1,0 +1,69 @@
+"""Where a checkpoint's files are: the interface, and local folders."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from workers.errors import CheckpointError
+
+
+class OnProgress(Protocol):
+    def __call__(self, activity: str, done: int, total: int, /) -> None: ...
+
+
+def ignore_progress(activity: str, done: int, total: int) -> None:
+    """An `OnProgress` for callers that show nothing."""
+
+
+class Source(Protocol):
+    """A checkpoint's files. It is sent to every host, so it holds names and no open handles."""
+
+    @property
+    def name(self) -> str:
+        """What to call the checkpoint in messages."""
+
+    def files(self) -> frozenset[str]:
+        """The paths of its files, relative to its root."""
+
+    def read_start(self, file: str, length: int) -> tuple[bytes, int]:
+        """Up to `length` bytes from the start of `file`, and the size of the whole file."""
+
+    def fetch(self, file: str, on_progress: OnProgress = ignore_progress) -> Path:
+        """The path of `file` on this host, after downloading it if need be."""
+
+
+def read_local_start(path: Path, length: int) -> tuple[bytes, int]:
+    try:
+        with path.open("rb") as file:
+            return file.read(length), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder that every host has at the same path."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def files(self) -> frozenset[str]:
+        # A dangling link, as in an interrupted download, counts as a missing file.
+        found = (*self.path.glob("*"), *self.path.glob("[!.]*/*"))
+        return frozenset(path.relative_to(self.path).as_posix() for path in found if path.is_file())
+
+    def read_start(self, file: str, length: int) -> tuple[bytes, int]:
+        return read_local_start(self.path / file, length)
+
+    def fetch(self, file: str, on_progress: OnProgress = ignore_progress) -> Path:
+        path = self.path / file
+        if not path.is_file():
+            raise CheckpointError(
+                f"{path} does not exist on this host. Copy the folder to the same path on every "
+                "host, or serve the model by its hub name."
+            )
+        return path

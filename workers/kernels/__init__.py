@@ -1,0 +1,1 @@
+"""The heavy operations for each platform, each beside its plain-JAX reference."""

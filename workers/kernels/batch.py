@@ -1,0 +1,30 @@
+"""A step's ragged batch, as the model and the kernels see it."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Batch(NamedTuple):
+    """The tokens of all sequences lie end to end, padded to T; the sequences are padded to S.
+
+    `kv_lens`, `page_table`, `query_starts` and `num_seqs` are the Pallas kernel's metadata.
+    """
+
+    num_tokens: jax.Array  # [1]
+    num_seqs: jax.Array  # [1]
+    token_ids: jax.Array  # [T]
+    positions: jax.Array  # [T]
+    sequences: jax.Array  # [T] The sequence that each token belongs to.
+    kv_lens: jax.Array  # [S] Each sequence's length, with this step's tokens.
+    query_starts: jax.Array  # [S + 1] Where each sequence's tokens begin; then num_tokens.
+    logit_rows: jax.Array  # [S] The tokens whose logits are wanted.
+    page_table: jax.Array  # [S, pages per sequence]
+
+
+class Samples(NamedTuple):
+    tokens: jax.Array  # [R] -1 where the logits were not finite.
+    # These are set only in rows that asked for them.
+    logprobs: jax.Array  # [R]
+    top_ids: jax.Array  # [R, K]
+    top_logprobs: jax.Array  # [R, K]

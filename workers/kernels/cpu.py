@@ -1,0 +1,128 @@
+"""The C++ kernels in native/, called through `jax.ffi`. Their bits do not depend on the batch."""
+
+import ctypes
+import importlib.util
+import logging
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct as Shape
+from jax import lax
+
+from workers.kernels.batch import Batch, Samples
+from workers.kernels.plain import Kernels
+from workers.kernels.plain_sampling import top_count
+from workers.machine import usable_cores
+from workers.specs.layout import PANEL
+
+logger = logging.getLogger(__name__)
+
+INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
+_TARGETS = ("matmul", "attention", "rms_norm", "swiglu", "rotate", "sample")
+_MAX_THREADS = 32  # Memory bandwidth is used up well before this.
+
+
+@cache
+def available_instruction_sets() -> tuple[str, ...]:
+    """Loads the library, and says what it can run here. Empty if it was not built."""
+    spec = importlib.util.find_spec("workers.kernels._native")
+    if spec is None or spec.origin is None:
+        return ()
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        logger.warning("Cannot load the CPU kernels: %s", error)
+        return ()
+    for name in _TARGETS:
+        handler = jax.ffi.pycapsule(getattr(library, f"sliceway_{name}"))
+        jax.ffi.register_ffi_target(f"sliceway_{name}", handler, platform="cpu")
+    library.sliceway_start_threads(min(usable_cores(), _MAX_THREADS))
+    return tuple(name for n, name in enumerate(INSTRUCTION_SETS) if library.sliceway_has_isa(n))
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    instruction_set: str  # One of `available_instruction_sets()`.
+
+    @property
+    def name(self) -> str:
+        return f"C++ ({self.instruction_set})"
+
+    def matmul(self, x: jax.Array, weight: jax.Array, features: int, rows: jax.Array) -> jax.Array:
+        (out,) = self._call("matmul", [_floats(len(x), features)], rows, x, weight, bf16=self._bf16)
+        return out
+
+    def take_rows(self, weight: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
+        values = lax.bitcast_convert_type(weight[ids // PANEL, :, ids % PANEL], self.layout.dtype)
+        return values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
+
+    def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
+        eps = np.float32(self.layout.config.norm_eps)
+        (out,) = self._call(
+            "rms_norm", [_floats(*x.shape)], rows, x, weight, divisor=np.int32(size), eps=eps
+        )
+        return out
+
+    def swiglu(self, gate_up: jax.Array, rows: jax.Array) -> jax.Array:
+        (out,) = self._call("swiglu", [_floats(len(gate_up), gate_up.shape[1] // 2)], rows, gate_up)
+        return out
+
+    def rotate(self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, rows: jax.Array) -> jax.Array:
+        heads = np.int32(self.layout.query_heads + self.layout.kv_heads)
+        (out,) = self._call(
+            "rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, in_place={1: 0}, heads=heads
+        )
+        return out
+
+    def attention(
+        self,
+        qkv: jax.Array,
+        pool: jax.Array,
+        batch: Batch,
+        first_page: jax.Array,
+        window: int | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        mixed = _floats(len(qkv), self.layout.query_heads, self.layout.head_dim)
+        out, pool = self._call(
+            "attention",
+            [mixed, Shape(pool.shape, pool.dtype)],
+            *(batch.num_tokens, qkv, pool, batch.positions, batch.sequences),
+            *(batch.page_table, first_page),
+            in_place={2: 1},
+            bf16=self._bf16,
+            window=np.int32(window or 0),
+            scale=np.float32(self.score_scale),
+        )
+        return out, pool
+
+    def sample(
+        self, raw: jax.Array, logits: jax.Array, settings: jax.Array, rows: jax.Array
+    ) -> Samples:
+        count, top = len(logits), top_count(logits.shape[1])
+        results = [Shape((count,), jnp.int32), _floats(count)]
+        results += [Shape((count, top), jnp.int32), _floats(count, top)]
+        return Samples(*self._call("sample", results, rows, raw, logits, settings))
+
+    @property
+    def _bf16(self) -> bool:
+        return self.layout.dtype == "bfloat16"
+
+    def _call(
+        self,
+        target: str,
+        results: list[Shape],
+        *operands: jax.Array,
+        in_place: dict[int, int] | None = None,
+        **attributes: Any,
+    ) -> list[jax.Array]:
+        call = jax.ffi.ffi_call(f"sliceway_{target}", results, input_output_aliases=in_place)
+        isa = np.int32(INSTRUCTION_SETS.index(self.instruction_set))
+        return list(call(*operands, isa=isa, **attributes))
+
+
+def _floats(*shape: int) -> Shape:
+    return Shape(shape, jnp.float32)

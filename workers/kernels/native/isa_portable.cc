@@ -1,0 +1,3 @@
+#include "isa_table.h"
+
+const sliceway::Isa* sliceway::PortableIsa() { return &kIsa; }

@@ -1,0 +1,141 @@
+// Vectors of the width that this file is compiled for, and arithmetic on them.
+//
+// This and the headers that build on it are compiled once for each instruction set. So all in them
+// is private to the translation unit, and they use no C++ library templates: the linker keeps one
+// copy of those, which could be the AVX-512 one.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "isa.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define SLICEWAY_INLINE inline __attribute__((always_inline))
+#define SLICEWAY_UNROLL _Pragma("GCC unroll 8")
+
+namespace sliceway {
+namespace {
+
+// A tile of sums is kTileRows x kTileVectors, as many as the registers hold.
+#if defined(__AVX512BF16__)
+constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 4;
+#else
+constexpr int kLanes = 4, kTileRows = 2, kTileVectors = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef Word Words __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+SLICEWAY_INLINE int Min(int a, int b) { return a < b ? a : b; }
+SLICEWAY_INLINE Floats Splat(float value) { return value - Floats{}; }
+SLICEWAY_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+SLICEWAY_INLINE Words Load(const Word* from) {
+  Words words;
+  memcpy(&words, from, sizeof words);
+  return words;
+}
+
+// Loads up to `count` floats and fills the remaining lanes.
+SLICEWAY_INLINE Floats Load(const float* from, int count = kLanes, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return (Floats)Load((const Word*)from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return (Floats)Load((const Word*)lanes);
+}
+
+SLICEWAY_INLINE void Store(Floats values, float* to, int count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    memcpy(to, &values, sizeof values);
+  } else if (count > 0) {
+    const Floats copy = values;
+    memcpy(to, &copy, count * sizeof(float));
+  }
+}
+
+SLICEWAY_INLINE Floats MulAdd(Floats a, Floats b, Floats sum) {
+#if defined(__AVX512BF16__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return a * b + sum;
+#endif
+}
+
+SLICEWAY_INLINE Floats LowHalves(Words words) { return (Floats)(words << 16); }
+SLICEWAY_INLINE Floats HighHalves(Words words) { return (Floats)(words & 0xFFFF0000u); }
+
+// Adds to each lane the dot product of that lane's two words.
+template <bool kBf16>
+SLICEWAY_INLINE Floats DotAdd(Words a, Words b, Floats sum) {
+  if (!kBf16) return MulAdd((Floats)a, (Floats)b, sum);
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return MulAdd(HighHalves(a), HighHalves(b), MulAdd(LowHalves(a), LowHalves(b), sum));
+#endif
+}
+
+SLICEWAY_INLINE float SumOfLanes(Floats values) {
+  float lanes[kLanes];
+  memcpy(lanes, &values, sizeof values);
+  SLICEWAY_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+SLICEWAY_INLINE float MaxOfLanes(Floats values) {
+  float most = values[0];
+  for (int i = 1; i < kLanes; ++i) most = values[i] > most ? values[i] : most;
+  return most;
+}
+
+// e^x for x <= 0, to about two units in the last place. Exactly 0 below -87; NaN stays NaN.
+SLICEWAY_INLINE Floats Exp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+  const Floats rounder = Splat(12582912.0f);
+  const Floats shifted = MulAdd(x, Splat(1.44269504f), rounder);
+  const Floats twos = shifted - rounder;
+  // ln 2 is taken in two parts, the first of which multiplies exactly.
+  const Floats rest = MulAdd(twos, Splat(2.12194440e-4f), MulAdd(twos, Splat(-0.693359375f), x));
+  constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Floats series = Splat(1.0f / 720);
+  for (float term : kTaylor) series = MulAdd(series, rest, Splat(term));
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < Splat(-87.0f) ? Floats{} : series * power;
+}
+
+// To nearest, ties to even.
+SLICEWAY_INLINE Word RoundToBf16(float value) {
+  Word bits;
+  memcpy(&bits, &value, sizeof bits);
+  const bool nan = (bits & 0x7FFFFFFFu) > 0x7F800000u;
+  return nan ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<count>), so that its loops over rows unroll into registers.
+template <int kMost = kTileRows, typename Body>
+SLICEWAY_INLINE void WithRowCount(int count, Body body) {
+  if (count >= kMost) return body(Constant<kMost>{});
+  if constexpr (kMost > 1) WithRowCount<kMost - 1>(count, body);
+}
+
+}  // namespace
+}  // namespace sliceway

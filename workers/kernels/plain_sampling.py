@@ -1,0 +1,77 @@
+"""Exact sampling in plain JAX, without a sort.
+
+Temperature, top-k, top-p and min-p apply in that order, as in transformers. Tokens tied at a cut
+are all kept. Log-probabilities are the model's own, before penalties and temperature.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from workers.kernels.batch import Samples
+from workers.messages import MAX_TOP_LOGPROBS
+
+# The columns of `settings`. `noise` is uniform in [0, 1); `logprobs` is -1 if none are wanted.
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "noise", "logprobs")
+
+
+def top_count(vocab_size: int) -> int:
+    return min(MAX_TOP_LOGPROBS, vocab_size)
+
+
+def sample(raw: jax.Array, logits: jax.Array, settings: jax.Array) -> Samples:
+    """`raw` and `logits` are [R, vocab], before and after penalties; `settings` is [R, 6]."""
+    temperature, top_k, top_p, min_p, noise, logprobs = settings.T[:, :, None]
+    peak = logits.max(axis=1, keepdims=True)
+    greedy = logits.argmax(axis=1)
+
+    def draw() -> jax.Array:
+        weights = jnp.exp((logits - peak) / jnp.where(temperature > 0, temperature, 1))
+        counted = (top_k > 0) & (top_k < logits.shape[1])
+        weights = _keep_heaviest(logits, weights, jnp.ones_like(weights), top_k, counted)
+        # The likeliest token weighs 1, so a wish for less than that keeps just that token.
+        wanted = jnp.maximum(top_p * weights.sum(axis=1, keepdims=True), 1)
+        weights = _keep_heaviest(logits, weights, weights, wanted, top_p < 1)
+        weights = jnp.where(weights >= min_p, weights, 0)
+        running = jnp.cumsum(weights, axis=1)
+        passed = (running > noise * running[:, -1:]) & (weights > 0)
+        return jnp.where(
+            (temperature[:, 0] > 0) & passed.any(axis=1), passed.argmax(axis=1), greedy
+        )
+
+    tokens = lax.cond((temperature > 0).any(), draw, lambda: greedy)
+    count = top_count(raw.shape[1])
+
+    def report() -> tuple[jax.Array, jax.Array, jax.Array]:
+        every = jax.nn.log_softmax(raw)
+        best, ids = lax.top_k(every, count)
+        return jnp.take_along_axis(every, tokens[:, None], axis=1)[:, 0], ids, best
+
+    def skip() -> tuple[jax.Array, jax.Array, jax.Array]:
+        rows = len(raw)
+        return jnp.zeros(rows), jnp.zeros((rows, count), jnp.int32), jnp.zeros((rows, count))
+
+    finite = jnp.isfinite(peak[:, 0]) & ~jnp.isnan(logits).any(axis=1)
+    return Samples(jnp.where(finite, tokens, -1), *lax.cond((logprobs >= 0).any(), report, skip))
+
+
+def _keep_heaviest(
+    logits: jax.Array, weights: jax.Array, measure: jax.Array, wanted: jax.Array, rows: jax.Array
+) -> jax.Array:
+    """In `rows`, keeps the fewest top tokens whose `measure` adds up to `wanted`."""
+
+    def cut() -> jax.Array:
+        # Floats are mapped onto integers in order, so that the cut is found a bit at a time.
+        bits = lax.bitcast_convert_type(logits, jnp.uint32)
+        ranks = jnp.where(bits >> 31 == 1, ~bits, bits | jnp.uint32(1 << 31))
+
+        def refine(step: jax.Array, floor: jax.Array) -> jax.Array:
+            higher = floor | (jnp.uint32(1 << 31) >> step.astype(jnp.uint32))
+            left = jnp.where(ranks >= higher, measure, 0).sum(axis=1, keepdims=True)
+            return jnp.where(left >= wanted, higher, floor)
+
+        floor = lax.fori_loop(0, 32, refine, jnp.zeros(wanted.shape, jnp.uint32))
+        return jnp.where(rows & (ranks < floor), 0, weights)
+
+    kept: jax.Array = lax.cond(rows.any(), cut, lambda: weights)
+    return kept

@@ -1,0 +1,61 @@
+"""The kernels for TPU: JAX's Pallas ragged paged attention, and XLA for the rest."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+from workers.kernels.batch import Batch
+from workers.kernels.plain import Kernels
+
+# The kernel's default block sizes look at the local device, which an ahead-of-time compile lacks.
+# These fit the vector memory of every generation. They have not been tuned on a chip.
+_QUERIES_PER_BLOCK = 32
+_KV_BYTES_PER_BLOCK = 1 << 20
+_MAX_KEYS_PER_BLOCK = 1024
+_VMEM_LIMIT_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class TpuKernels(Kernels):
+    @property
+    def name(self) -> str:
+        return "Pallas attention"
+
+    def pallas_arguments(
+        self,
+        queries: jax.Array,
+        pool: jax.Array,
+        batch: Batch,
+        first_page: jax.Array,
+        window: int | None,
+    ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+        """The arguments that the kernel shares with its reference function."""
+        table = batch.page_table + first_page
+        arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
+        return arrays, {"sm_scale": self.score_scale, "sliding_window": window}
+
+    def _attend(
+        self,
+        queries: jax.Array,
+        pool: jax.Array,
+        batch: Batch,
+        first_page: jax.Array,
+        window: int | None,
+    ) -> jax.Array:
+        arrays, options = self.pallas_arguments(queries, pool, batch, first_page, window)
+        _, page_size, heads, head_dim = pool.shape
+        token_bytes = heads * head_dim * pool.dtype.itemsize
+        keys = min(_MAX_KEYS_PER_BLOCK, max(128, _KV_BYTES_PER_BLOCK // token_bytes))
+        out = ragged_paged_attention(
+            *arrays,
+            **options,
+            num_kv_pages_per_block=min(max(1, keys // page_size), batch.page_table.shape[1]),
+            num_queries_per_block=min(_QUERIES_PER_BLOCK, len(queries)),
+            vmem_limit_bytes=_VMEM_LIMIT_BYTES,
+        )
+        # The kernel leaves its padding rows uninitialised.
+        live = jnp.arange(len(queries)) < batch.num_tokens[0]
+        return jnp.where(live[:, None, None], out, 0).astype(jnp.float32)

@@ -1,0 +1,1 @@
+"""Brings a stage's weights from the checkpoint to its devices."""

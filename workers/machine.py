@@ -1,0 +1,49 @@
+"""How much of this machine the process may use, within its control group's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """Bytes of memory. It is a capacity, not what is free, so it is the same on every start."""
+    limits = [
+        int(value)
+        for folder in _control_groups(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for value in _read(folder / name)
+        if value.isdigit()
+    ]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for folder in _control_groups(root, "cpu"):
+        old_style = _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        match _read(folder / "cpu.max") or old_style:
+            case [quota, period] if quota.isdigit():
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in cgroup v2 and v1. Any of them may set a limit."""
+    for line in _read(root / "proc/self/cgroup", separator="\n"):
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(group.lstrip("/"))
+            yield from (mount / path for path in (own, *own.parents))
+
+
+def _read(path: Path, separator: str | None = None) -> list[str]:
+    try:
+        return [word for word in path.read_text().split(separator) if word]
+    except OSError:
+        return []

@@ -1,0 +1,206 @@
+"""All that the controller and the workers exchange.
+
+The start-up messages travel through Ray. Those of the step path travel over links, as MessagePack.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from workers.checkpoint.headers import StoredTensor
+from workers.checkpoint.reader import Region
+from workers.checkpoint.sources import Source
+from workers.specs.layout import Layout, ceil_div
+
+Platform = Literal["cpu", "gpu", "tpu"]
+KernelChoice = Literal["auto", "avx512-bf16", "avx2", "portable", "jax"]
+
+MAX_TOP_LOGPROBS = 20
+
+
+# Start-up
+
+
+@dataclass(frozen=True)
+class HostSetup:
+    """What a worker must know before it starts JAX."""
+
+    platform: Platform
+    kernels: KernelChoice
+    devices: int
+    address: str  # This host's IP address, as the others reach it.
+    rank: int  # Among the hosts of its stage.
+    hosts: int  # In its stage.
+    coordinator: str  # Where rank 0 of the stage listens.
+    neighbours: int  # Workers that share this machine's memory, counting this one.
+    compile_cache_dir: str | None
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    pid: int
+    device_kind: str
+    device_bytes: int  # The memory of each device. It does not depend on what is free just now.
+    has_native_kernels: bool
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The largest step and the size of the KV pool, which fix every compiled shape."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    num_pages: int
+
+    @property
+    def pages_per_seq(self) -> int:
+        return ceil_div(self.max_model_len, self.page_size)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    tensors: Mapping[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    layout: Layout
+    layers: range
+    limits: StepLimits
+    checkpoint: Checkpoint | None  # None loads dummy weights.
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == self.layout.config.num_layers
+
+
+class Piece(NamedTuple):
+    """A region of a checkpoint tensor that a host loaded, with the checksum of its raw elements."""
+
+    tensor: str
+    region: Region
+    checksum: int
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    order_digest: str
+    pieces: tuple[Piece, ...]
+    bytes_read: int
+
+
+@dataclass(frozen=True)
+class WarmReport:
+    kernels: str
+    programs_compiled: int
+    programs_from_cache: int
+
+
+class Progress(NamedTuple):
+    activity: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """One host's links."""
+
+    name: str
+    senders: tuple[str, ...]  # The names of those who send to this host.
+    receivers: tuple[str, ...]  # The addresses of the inboxes that get its output.
+
+
+# The step path
+
+
+class Sampling(msgspec.Struct, array_like=True, frozen=True):
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    logprobs: int | None = None  # How many of the likeliest tokens to report with each token.
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+
+
+# In `Chunk.token_ids`: the token that an earlier step is still sampling. Reserved.
+PENDING_TOKEN = -1
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    """One request's part of a step. It is complete: a worker remembers nothing of a request."""
+
+    token_ids: list[int]
+    start: int  # The position of the first token. All before it is in the pages already.
+    pages: bytes  # int32 page ids, up to the last token's at least.
+    logit_rows: int = 0  # How many of the last tokens get a sample; 0 in the middle of a prompt.
+    sampling: Sampling = Sampling()
+    history: bytes = b""  # For penalties only: the int32 ids of the prompt and the output so far.
+    prompt_len: int = 0
+    # Reserved for adapters, recurrent layers and grammars.
+    adapter_slot: int | None = None
+    state_slot: int | None = None
+    grammar_mask: bytes | None = None
+
+
+class TokenLogprobs(msgspec.Struct, array_like=True):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    """What a step gave for one chunk: zero or more tokens, or an error."""
+
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+    error: str | None = None
+
+
+class Hello(msgspec.Struct, array_like=True, tag=0):
+    """The first message on each link. It shows that the link is open."""
+
+    sender: str
+
+
+class Step(msgspec.Struct, array_like=True, tag=1):
+    number: int
+    chunks: list[Chunk]
+
+
+class TensorHeader(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Activations(msgspec.Struct, array_like=True, tag=2):
+    """A stage's output for a step. The tensors' bytes follow in frames of their own."""
+
+    number: int
+    tensors: list[TensorHeader]
+
+
+class StepResult(msgspec.Struct, array_like=True, tag=3):
+    number: int
+    outcomes: list[Outcome]  # One for each chunk, in order.
+
+
+Message = Hello | Step | Activations | StepResult

@@ -1,0 +1,1 @@
+"""One decoder, assembled from shared blocks as a spec says."""

@@ -1,0 +1,141 @@
+"""The blocks that every architecture is made of.
+
+They run inside `shard_map`, so each sees one device's part of its weights. A layer needs two sums
+across devices: one after attention and one after the MLP.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from workers.kernels.batch import Batch
+from workers.kernels.plain import Kernels
+from workers.loading.placement import TENSOR_AXIS
+from workers.specs.layout import Layout
+from workers.specs.weights import Axis
+
+Weights = Mapping[str, jax.Array]
+
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # [T, head_dim / 2]
+    sin: jax.Array
+
+    @classmethod
+    def at(cls, positions: jax.Array, layout: Layout) -> "Rotation":
+        rope = layout.config.rope
+        padding = [0.0] * (layout.head_dim // 2 - len(rope.frequencies))
+        angles = positions[:, None] * jnp.array([*rope.frequencies, *padding], jnp.float32)
+        return cls(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+
+
+def sum_over_devices(x: jax.Array, layout: Layout) -> jax.Array:
+    if layout.width == 1:
+        return x
+    total: jax.Array = lax.psum(x.astype(layout.dtype), TENSOR_AXIS)
+    return total.astype(jnp.float32)
+
+
+class Linear(nnx.Module):
+    """Every projection goes through here. With `partial`, each device holds some of the inputs."""
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, name: str, features: int, partial: bool = False
+    ) -> None:
+        self.kernels, self.features, self.partial = kernels, features, partial
+        self.weight = nnx.Param(weights[name])
+        self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
+
+    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        y = self.kernels.matmul(x, self.weight[...], self.features, rows)
+        if self.partial:
+            y = sum_over_devices(y, self.kernels.layout)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, kernels: Kernels, weight: jax.Array, axis: Axis = Axis.HIDDEN) -> None:
+        self.kernels, self.size = kernels, axis.size(kernels.layout.config)
+        self.weight = nnx.Param(weight)
+
+    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        return self.kernels.rms_norm(x, self.weight[...], self.size, rows)
+
+
+class Embedding(nnx.Module):
+    """Each device holds a range of the vocabulary."""
+
+    def __init__(self, kernels: Kernels, table: jax.Array) -> None:
+        self.kernels = kernels
+        self.table = nnx.Param(table)
+
+    def __call__(self, token_ids: jax.Array) -> jax.Array:
+        layout = self.kernels.layout
+        held = layout.size(Axis.VOCAB)
+        rows = self.kernels.take_rows(self.table[...], token_ids % held, layout.size(Axis.HIDDEN))
+        if layout.width == 1:
+            return rows
+        here = token_ids // held == lax.axis_index(TENSOR_AXIS)
+        return sum_over_devices(jnp.where(here[:, None], rows, 0), layout)
+
+
+class Attention(nnx.Module):
+    def __init__(self, kernels: Kernels, weights: Weights, window: int | None) -> None:
+        layout = kernels.layout
+        self.kernels, self.window = kernels, window
+        features = layout.size(Axis.QUERY) + 2 * layout.size(Axis.KV)
+        self.qkv = Linear(kernels, weights, "qkv", features)
+        self.out = Linear(kernels, weights, "out", layout.size(Axis.HIDDEN), partial=True)
+        if layout.config.qk_norm:
+            self.q_norm = RmsNorm(kernels, weights["q_norm"], Axis.HEAD)
+            self.k_norm = RmsNorm(kernels, weights["k_norm"], Axis.HEAD)
+
+    def __call__(
+        self, x: jax.Array, pool: jax.Array, batch: Batch, rotation: Rotation, first_page: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        layout, rows = self.kernels.layout, batch.num_tokens
+        qkv = self.qkv(x, rows).reshape(len(x), -1, layout.head_dim)
+        if layout.config.qk_norm:
+            q, k, v = jnp.split(qkv, [layout.query_heads, layout.query_heads + layout.kv_heads], 1)
+            qkv = jnp.concatenate([self.q_norm(q, rows), self.k_norm(k, rows), v], axis=1)
+        qkv = self.kernels.rotate(qkv, rotation.cos, rotation.sin, rows)
+        mixed, pool = self.kernels.attention(qkv, pool, batch, first_page, self.window)
+        return self.out(mixed.reshape(len(x), -1), rows), pool
+
+
+class Mlp(nnx.Module):
+    def __init__(self, kernels: Kernels, weights: Weights) -> None:
+        layout = kernels.layout
+        self.kernels = kernels
+        self.gate_up = Linear(kernels, weights, "gate_up", 2 * layout.size(Axis.MLP))
+        self.down = Linear(kernels, weights, "down", layout.size(Axis.HIDDEN), partial=True)
+
+    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        return self.down(self.kernels.swiglu(self.gate_up(x, rows), rows), rows)
+
+
+class Layer(nnx.Module):
+    def __init__(self, kernels: Kernels, weights: Weights, window: int | None) -> None:
+        self.dtype = kernels.layout.dtype
+        self.attention_norm = RmsNorm(kernels, weights["attention_norm"])
+        self.attention = Attention(kernels, weights, window)
+        self.mlp_norm = RmsNorm(kernels, weights["mlp_norm"])
+        self.mlp = Mlp(kernels, weights)
+
+    def __call__(
+        self, x: jax.Array, pool: jax.Array, batch: Batch, rotation: Rotation, first_page: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        rows = batch.num_tokens
+        mixed, pool = self.attention(
+            self.attention_norm(x, rows), pool, batch, rotation, first_page
+        )
+        x += mixed
+        x += self.mlp(self.mlp_norm(x, rows), rows)
+        # A stage boundary rounds to the model's dtype, so every layer boundary does the same.
+        # XLA may drop a cast, but not this.
+        precision = jnp.finfo(self.dtype)
+        return lax.reduce_precision(x, precision.nexp, precision.nmant), pool

@@ -1,0 +1,1 @@
+"""The stage runner and the process around it."""

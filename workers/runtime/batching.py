@@ -1,0 +1,91 @@
+"""Turns a step's chunks into the padded arrays of a compiled shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.kernels.batch import Batch
+from workers.messages import Chunk, StepLimits
+from workers.specs.layout import Style
+
+Ints = NDArray[np.int32]
+
+# The smallest size and the ratio between sizes. The native kernels skip padding rows, so few sizes
+# do. XLA's CPU matmul is ten times slower on one row than on two. A TPU tile has 16 bf16 rows.
+_LADDERS: dict[Style, tuple[int, int]] = {"native": (1, 8), "plain": (2, 2), "tpu": (16, 2)}
+
+
+def ladder(largest: int, style: Style) -> tuple[int, ...]:
+    """The sizes to compile, ascending, for anything up to `largest` rows."""
+    size, ratio = _LADDERS[style]
+    sizes = []
+    while size < largest:
+        sizes.append(size)
+        size *= ratio
+    return (*sizes, size if style == "tpu" or not sizes else largest)
+
+
+def smallest_fit(sizes: Sequence[int], rows: int) -> int:
+    return next(size for size in sizes if size >= rows)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """A `Batch` crosses to the device as two arrays: the page table, and all else end to end."""
+
+    tokens: int
+    seqs: int
+    pages_per_seq: int
+
+    @classmethod
+    def of(cls, tokens: int, limits: StepLimits) -> "BatchShape":
+        return cls(tokens, min(tokens, limits.max_num_seqs), limits.pages_per_seq)
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [1, 1, *[self.tokens] * 3, self.seqs, self.seqs + 1, self.seqs]
+
+    def empty(self) -> tuple[Ints, Ints]:
+        table = np.zeros((self.seqs, self.pages_per_seq), np.int32)
+        return np.zeros(sum(self._lengths), np.int32), table
+
+    def unpack(self, packed: Any, page_table: Any) -> Batch:
+        """Views of NumPy arrays, or slices of traced ones."""
+        fields, start = [], 0
+        for length in self._lengths:
+            fields.append(packed[start : start + length])
+            start += length
+        return Batch._make([*fields, page_table])
+
+    def pack(self, chunks: Sequence[Chunk]) -> tuple[Ints, Ints]:
+        packed, table = self.empty()
+        view: Any = self.unpack(packed, table)
+        token_ids: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        logit_rows: list[int] = []
+        kv_lens, ends = [], []
+        for sequence, chunk in enumerate(chunks):
+            count = len(chunk.token_ids)
+            token_ids += chunk.token_ids
+            positions += range(chunk.start, chunk.start + count)
+            sequences += [sequence] * count
+            logit_rows += range(len(token_ids) - chunk.logit_rows, len(token_ids))
+            kv_lens.append(chunk.start + count)
+            ends.append(len(token_ids))
+            pages = np.frombuffer(chunk.pages, np.int32)
+            table[sequence, : len(pages)] = pages
+
+        tokens = view.num_tokens[0] = len(token_ids)
+        seqs = view.num_seqs[0] = len(chunks)
+        view.token_ids[:tokens] = token_ids
+        view.positions[:tokens] = positions
+        view.sequences[:tokens] = sequences
+        view.kv_lens[:seqs] = kv_lens
+        view.query_starts[1 : seqs + 1] = ends
+        view.query_starts[seqs + 1 :] = tokens
+        view.logit_rows[: len(logit_rows)] = logit_rows
+        return packed, table

@@ -1,0 +1,73 @@
+"""One host's part of a stage, from starting JAX to serving."""
+
+import gc
+import os
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+
+from workers.checkpoint.sources import OnProgress
+from workers.errors import LayoutError
+from workers.kernels.choice import choose_kernels
+from workers.kernels.cpu import available_instruction_sets
+from workers.loading.loader import load_stage
+from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, WarmReport
+from workers.runtime.compile_cache import CompileCounter, enable_compile_cache
+from workers.runtime.devices import device_bytes, start_jax
+from workers.runtime.kernel_check import check_kernels
+from workers.runtime.links import Inbox, Link
+from workers.runtime.runner import StageRunner
+from workers.runtime.step_loop import run_steps
+
+
+class Host:
+    """Its methods are the steps of start-up, in order."""
+
+    def __init__(self, setup: HostSetup, on_progress: OnProgress) -> None:
+        self._setup, self._on_progress = setup, on_progress
+        enable_compile_cache(setup.compile_cache_dir)
+        self._programs = CompileCounter()
+        self._built_when_warm: int | None = None
+        self._mesh = start_jax(setup)
+
+    def facts(self) -> HostFacts:
+        native = self._setup.platform == "cpu" and bool(available_instruction_sets())
+        kind = jax.local_devices()[0].device_kind
+        return HostFacts(os.getpid(), kind, device_bytes(self._setup), native)
+
+    def load(self, plan: StagePlan) -> LoadReport:
+        self._plan = plan
+        self._kernels = choose_kernels(plan.layout, self._setup.kernels)
+        self._weights, report = load_stage(plan, self._mesh, self._on_progress)
+        return report
+
+    def allocate(self) -> None:
+        self._runner = StageRunner(self._plan, self._mesh, self._kernels, self._weights)
+
+    def compile(self) -> None:
+        self._runner.compile(self._on_progress)
+        check_kernels(self._kernels, self._plan.limits.page_size)
+
+    def rehearse(self) -> WarmReport:
+        try:
+            self._runner.rehearse()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise LayoutError(
+                "the largest step does not fit beside the weights and the KV cache. Lower "
+                "--gpu-memory-utilization or --max-num-batched-tokens."
+            ) from error
+        # What exists now lives on. Without this, each full collection pauses a step to walk it.
+        gc.collect()
+        gc.freeze()
+        built = self._built_when_warm = self._programs.built
+        cached = self._programs.from_cache
+        return WarmReport(self._kernels.name, built - cached, cached)
+
+    def serve(self, inbox: Inbox, links: Sequence[Link]) -> NoReturn:
+        run_steps(self._runner, inbox, links, self._plan.is_first)
+
+    def compilations_since_warm(self) -> int:
+        return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

@@ -1,0 +1,126 @@
+"""One-way message links over ZeroMQ, for steps, activations and results.
+
+Each party binds one `Inbox`, and opens a `Link` to every inbox that it sends to. A message is the
+epoch token, a MessagePack header, and a frame for each tensor. Nothing read here is unpickled, and
+a message without this pipeline's epoch token is dropped.
+"""
+
+import hmac
+import logging
+import time
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import msgspec
+import numpy as np
+import zmq
+import zmq.asyncio
+from numpy.typing import NDArray
+
+from workers.errors import ServingError
+from workers.messages import Activations, Hello, Message, TensorHeader
+
+logger = logging.getLogger(__name__)
+
+_ENCODER = msgspec.msgpack.Encoder()
+_DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+class Envelope(NamedTuple):
+    message: Message
+    tensors: dict[str, NDArray[Any]]
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _socket(kind: int, address: str) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger = 0
+    socket.hwm = 0  # The scheduler bounds what is in flight, so sending never has to wait.
+    socket.ipv6 = address.startswith("[")
+    return socket
+
+
+class Link:
+    """The sending end. Messages arrive in order; sending does not block."""
+
+    def __init__(self, address: str, epoch: bytes, sender: str) -> None:
+        self._epoch = epoch
+        self._socket = _socket(zmq.PUSH, address)
+        self._socket.connect(f"tcp://{address}")
+        self.send(Hello(sender))
+
+    def send(self, message: Message) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, message: bytes) -> None:
+        self._socket.send_multipart([self._epoch, message])
+
+    def send_activations(self, number: int, tensors: Mapping[str, NDArray[Any]]) -> None:
+        headers = [TensorHeader(name, t.dtype.name, t.shape) for name, t in tensors.items()]
+        frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8) for t in tensors.values()]
+        header = encode(Activations(number, headers))
+        self._socket.send_multipart([self._epoch, header, *frames], copy=False)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def encode(message: Message) -> bytes:
+    return _ENCODER.encode(message)
+
+
+class Inbox:
+    """The receiving end of any number of links. One thread at a time may use it."""
+
+    def __init__(self, host: str, epoch: bytes) -> None:
+        self._epoch = epoch
+        wildcard = join_address(host, "*")
+        self._socket = _socket(zmq.PULL, wildcard)
+        try:
+            self._socket.bind(f"tcp://{wildcard}")
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise ServingError(f"cannot listen on {host}: {error.strerror}") from error
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        self._awaitable: zmq.asyncio.Socket | None = None
+
+    def receive(self, timeout_s: float) -> Envelope | None:
+        """The next message; None if none came in time or it was not ours."""
+        if not self._socket.poll(int(timeout_s * 1000)):
+            return None
+        return self._open(self._socket.recv_multipart())
+
+    async def receive_async(self) -> Envelope:
+        if self._awaitable is None:
+            self._awaitable = zmq.asyncio.Socket.from_socket(self._socket)
+        while True:
+            if envelope := self._open(await self._awaitable.recv_multipart()):
+                return envelope
+
+    def await_senders(self, senders: Collection[str], timeout_s: float) -> list[str]:
+        """Waits for each sender's greeting. Returns those from whom none came."""
+        silent, deadline = list(senders), time.monotonic() + timeout_s
+        while silent and (left := deadline - time.monotonic()) > 0:
+            match self.receive(left):
+                case Envelope(Hello(sender)) if sender in silent:
+                    silent.remove(sender)
+        return silent
+
+    def close(self) -> None:
+        (self._awaitable or self._socket).close()
+
+    def _open(self, frames: list[bytes]) -> Envelope | None:
+        if len(frames) < 2 or not hmac.compare_digest(frames[0], self._epoch):
+            logger.debug("Dropped a message from outside this pipeline")
+            return None
+        message = _DECODER.decode(frames[1])
+        headers = message.tensors if isinstance(message, Activations) else []
+        tensors = {
+            header.name: np.frombuffer(frame, header.dtype).reshape(header.shape)
+            for header, frame in zip(headers, frames[2:], strict=True)
+        }
+        return Envelope(message, tensors)

@@ -1,0 +1,123 @@
+"""A stage's programs. The same definitions are compiled to serve and to check a TPU topology."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct as Shape
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Lowered
+
+from workers.kernels.plain import Kernels
+from workers.kernels.plain_sampling import SETTINGS
+from workers.loading.placement import describe
+from workers.messages import StagePlan
+from workers.models.blocks import Weights
+from workers.models.decoder import Decoder, Head
+from workers.runtime.batching import BatchShape, ladder
+from workers.specs.layout import LocalArray
+
+Tensors = dict[str, jax.Array]
+
+PENALTIES_PER_CALL = 4096
+
+
+class StagePrograms:
+    """Lowers each program from shapes alone, so it needs neither weights nor real devices.
+
+    Only weights and the KV pool are sharded. Everything else is the same on every device.
+    """
+
+    def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels) -> None:
+        self._plan, self._mesh, self._kernels = plan, mesh, kernels
+        layout, limits = plan.layout, plan.limits
+        self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
+        self.row_sizes = ladder(limits.max_num_seqs, layout.style) if plan.is_last else ()
+        self.pool: LocalArray = layout.kv_pool(
+            limits.num_pages * len(plan.layers), limits.page_size
+        )
+        arrays = layout.arrays(plan.layers)
+        self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
+        self.head_keys = ("final_norm", "head" if "head" in arrays else "embedding")
+
+    def inputs(self, tokens: int) -> dict[str, Shape]:
+        """What the stage takes from the one before it."""
+        return {} if self._plan.is_first else {"hidden": self._hidden(tokens)}
+
+    def layers(self, tokens: int) -> Lowered:
+        """(weights, pool, inputs, packed batch, page table) -> (outputs, pool); donates the pool.
+
+        The last stage keeps only the rows that need logits, in an array of one fixed size, so that
+        its other programs do not depend on the number of tokens.
+        """
+        plan, shape = self._plan, BatchShape.of(tokens, self._plan.limits)
+
+        def run_layers(
+            weights: Weights, pool: jax.Array, inputs: Tensors, packed: jax.Array, table: jax.Array
+        ) -> tuple[Tensors, jax.Array]:
+            batch = shape.unpack(packed, table)
+            outputs, pool = Decoder(self._kernels, weights, plan.layers)(inputs, pool, batch)
+            if plan.is_last:
+                padding = [(0, self.row_sizes[-1] - shape.seqs), (0, 0)]
+                outputs = {"hidden": jnp.pad(outputs["hidden"][batch.logit_rows], padding)}
+            return outputs, pool
+
+        pool = describe(self.pool, self._mesh)
+        metadata = [self._everywhere(array.shape, "int32") for array in shape.empty()]
+        arguments = (self._weights, pool, self.inputs(tokens), *metadata)
+        return self._lower(run_layers, arguments, (PartitionSpec(), pool.sharding.spec), donate=1)
+
+    def head(self, rows: int) -> Lowered:
+        """(head weights, hidden, live rows) -> logits"""
+
+        def run_head(weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
+            return Head(self._kernels, weights)(hidden[:rows], live)
+
+        weights = {key: self._weights[key] for key in self.head_keys}
+        hidden = self._hidden(self.row_sizes[-1])
+        return self._lower(run_head, (weights, hidden, self._everywhere((1,), "int32")))
+
+    def penalize(self, rows: int) -> Lowered:
+        """(logits, [row, token] places, [repetition, amount] penalties) -> logits"""
+
+        def run_penalize(logits: jax.Array, places: jax.Array, penalties: jax.Array) -> jax.Array:
+            (row, token), (repetition, amount) = places, penalties
+            values = logits[row, token]
+            values = jnp.where(values > 0, values / repetition, values * repetition) - amount
+            return logits.at[row, token].set(values, mode="drop")
+
+        lists = [self._everywhere((2, PENALTIES_PER_CALL), kind) for kind in ("int32", "float32")]
+        return self._lower(run_penalize, (self._logits(rows), *lists))
+
+    def sample(self, rows: int) -> Lowered:
+        """(raw logits, penalized logits, settings, live rows) -> Samples"""
+        settings = self._everywhere((rows, len(SETTINGS)), "float32")
+        logits, live = self._logits(rows), self._everywhere((1,), "int32")
+        return self._lower(self._kernels.sample, (logits, logits, settings, live))
+
+    def _hidden(self, rows: int) -> Shape:
+        layout = self._plan.layout
+        return self._everywhere((rows, layout.config.hidden_size), layout.dtype)
+
+    def _logits(self, rows: int) -> Shape:
+        return self._everywhere((rows, self._plan.layout.config.vocab_size), "float32")
+
+    def _everywhere(self, shape: tuple[int, ...], dtype: str) -> Shape:
+        return Shape(shape, dtype, sharding=NamedSharding(self._mesh, PartitionSpec()))
+
+    def _lower(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        out_specs: Any = None,
+        donate: int | None = None,
+    ) -> Lowered:
+        per_device = jax.shard_map(
+            function,
+            mesh=self._mesh,
+            in_specs=jax.tree.map(lambda argument: argument.sharding.spec, arguments),
+            out_specs=out_specs or PartitionSpec(),
+            check_vma=False,
+        )
+        return jax.jit(per_device, donate_argnums=donate).lower(*arguments)

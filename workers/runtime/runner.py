@@ -1,0 +1,99 @@
+"""Runs one stage's steps. It works in one process, without Ray or sockets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.stages import Compiled
+from numpy.typing import NDArray
+
+from workers.checkpoint.sources import OnProgress, ignore_progress
+from workers.kernels.batch import Samples
+from workers.kernels.plain import Kernels
+from workers.loading import placement
+from workers.messages import Chunk, Outcome, Sampling, StagePlan
+from workers.models.blocks import Weights
+from workers.runtime import sampler
+from workers.runtime.batching import BatchShape, smallest_fit
+from workers.runtime.programs import StagePrograms
+from workers.specs.layout import ceil_div
+
+HostTensors = Mapping[str, NDArray[Any]]
+# Waits for the device, then gives the next stage's tensors or, on the last stage, the outcomes.
+Collect = Callable[[], HostTensors | list[Outcome]]
+
+
+class StageRunner:
+    """Holds the weights, the KV pool and the compiled programs. A step never compiles."""
+
+    def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels, weights: Weights) -> None:
+        self._plan, self._weights = plan, weights
+        self._programs = StagePrograms(plan, mesh, kernels)
+        self._pool = placement.zeros(self._programs.pool, mesh).block_until_ready()
+        self._head_weights = {k: weights[k] for k in self._programs.head_keys if plan.is_last}
+        self._compiled: dict[tuple[str, int], Compiled] = {}
+
+    def compile(self, on_progress: OnProgress = ignore_progress) -> None:
+        programs = self._programs
+        wanted = [(programs.layers, size) for size in programs.token_sizes]
+        for size in programs.row_sizes:
+            wanted += [(programs.head, size), (programs.penalize, size), (programs.sample, size)]
+        for done, (lower, size) in enumerate(wanted):
+            on_progress("compiling", done, len(wanted))
+            self._compiled[lower.__name__, size] = lower(size).compile()
+        on_progress("compiling", len(wanted), len(wanted))
+
+    def rehearse(self) -> None:
+        """Runs the largest step, to show that it fits beside the weights and the pool."""
+        limits = self._plan.limits
+        seqs = limits.max_num_seqs
+        length = min(limits.max_num_batched_tokens // seqs, limits.max_model_len)
+        pages = np.zeros(ceil_div(length, limits.page_size), np.int32).tobytes()
+        everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
+        chunks = [Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)] * seqs
+        size = self._programs.token_sizes[-1]
+        inputs = {
+            name: np.zeros(s.shape, s.dtype) for name, s in self._programs.inputs(size).items()
+        }
+        self.launch(chunks, inputs, at_least=size)()
+
+    def launch(self, chunks: Sequence[Chunk], inputs: HostTensors, at_least: int = 1) -> Collect:
+        """Starts a step. Every host of the stage must launch the same steps in the same order."""
+        tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
+        packed, table = BatchShape.of(size, self._plan.limits).pack(chunks)
+        padded = {name: _pad_rows(tensor, size) for name, tensor in inputs.items()}
+        outputs, self._pool = self._compiled["layers", size](
+            self._weights, self._pool, padded, packed, table
+        )
+        if not self._plan.is_last:
+            return lambda: {name: np.asarray(tensor)[:tokens] for name, tensor in outputs.items()}
+
+        rows = sampler.logit_rows(chunks)
+        samples = self._sample(rows, outputs["hidden"]) if rows else None
+
+        def collect() -> list[Outcome]:
+            outputs["hidden"].block_until_ready()
+            return sampler.read_outcomes(chunks, samples)
+
+        return collect
+
+    def _sample(self, rows: list[sampler.Row], hidden: jax.Array) -> Samples:
+        size = smallest_fit(self._programs.row_sizes, len(rows))
+        live = np.array([len(rows)], np.int32)
+        logits = raw = self._compiled["head", size](self._head_weights, hidden, live)
+        for places, penalties in sampler.penalty_lists(rows, size):
+            logits = self._compiled["penalize", size](logits, places, penalties)
+        settings = sampler.row_settings(rows, size)
+        samples: Samples = self._compiled["sample", size](raw, logits, settings, live)
+        return samples
+
+
+def _pad_rows(tensor: NDArray[Any], rows: int) -> NDArray[Any]:
+    if len(tensor) == rows:
+        return tensor
+    padded = np.zeros((rows, *tensor.shape[1:]), tensor.dtype)
+    padded[: len(tensor)] = tensor
+    return padded

@@ -1,0 +1,110 @@
+"""Rotary frequencies, from either spelling of the config and with each kind of scaling."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.errors import CheckpointError
+from workers.specs.config import Rope
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Frequencies = NDArray[np.float64]
+
+
+class _Parameters(msgspec.Struct):
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    original_max_position_embeddings: _Positive
+    partial_rotary_factor: float = 1.0
+    factor: _Positive | None = None
+    low_freq_factor: _Positive | None = None
+    high_freq_factor: _Positive | None = None
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: _Positive | None = None
+    beta_slow: _Positive | None = None
+    truncate: bool = True
+
+    def need(self, name: str) -> float:
+        value: float | None = getattr(self, name)
+        if value is None:
+            raise CheckpointError(f"config.json: this kind of rope scaling needs {name}")
+        return value
+
+
+def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
+    """The rotary embedding, and the number of positions that it reaches."""
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise CheckpointError(f"config.json: unsupported rope parameters {given!r}")
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        raise CheckpointError(
+            f"config.json: rope scaling {kind!r} is not supported; "
+            f"the supported kinds are {', '.join(_SCALINGS)}"
+        )
+    inherited = {
+        "rope_theta": raw.get("rope_theta") or 10_000.0,
+        "partial_rotary_factor": raw.get("partial_rotary_factor") or 1.0,
+        "original_max_position_embeddings": max_positions,
+    }
+    parameters = msgspec.convert(inherited | given, _Parameters)
+    if parameters.partial_rotary_factor != 1:
+        raise CheckpointError(
+            f"config.json: partial_rotary_factor {parameters.partial_rotary_factor} is not supported"
+        )
+    if kind == "yarn":
+        trained = parameters.original_max_position_embeddings
+        parameters.factor = parameters.factor or max_positions / trained
+        # Qwen's recipe for long contexts adds yarn and leaves max_position_embeddings as it was.
+        max_positions = max(max_positions, int(trained * parameters.factor))
+
+    unscaled = parameters.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    frequencies, amplitude = _SCALINGS[kind](unscaled, parameters)
+    return Rope(tuple(frequencies.tolist()), amplitude), max_positions
+
+
+def _blend(frequencies: _Frequencies, factor: float, slowed: _Frequencies) -> _Frequencies:
+    """Divides each frequency by `factor` to the degree, from 0 to 1, that `slowed` gives."""
+    share = np.clip(slowed, 0, 1)
+    return frequencies * (1 - share + share / factor)
+
+
+def _llama3(frequencies: _Frequencies, p: _Parameters) -> tuple[_Frequencies, float]:
+    low, high = p.need("low_freq_factor"), p.need("high_freq_factor")
+    turns = frequencies * p.original_max_position_embeddings / math.tau
+    return _blend(frequencies, p.need("factor"), (high - turns) / max(high - low, 1e-9)), 1.0
+
+
+def _yarn(frequencies: _Frequencies, p: _Parameters) -> tuple[_Frequencies, float]:
+    factor, pairs = p.need("factor"), len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        """The fractional index of the pair that turns so often over the trained length."""
+        return pairs * math.log(p.original_max_position_embeddings / times / math.tau, p.rope_theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(p.beta_fast or 32), pair_that_turns(p.beta_slow or 1)
+    if p.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    scaled = _blend(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3))
+    if p.attention_factor is not None:
+        return scaled, p.attention_factor
+    if p.mscale and p.mscale_all_dim:
+        return scaled, gain(p.mscale) / gain(p.mscale_all_dim)
+    return scaled, gain(1)
+
+
+_SCALINGS: dict[str, Callable[[_Frequencies, _Parameters], tuple[_Frequencies, float]]] = {
+    "default": lambda frequencies, p: (frequencies, 1.0),
+    "linear": lambda frequencies, p: (frequencies / p.need("factor"), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
