@@ -22,8 +22,10 @@ def private_home(folder: Path) -> dict[str, str]:
     """
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     # The cluster gets a token of its own, which Ray would otherwise make with a noisy log line.
-    (folder / ".ray").mkdir(mode=0o700)
-    (folder / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = folder / ".ray" / "auth_token"
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     return {
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -1,0 +1,65 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from orchestrator.cluster import quiet
+
+# Before Ray, gRPC or JAX is imported, and inherited by every process that a test starts.
+CACHE = tempfile.mkdtemp(prefix="sliceway-tests-")
+os.environ.update(
+    quiet.SWITCHES,
+    GRPC_ENABLE_FORK_SUPPORT="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    JAX_COMPILATION_CACHE_DIR=CACHE,
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="4",
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of the real model. Fetching it is the tests' only use of the hub."""
+    from tests.support.checkpoints import fetch_smollm
+
+    return fetch_smollm()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, **config)` is the folder of a random checkpoint. Copy before changing."""
+    from tests.support.checkpoints import write_tiny
+
+    made = {}
+
+    def get(architecture="llama", **changes):
+        key = repr((architecture, sorted(changes.items())))
+        if key not in made:
+            made[key] = write_tiny(tmp_path_factory.mktemp(architecture), architecture, **changes)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tiny, request):
+    """`checkpoints(name)` is the real model, or the tiny one of an architecture."""
+    return lambda name: request.getfixturevalue("smollm") if name == "smollm" else tiny(name)

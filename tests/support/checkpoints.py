@@ -1,0 +1,71 @@
+"""Checkpoints for tests: one real model, and tiny random ones written by transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Sizes that divide by neither the tensor widths nor the kernels' tiles.
+_SHARED = {
+    "vocab_size": 203,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+ARCHITECTURES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 11, "num_attention_heads": 6, "num_key_value_heads": 1},
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 19,
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+    },
+    "qwen3": {"head_dim": 40, "num_attention_heads": 6, "num_key_value_heads": 3},
+}
+
+
+def fetch_smollm():
+    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
+def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        architecture, **_SHARED | ARCHITECTURES[architecture] | changes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # Norms start as ones and biases as zeros, which would hide that one is left out.
+            if parameter.ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def copy_of(folder, tmp_path):
+    return Path(shutil.copytree(folder, tmp_path / "model"))
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({k: v for k, v in content.items() if k not in remove} | changes))
+
+
+def edit_tensors(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})

@@ -1,0 +1,33 @@
+"""Kernels for a made-up model, to call directly."""
+
+from workers.kernels.choice import choose_kernels
+from workers.specs.architectures import translate_config
+from workers.specs.layout import Layout
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+LLAMA_3_70B = LLAMA | {
+    "vocab_size": 128_256,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 500_000.0,
+    "torch_dtype": "bfloat16",
+}
+
+
+def kernels_for(choice, dtype="float32", **config):
+    """`choice` is an instruction set, "jax" or "tpu"."""
+    style = {"jax": "plain", "tpu": "tpu"}.get(choice, "native")
+    layout = Layout(translate_config(LLAMA | config), dtype, 1, style)
+    return choose_kernels(layout, "auto" if choice == "tpu" else choice)

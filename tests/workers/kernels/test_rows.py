@@ -1,0 +1,81 @@
+"""The matmul and the small row operations, on every instruction set."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from tests.support.kernels import kernels_for
+from workers.errors import ServingError
+from workers.kernels.cpu import CpuKernels
+from workers.loading.transforms import pack_panels
+from workers.runtime.kernel_check import check_kernels
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def live(count):
+    return np.array([count], np.int32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("rows", "inputs", "features"), [(1, 1, 1), (7, 33, 17), (205, 130, 200)])
+def test_matmul_and_lookup_of_any_shape(choice, dtype, rows, inputs, features):
+    kernels = kernels_for(choice, dtype)
+    x, weight = normal(rows, inputs), normal(features, inputs).astype(dtype)
+    placed = jax.device_put(weight if choice == "jax" else pack_panels(weight))
+    expected = x.astype(dtype).astype(np.float64) @ weight.astype(np.float64).T
+    np.testing.assert_allclose(kernels.matmul(x, placed, features, live(rows)), expected, atol=1e-4)
+    ids = rng.integers(features, size=5)
+    np.testing.assert_array_equal(kernels.take_rows(placed, ids, inputs), weight[ids].astype("f4"))
+
+
+@pytest.mark.parametrize("size", [1, 15, 576])
+def test_norm_and_swiglu_match_torch(choice, size):
+    kernels = kernels_for(choice)
+    x, weight = normal(5, 3, size), normal(size)
+    expected = torch.nn.functional.rms_norm(torch.tensor(x), [size], torch.tensor(weight), 1e-6)
+    np.testing.assert_allclose(kernels.rms_norm(x, weight, size, live(5)), expected, rtol=1e-5)
+
+    gate, up = normal(5, size) * [[0.01], [1], [10], [100], [1e4]], normal(5, size)
+    expected = torch.nn.functional.silu(torch.tensor(gate)) * torch.tensor(up)
+    found = kernels.swiglu(np.hstack([gate, up], dtype="f4"), live(5))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
+    if choice == "jax":
+        pytest.skip("only the C++ kernels promise this")
+    kernels = kernels_for(choice, dtype)
+    x, weight = normal(200, 577), pack_panels(normal(300, 577).astype(dtype))
+
+    @jax.jit
+    def block(x, rows):
+        return kernels.swiglu(
+            kernels.matmul(kernels.rms_norm(x, x[0] * 0 + 1, 577, rows), weight, 300, rows), rows
+        )
+
+    whole = np.asarray(block(x, live(200)))
+    for count in (1, 2, 3, 5, 7, 13, 97):
+        part = block(np.roll(x, count, axis=0), live(count))
+        np.testing.assert_array_equal(np.asarray(part)[:count], whole[-count:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_start_up_check_passes_sound_kernels_and_names_a_broken_one(dtype):
+    class Backwards(CpuKernels):
+        def rotate(self, qkv, cos, sin, rows):
+            return super().rotate(qkv, cos, -sin, rows)
+
+    sound = kernels_for("portable", dtype)
+    check = partial(check_kernels, page_size=16)
+    check(sound)
+    with pytest.raises(ServingError, match=r"the rotary kernel .* disagrees"):
+        check(Backwards(sound.layout, "portable"))
