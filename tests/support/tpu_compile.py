@@ -47,13 +47,10 @@ def main():
             }
         )
     for lower in (programs.head, programs.penalize, programs.sample):
-        lower(programs.row_sizes[-1]).compile()
-    report = {"pool": programs.pool.nbytes, "weights": plan.layout.weight_bytes(plan.layers)}
-    print(
-        json.dumps(
-            report | {"steps": steps, "tokens": plan.limits.num_pages * plan.limits.page_size}
-        )
-    )
+        lower(programs.row_sizes[0]).compile()
+    arrays = plan.layout.arrays(plan.layers)
+    weights = sum(array.nbytes for key, array in arrays.items() if key not in programs.head_keys)
+    print(json.dumps({"pool": programs.pool.nbytes, "weights": weights, "steps": steps}))
 
 
 main()

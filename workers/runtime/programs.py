@@ -22,6 +22,10 @@ Tensors = dict[str, jax.Array]
 
 PENALTIES_PER_CALL = 4096
 
+# Left to itself, the compiler for tpu7x tiles bf16 differently inside the scan than outside, and
+# so copies every layer's weights on every step.
+_TPU_OPTIONS = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
+
 
 class StagePrograms:
     """Lowers each program from shapes alone, so it needs neither weights nor real devices.
@@ -120,4 +124,7 @@ class StagePrograms:
             out_specs=out_specs or PartitionSpec(),
             check_vma=False,
         )
-        return jax.jit(per_device, donate_argnums=donate).lower(*arguments)
+        options = _TPU_OPTIONS if self._mesh.devices.flat[0].platform == "tpu" else None
+        return jax.jit(per_device, donate_argnums=donate, compiler_options=options).lower(
+            *arguments
+        )

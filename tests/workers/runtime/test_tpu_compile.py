@@ -37,8 +37,8 @@ def test_a_70b_stage_compiles_with_the_pallas_kernel_and_a_donated_pool(tmp_path
     for step in report["steps"]:
         assert step["pallas_calls"] == 1  # The layers are one scanned body.
         assert step["donated"] == report["pool"]
-        assert step["temporaries"] < report["pool"] / 4  # So the pool is not copied either.
-        assert step["arguments"] == pytest.approx(report["weights"] + report["pool"], rel=0.02)
+        assert step["temporaries"] < 2**29  # Too little for a copy of the pool or of a weight.
+        assert step["arguments"] == pytest.approx(report["weights"] + report["pool"], rel=0.002)
 
 
 def test_heads_that_the_kernel_cannot_tile_are_padded_until_it_can(tmp_path):

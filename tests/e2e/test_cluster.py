@@ -1,0 +1,149 @@
+"""Stages that span hosts, on a Ray cluster of four nodes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from grpc import StatusCode
+
+from orchestrator.scheduling.request import Request
+from sliceway import SlicewayError
+from tests.support import plans, reference
+from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json
+from tests.support.clients import assert_becomes_idle, assert_matches_reference, concurrently
+from tests.support.local import LocalPipeline
+from tests.support.processes import SMALL, Server, run, wait_until
+from tests.support.ray_cluster import ray_cluster
+from workers.messages import Sampling
+
+TWO_BY_TWO = ["-pp", 2, "-tp", 2, "--devices-per-host", 1]
+PROMPT = reference.prompts([20])[0]
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with ray_cluster(tmp_path_factory.mktemp("ray"), nodes=4) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(nodes):
+    yield nodes
+    wait_until(lambda: nodes.placement_groups() == 0)
+
+
+def serve(cluster, model, *flags):
+    return Server(model, "--ray-address", cluster.address, *SMALL, *flags, env=cluster.env)
+
+
+def assert_workers_end(status):
+    wait_until(lambda: not any(psutil.pid_exists(worker.pid) for worker in status.workers))
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "smollm"])
+def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name):
+    folder = checkpoints(name)
+    # One of them has two devices on each host, for a tensor width of four.
+    flags = ["-pp", 2, "-tp", 4, "--devices-per-host", 2] if name == "qwen3" else TWO_BY_TWO
+    with serve(cluster, folder, *flags, "--dtype", "float32") as server:
+        status = server.ready()
+        assert_matches_reference(server.client, folder)
+        assert [(w.stage, w.rank) for w in status.workers] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+        assert len({worker.node for worker in status.workers}) == 4
+        assert status.weights_fingerprint == plans.fingerprint(plans.plan(folder))
+        whole = (folder / "model.safetensors").stat().st_size
+        assert all(worker.bytes_read < 0.35 * whole for worker in status.workers)
+        assert server.client.status().compilations_since_ready == 0
+        assert cluster.placement_groups() == 4
+        assert server.stop() == 0
+    assert_workers_end(status)
+
+
+def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp_path):
+    plain = reference.greedy(tiny("llama"), PROMPT, 40)
+    ends = [plain[7], plain[3]]
+    assert [plain.index(token) for token in ends] == [7, 3]
+    folder = copy_of(tiny("llama"), tmp_path)
+    edit_json(folder / "generation_config.json", eos_token_id=ends, temperature=0.0)
+    one_host = LocalPipeline(folder)
+
+    with serve(cluster, folder, *TWO_BY_TWO) as server:
+        server.ready()
+        client = server.client
+        # Each id of the list ends the output, and the temperature comes from the same file.
+        for done, end in ((0, 4), (4, 8)):
+            result = client.generate(PROMPT + plain[:done], max_tokens=20)
+            assert (result.token_ids, result.finish_reason) == (plain[done:end], "stop")
+
+        def tokens(**options):
+            return client.generate(PROMPT, max_tokens=40, ignore_eos=True, **options).token_ids
+
+        assert tokens() == plain
+        assert tokens(stop_token_ids=ends[:1]) == plain[:8]
+        assert tokens(repetition_penalty=1.7) == reference.greedy(
+            folder, PROMPT, 40, repetition_penalty=1.7
+        )
+        for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+            assert tokens(temperature=2, **narrow) == plain
+
+        everything = {"temperature": 1.2, "top_k": 30, "top_p": 0.9, "min_p": 0.02, "seed": 4}
+        everything |= {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.3}
+        result = client.generate(PROMPT, max_tokens=20, ignore_eos=True, logprobs=20, **everything)
+        (expected,) = one_host.run([Request(PROMPT, Sampling(**everything), 20)])
+        assert result.token_ids == expected.token_ids != plain[:20]
+        rows = reference.logprobs(folder, PROMPT, result.token_ids)
+        for own, row in zip(result.logprobs, rows, strict=True):
+            assert own.logprob == pytest.approx(row[own.token_id], abs=1e-3)
+            assert [c.logprob for c in own.top] == pytest.approx(sorted(row)[:-21:-1], abs=1e-3)
+
+        # Four of these outgrow the pool of 256 tokens.
+        prompts = reference.prompts([45] * 4)
+        results = concurrently(
+            lambda p: client.generate(p, max_tokens=40, ignore_eos=True), prompts
+        )
+        assert [r.token_ids for r in results] == [reference.greedy(folder, p, 40) for p in prompts]
+        assert client.status().requests.preemptions > 0
+        assert_becomes_idle(client)
+
+        with pytest.raises(SlicewayError, match="FAILED_PRECONDITION: this model has no tokenizer"):
+            client.generate("text")
+
+
+def test_f6_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):
+    flags = ["--ray-address", cluster.address, "--placement-timeout", 2, "--grpc-port", 0]
+    done = run("serve", smollm, "-pp", 5, *flags, env=cluster.env)
+    assert done.returncode == 1
+    assert "wanted 5 (5 stages of 1) with 1 CPU free on each, but got 4 in 2 s" in done.stderr
+    assert "The cluster has 5 nodes" in done.stderr
+    assert done.stderr.count("with 2 CPU") == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "victim", "number", "cause"),
+    [
+        (["-pp", 3], 1, signal.SIGKILL, "stage 1 host 0 .* died"),
+        (["-tp", 2, "--devices-per-host", 1], 1, signal.SIGKILL, "stage 0 host . .* (died|failed)"),
+        (["-pp", 2, "--step-timeout", 3], 0, signal.SIGSTOP, "returned nothing for 3 s"),
+    ],
+    ids=["killed", "killed-in-a-collective", "frozen"],
+)
+def test_a_lost_worker_fails_open_requests_and_nothing_hangs(
+    cluster, tiny, flags, victim, number, cause
+):
+    with serve(cluster, tiny("llama"), *flags) as server:
+        status = server.ready()
+        assert_matches_reference(server.client, tiny("llama"))
+        # One stream is under way when the worker goes, and the others are still waiting for pages.
+        streams = [server.client.stream([n] * 130, ignore_eos=True, timeout=60) for n in range(4)]
+
+        def read(stream):
+            with pytest.raises(SlicewayError, match=cause) as failure:
+                for count, _ in enumerate(stream):
+                    if count == 0:
+                        os.kill(status.workers[victim].pid, number)
+            assert failure.value.code is StatusCode.UNAVAILABLE
+
+        concurrently(read, streams)
+        assert server.wait() == 1
+    assert_workers_end(status)

@@ -1,0 +1,111 @@
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from orchestrator.gateway.stop_strings import StopMatcher
+from orchestrator.gateway.streamer import OutputStreamer
+from orchestrator.gateway.tokenizer import load_tokenizer
+from orchestrator.scheduling.request import Request, Update
+from sliceway.v1 import inference_pb2 as pb
+from workers.checkpoint.sources import Folder
+from workers.messages import Sampling
+
+TEXTS = st.lists(
+    st.sampled_from(["a", "b", " ", "\n", "é", "漢", "鬱", "🦜", "👩‍🚀"]), min_size=1
+).map("".join)
+
+
+@pytest.fixture(scope="module", params=["smollm", "llama2_style"])
+def pair(request):
+    """Our tokenizer, and transformers' own."""
+    folder = request.getfixturevalue(request.param)
+    return load_tokenizer(Folder(folder)), AutoTokenizer.from_pretrained(folder)
+
+
+def stream(tokenizer, prompt, tokens, stops=(), at_once=1):
+    """The pieces for an output of these tokens that ends at its length limit."""
+    request = Request(prompt, Sampling(), len(tokens))
+    streamer, pieces = OutputStreamer(request, tokenizer, stops), []
+    updates = [Update(request, [token], [], request.append(token)) for token in tokens]
+    while not (pieces and pieces[-1].finish_reason):
+        pieces.append(streamer.push(updates[:at_once]))
+        del updates[:at_once]
+    return pieces
+
+
+def cut_at_stop(text, stops):
+    for end in range(len(text) + 1):
+        if ended := [stop for stop in stops if text[:end].endswith(stop)]:
+            return text[: end - max(map(len, ended))], True
+    return text, False
+
+
+@settings(max_examples=300)
+@example(pieces=["a", "a", "a", "b", "c"], stops=["aab"])
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_r1_no_split_lets_the_start_of_a_stop_string_out(pieces, stops):
+    matcher, sent, seen = StopMatcher(stops), "", ""
+    for piece in pieces:
+        sent, seen = sent + matcher.push(piece), seen + piece
+        if matcher.matched:
+            break
+        held = [
+            seen[n:] for n in range(len(seen) + 1) if any(s.startswith(seen[n:]) for s in stops)
+        ]
+        assert sent + max(held, key=len, default="") == seen
+    assert (sent + matcher.flush(), matcher.matched) == cut_at_stop("".join(pieces), stops)
+
+
+@given(
+    text=TEXTS, stops=st.lists(TEXTS.map(lambda t: t[:3]), max_size=2), at_once=st.integers(1, 4)
+)
+def test_r1_r2_pieces_are_whole_characters_and_join_to_the_text(pair, text, stops, at_once):
+    ours, theirs = pair
+    prompt = theirs.encode("漢a")
+    tokens = theirs.encode(text, add_special_tokens=False)
+    whole = theirs.decode(prompt + tokens, skip_special_tokens=True).removeprefix("漢a")
+    expected, stopped = cut_at_stop(whole, stops)
+
+    pieces = stream(ours, prompt, tokens, stops, at_once)
+    assert "".join(piece.text for piece in pieces) == expected
+    assert pieces[-1].finish_reason == (
+        pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
+    )
+    sent = [token for piece in pieces for token in piece.token_ids]
+    assert sent == tokens[: pieces[-1].usage.completion_tokens]
+    assert stopped or sent == tokens
+
+
+def test_r2_a_character_goes_out_with_its_last_byte(pair):
+    ours, theirs = pair
+    tokens = theirs.encode("🦜", add_special_tokens=False)
+    texts = [piece.text.strip() for piece in stream(ours, theirs.encode("a"), tokens * 2)]
+    assert len(tokens) > 2
+    assert texts == [*[""] * (len(tokens) - 1), "🦜"] * 2
+    cut_short = stream(ours, theirs.encode("a"), tokens[:-1])
+    assert cut_short[-1].text.endswith("\ufffd")
+
+
+def test_r1_a_near_match_is_flushed_at_the_length_limit(pair):
+    ours, theirs = pair
+    pieces = stream(ours, [1], theirs.encode("a END", add_special_tokens=False), ["ENDING"])
+    assert pieces[-1].text.endswith("END")
+    assert "E" not in "".join(piece.text for piece in pieces[:-1])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(0, 260) | st.integers(0, 49_200), min_size=1, max_size=30))
+def test_any_tokens_give_the_text_that_transformers_gives(smollm_pair, tokens):
+    """Broken characters, special tokens and ids that the tokenizer lacks are among them."""
+    ours, theirs = smollm_pair
+    text = "".join(piece.text for piece in stream(ours, [1], tokens))
+    assert text == theirs.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def smollm_pair(smollm):
+    return load_tokenizer(Folder(smollm)), AutoTokenizer.from_pretrained(smollm)

@@ -1,0 +1,107 @@
+from itertools import combinations, pairwise
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from orchestrator.planning.model import GenerationDefaults, Model
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.split import split_layers
+from orchestrator.settings import Settings
+from tests.support.kernels import LLAMA, LLAMA_3_70B
+from workers.errors import LayoutError
+from workers.messages import HostFacts
+from workers.specs.architectures import translate_config
+from workers.specs.layout import Layout
+
+GIB = 2**30
+SMALL = LLAMA | {"num_hidden_layers": 30, "head_dim": 64, "max_position_embeddings": 8192}
+
+
+def plan(raw, platform, gib, native=True, **flags):
+    settings = Settings(**flags)
+    model = Model(None, translate_config(raw), None, "bfloat16", GenerationDefaults())
+    host = HostFacts(0, platform, int(gib * GIB), native and platform == "cpu")
+    return make_plan(model, settings, platform, [[host]] * settings.pipeline_parallel_size)
+
+
+@example(vocab=2000, capacities=[16, 32, 24], tied=False)
+@given(st.integers(10, 4000), st.lists(st.integers(1, 100), min_size=1, max_size=7), st.booleans())
+def test_l4_the_split_is_as_good_as_brute_force(vocab, capacities, tied):
+    raw = LLAMA | {"num_hidden_layers": 7, "vocab_size": vocab, "tie_word_embeddings": tied}
+    layout = Layout(translate_config(raw), "float32", 1, "plain")
+    layer, table = 64 * (64 + 32 + 32 + 64 + 3 * 96 + 2), 64 * vocab
+
+    def fullest(split):
+        return max(
+            (len(own) * layer + (0 in own) * table + (6 in own) * (table + 64)) / capacity
+            for own, capacity in zip(split, capacities, strict=True)
+        )
+
+    every = [
+        [range(a, b) for a, b in pairwise([0, *cuts, 7])]
+        for cuts in combinations(range(1, 7), len(capacities) - 1)
+    ]
+    chosen = split_layers(layout, capacities)
+    assert chosen in every
+    assert fullest(chosen) == pytest.approx(min(map(fullest, every)))
+
+
+def test_a_tpu_pool_takes_what_the_fullest_stage_has_left():
+    plans = plan(LLAMA_3_70B, "tpu", 32, pipeline_parallel_size=3, tensor_parallel_size=4)
+    limits, layout = plans[0].limits, plans[0].layout
+    used = [
+        layout.weight_bytes(p.layers) + limits.num_pages * limits.page_size * len(p.layers) * 1024
+        for p in plans
+    ]
+    assert 0.85 * 32 * GIB < max(used) < 0.9 * 32 * GIB
+    assert limits.max_num_seqs * limits.pages_per_seq * 4 < 2**20  # The kernel's page table.
+
+
+@pytest.mark.parametrize(("gib", "most"), [(512, GIB), (0.5, 0.25 * GIB)])
+def test_a_cpu_pool_is_modest(gib, most):
+    (only,) = plan(SMALL, "cpu", gib)
+    pool = only.layout.kv_pool(30 * only.limits.num_pages, only.limits.page_size).nbytes
+    assert most / 2 < pool <= most
+
+
+def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for():
+    assert plan(SMALL, "cpu", 8, kv_cache_tokens=100)[0].limits.max_model_len == 112
+    with pytest.raises(
+        LayoutError, match="--max-model-len 200 is more than the KV cache holds, 112"
+    ):
+        plan(SMALL, "cpu", 8, kv_cache_tokens=100, max_model_len=200)
+
+
+def test_plain_jax_serves_gpus_and_hosts_without_the_kernels():
+    assert plan(SMALL, "cpu", 8)[0].layout.style == "native"
+    assert plan(SMALL, "cpu", 8, native=False)[0].layout.style == "plain"
+    assert plan(SMALL, "gpu", 8)[0].layout.style == "plain"
+    with pytest.raises(LayoutError, match="--kernels avx2 needs CPU hosts"):
+        plan(SMALL, "cpu", 8, native=False, kernels="avx2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"pipeline_parallel_size": 81}, "81 is more than the model's 80 layers"),
+        ({"pipeline_parallel_size": 0}, "--pipeline-parallel-size must be positive, not 0"),
+        ({"tensor_parallel_size": 128}, "128 is more than the model's 64 attention heads"),
+        (
+            {"tensor_parallel_size": 4, "devices_per_host": 3},
+            "not a multiple of --devices-per-host 3",
+        ),
+        (
+            {"tensor_parallel_size": 4},
+            r"does not fit.*stage 0 needs 32\.8. GiB.*may use 14\.40 GiB",
+        ),
+        ({"tensor_parallel_size": 16, "kv_cache_tokens": 10**7}, "does not fit; there is room for"),
+        ({"max_model_len": 200_000}, "more than the model's 131072 positions"),
+        ({"pipeline_parallel_size": 3, "max_steps_in_flight": 2}, "stages idle"),
+        ({"gpu_memory_utilization": float("nan")}, "must be positive, not nan"),
+        ({"grpc_port": 70_000}, "from 0 to 65535"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(flags, message):
+    with pytest.raises(LayoutError, match=message):
+        plan(LLAMA_3_70B, "tpu", 16, **flags)

@@ -1,0 +1,189 @@
+import random
+from array import array
+from collections import defaultdict, deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.scheduling.request import Request
+from orchestrator.scheduling.scheduler import Scheduler
+from workers.messages import Outcome, Sampling, StepLimits, StepResult
+
+PAGE = 4
+
+
+def next_token(context):
+    """A model whose output depends on every token before it."""
+    return hash(tuple(context)) % 7
+
+
+def alone(request):
+    tokens = list(request.token_ids[: request.prompt_len])
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens[request.prompt_len :]
+
+
+class Rig:
+    """Runs steps on a pool that stores token ids, so any misuse of a page changes the output."""
+
+    def __init__(self, pages=64, seqs=8, tokens=16, depth=1, caching=True):
+        self.limits = StepLimits(pages * PAGE, min(seqs, tokens), tokens, PAGE, pages)
+        self.scheduler, self.depth = Scheduler(self.limits, depth, caching), depth
+        self.pool, self.steps, self.outputs, self.ended = {}, deque(), defaultdict(list), []
+
+    def add(self, prompt, max_tokens, **options):
+        request = Request(prompt, Sampling(), max_tokens, **options)
+        self.scheduler.add(request)
+        return request
+
+    def fill(self):
+        for step in iter(self.scheduler.schedule, None):
+            assert 0 < len(step.chunks) <= self.limits.max_num_seqs
+            assert all(chunk.token_ids for chunk in step.chunks)
+            assert sum(len(c.token_ids) for c in step.chunks) <= self.limits.max_num_batched_tokens
+            self.steps.append(step)
+        pages = self.scheduler.pages
+        assert len(self.steps) <= self.depth
+        assert pages.num_free + pages.num_cached + pages.num_used == pages.total
+        # Whatever a step in flight touches still belongs to someone.
+        touched = {page for step in self.steps for c in step.chunks for page in array("i", c.pages)}
+        assert len(touched) <= pages.num_used
+
+    def retire(self):
+        step = self.steps.popleft()
+        for update in self.scheduler.record(
+            StepResult(step.number, [*map(self._run, step.chunks)])
+        ):
+            assert update.request not in self.ended
+            self.outputs[update.request] += update.token_ids
+            if update.finish_reason:
+                self.ended.append(update.request)
+
+    def advance(self, steps=100_000):
+        for _ in range(steps):
+            self.fill()
+            if not self.steps:
+                return
+            self.retire()
+
+    def assert_idle(self):
+        scheduler = self.scheduler
+        assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
+        assert scheduler.pages.num_free + scheduler.pages.num_cached == scheduler.pages.total
+
+    def _run(self, chunk):
+        pages, end = array("i", chunk.pages), chunk.start + len(chunk.token_ids)
+        slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
+        self.pool.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
+        return Outcome([next_token([self.pool[slot] for slot in slots])] * chunk.logit_rows)
+
+
+def mixed_traffic(rig, rng, count):
+    """Requests with shared prefixes and lengths around page boundaries, some of them cancelled."""
+    room, requests, cancelled = rig.limits.max_model_len, [], set()
+    stems = [[rng.randrange(7) for _ in range(room)] for _ in range(3)]
+
+    def length(most):
+        return max(1, min(most, PAGE * rng.randrange(6) + rng.choice([-1, 0, 1])))
+
+    while len(requests) < count:
+        action = rng.random()
+        if action < 0.12:
+            prompt = rng.choice(stems)[: length(room - 1)]
+            stops = frozenset([0] if rng.random() < 0.3 else [])
+            options = {"stop_ids": stops, "priority": rng.randrange(3)}
+            requests.append(rig.add(prompt, length(room - len(prompt)), **options))
+        elif action < 0.17 and requests and not (victim := rng.choice(requests[-8:])).finished:
+            rig.scheduler.cancel(victim)
+            cancelled.add(victim)
+        elif action < 0.6:
+            rig.fill()
+        elif rig.steps:
+            rig.retire()
+    rig.advance()
+    rig.assert_idle()
+    for request in requests:
+        output, expected = rig.outputs[request], alone(request)
+        assert output == (expected[: len(output)] if request in cancelled else expected)
+        assert (request in rig.ended) != (request in cancelled)
+    return cancelled
+
+
+@settings(max_examples=200)
+@given(
+    pages=st.integers(1, 20),
+    seqs=st.integers(1, 6),
+    tokens=st.integers(1, 24),
+    depth=st.integers(1, 4),
+    caching=st.booleans(),
+    seed=st.integers(),
+)
+def test_any_traffic_gives_each_request_its_own_tokens(pages, seqs, tokens, depth, caching, seed):
+    mixed_traffic(Rig(pages, seqs, tokens, depth, caching), random.Random(seed), 30)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_l5_every_page_is_back_after_a_thousand_requests(depth):
+    rig = Rig(pages=14, depth=depth)
+    cancelled = mixed_traffic(rig, random.Random(depth), 1000)
+    assert min(len(cancelled), len(rig.ended), rig.scheduler.preemptions) > 100
+
+
+def test_priority_then_arrival_decides_who_runs():
+    rig = Rig(seqs=1)
+    requests = [rig.add([n], 3, priority=priority) for n, priority in enumerate([1, 0, -5, 0])]
+    rig.advance()
+    assert rig.ended == [requests[n] for n in (2, 1, 3, 0)]
+
+
+@pytest.mark.parametrize("scarce", [{"seqs": 3}, {"pages": 3}], ids=["slots", "pages"])
+def test_an_urgent_request_preempts_the_newest_of_the_lowest_priority(scarce):
+    rig = Rig(**scarce)
+    older, newer, better = (rig.add([n], 3, priority=p) for n, p in enumerate([1, 1, 0]))
+    rig.advance(1)
+    urgent = rig.add([5], 1, priority=-1)
+    rig.advance(1)
+    assert [len(rig.outputs[r]) for r in (urgent, better, older, newer)] == [1, 2, 2, 1]
+    rig.advance()
+    assert rig.outputs[newer] == alone(newer)
+
+
+def test_a_long_prompt_is_chunked_and_does_not_stall_a_stream():
+    rig = Rig(tokens=8)
+    stream = rig.add([1], 50)
+    rig.advance(1)
+    long = rig.add([2] * 70, 1, priority=-1)
+    rig.advance(10)
+    assert rig.ended == [long]
+    assert len(rig.outputs[stream]) == 11
+
+
+@pytest.mark.parametrize("depth", [2, 4])
+def test_there_is_a_step_for_every_stage(depth):
+    rig = Rig(depth=depth)
+    rig.add([1] * 100, 1)
+    rig.fill()
+    assert len(rig.steps) == depth  # One prompt's chunks follow each other through the pipeline.
+    rig.advance()
+
+    streams = [rig.add([n], 20) for n in range(8)]
+    for _ in range(10):
+        rig.fill()
+        assert [len(step.chunks) for step in rig.steps] == [8 // depth] * depth
+        rig.retire()
+    counts = [len(rig.outputs[stream]) for stream in streams]
+    assert max(counts) - min(counts) <= 1
+
+
+def test_prefixes_are_shared_within_a_scope_only():
+    rig, prompt = Rig(), [1, 2, 3, 4] * 3
+    hits = []
+    for tokens, scope in [(prompt, b""), (prompt, b""), ([*prompt, 5], b""), (prompt, b"tenant")]:
+        request = rig.add(tokens, 1, cache_scope=scope)
+        rig.advance()
+        hits.append(request.num_cached_tokens)
+    assert hits == [0, 8, 12, 0]

@@ -1,0 +1,60 @@
+"""A stand-in for the Hugging Face hub on loopback, with one gated model."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+NAME, COMMIT, TOKEN = "acme/gated", "c0ffee" + "0" * 34, "hf_test_token"
+
+
+@contextlib.contextmanager
+def gated_hub(folder):
+    """Yields its URL, and a list of (file, revision, whether by range) for each download."""
+    downloads = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            if path == f"/api/models/{NAME}":
+                files = [{"rfilename": file.name} for file in folder.iterdir()]
+                self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+            elif not path.startswith(f"/{NAME}/resolve/"):
+                self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+            elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+                self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+            else:
+                self.send_file(*path.split("/")[-2:])
+
+        do_HEAD = do_GET
+
+        def send_file(self, revision, file):
+            data, wanted = (folder / file).read_bytes(), self.headers["Range"]
+            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            if self.command == "GET":
+                downloads.append((file, revision, bool(wanted)))
+            if not wanted:
+                return self.reply(200, data, headers)
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            part = data[first : last + 1]
+            headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+            self.reply(206, part, headers)
+
+        def reply(self, code, body=b"", headers=None):
+            self.send_response(code)
+            for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", downloads
+        finally:
+            server.shutdown()
