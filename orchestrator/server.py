@@ -78,7 +78,8 @@ async def _start(
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
     check_layout(model.config, settings)
 
-    with background(asyncio.to_thread(load_tokenizer, model.source)) as loading:
+    context = settings.max_model_len or model.config.max_positions
+    with background(asyncio.to_thread(load_tokenizer, model.source, context)) as loading:
         state.enter_phase("connecting to Ray")
         await stack.enter_async_context(ray_session(settings))
         tokenizer = await within(settings.startup_timeout, "loading the tokenizer", loading)

@@ -6,10 +6,13 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from workers.errors import LayoutError
 from workers.messages import KernelChoice
 
 DEFAULT_GRPC_PORT = 9000
+
+
+class UsageError(Exception):
+    """The flags make no sense, whatever the model and the hardware."""
 
 
 @Parameter(name="*")
@@ -88,22 +91,22 @@ class Settings:
         for name, value in vars(self).items():
             numeric = isinstance(value, int | float) and not isinstance(value, bool)
             if numeric and name != "grpc_port" and not 0 < value < math.inf:
-                raise LayoutError(f"--{name.replace('_', '-')} must be positive, not {value}")
+                raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
         if not 0 <= (self.grpc_port or 0) <= 65535:
-            raise LayoutError(f"--grpc-port must be from 0 to 65535, not {self.grpc_port}")
+            raise UsageError(f"--grpc-port must be from 0 to 65535, not {self.grpc_port}")
         if self.gpu_memory_utilization > 1:
-            raise LayoutError(
+            raise UsageError(
                 f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization}"
             )
         if self.max_model_len == 1:
-            raise LayoutError("--max-model-len must be at least 2: one token in and one out")
+            raise UsageError("--max-model-len must be at least 2: one token in and one out")
         if self.tensor_parallel_size % self.host_devices:
-            raise LayoutError(
+            raise UsageError(
                 f"--tensor-parallel-size {self.tensor_parallel_size} is not a multiple of "
                 f"--devices-per-host {self.host_devices}; a stage is made of whole hosts"
             )
         if self.steps_in_flight < self.pipeline_parallel_size:
-            raise LayoutError(
+            raise UsageError(
                 f"--max-steps-in-flight {self.steps_in_flight} would leave some of the "
                 f"{self.pipeline_parallel_size} stages idle; give at least that many"
             )

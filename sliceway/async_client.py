@@ -30,7 +30,9 @@ class AsyncClient:
     @cached_property
     def _stub(self) -> "InferenceServiceAsyncStub":
         # A channel binds to the running loop, and there may be none yet in `__init__`.
-        self._channel = grpc.aio.insecure_channel(self.address, connection.CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(
+            self.address, connection.channel_options(self.address)
+        )
         return InferenceServiceStub(self._channel)
 
     async def __aenter__(self) -> Self:

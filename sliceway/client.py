@@ -21,7 +21,7 @@ class Client:
 
     def __init__(self, address: str = connection.DEFAULT_ADDRESS) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address, connection.CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, connection.channel_options(address))
         self._stub = InferenceServiceStub(self._channel)
 
     def __enter__(self) -> Self:

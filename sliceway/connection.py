@@ -12,15 +12,21 @@ GENERATE_TIMEOUT_S = 3600.0
 QUICK_TIMEOUT_S = 30.0
 POLL_S = 0.1
 
-CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    # Find a server soon after it starts.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # Notice a vanished server during a call that has nothing to send yet.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
+_THIS_MACHINE = ("127.", "localhost:", "0.0.0.0:", "[::1]:", "[::]:")
+
+
+def channel_options(address: str) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", -1),
+        # Find a server soon after it starts.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # Notice a vanished server during a call that has nothing to send yet.
+        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        # gRPC would send even these through `https_proxy`.
+        ("grpc.enable_http_proxy", int(not address.startswith(_THIS_MACHINE))),
+    ]
 
 
 class ReadyWait:

@@ -119,6 +119,7 @@ class Wiring:
     name: str
     senders: tuple[str, ...]  # The names of those who send to this host.
     receivers: tuple[str, ...]  # The addresses of the inboxes that get its output.
+    peers: tuple[str, ...]  # Inboxes in its own stage. It only greets them, to test the route.
 
 
 # The step path

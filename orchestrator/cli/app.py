@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from orchestrator.cli import bench as benchmark
 from orchestrator.cli import conversation, status_view
 from orchestrator.cli.terminal import complain
-from orchestrator.settings import Settings
+from orchestrator.settings import Settings, UsageError
 from sliceway import Client, Options, SlicewayError
 from sliceway.connection import DEFAULT_ADDRESS
 from workers.errors import ServingError
@@ -25,10 +25,6 @@ app = App(
 
 Switch = Annotated[bool, Parameter(negative=())]
 ServeFlags = Annotated[Settings | None, Parameter(group=Group("Server"))]
-
-
-class UsageError(Exception):
-    pass
 
 
 @Parameter(name="*", group=Group("Generation"))

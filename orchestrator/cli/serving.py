@@ -8,8 +8,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
+from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
 from orchestrator.server import run_server
 from orchestrator.settings import Settings
@@ -40,8 +40,8 @@ def _run(model: str, settings: Settings, use: Callable[[str], Awaitable[None]]) 
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if settings.compile_cache_dir is not None:
-        folder = Path(settings.compile_cache_dir).expanduser().absolute()
-        settings = replace(settings, compile_cache_dir=str(folder))
+        folder = absolute(settings.compile_cache_dir)
+        settings = replace(settings, compile_cache_dir=folder)
     received: list[int] = []
 
     async def main(display: ProgressDisplay) -> None:

@@ -50,7 +50,10 @@ async def open_channel(crew: Crew, timeout_s: float) -> AsyncIterator[Channel]:
             line = [stage[member.rank] for stage in crew.stages]
             before, after = line[: member.stage][-1:], line[member.stage + 1 :][:1]
             receivers = [inbox.address] if member is reporter else [addresses[m] for m in after]
-            return Wiring(member.name, (controller, *(m.name for m in before)), tuple(receivers))
+            leader, *followers = crew.stages[member.stage]
+            peers = () if member is leader else (addresses[leader],)
+            senders = [m.name for m in before + (followers if member is leader else [])]
+            return Wiring(member.name, (controller, *senders), tuple(receivers), peers)
 
         unheard = await crew.call("linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s))
         blocked = [

@@ -6,8 +6,9 @@ import logging
 import os
 import socket
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from ray._private import ray_constants
 
 from orchestrator.cluster import quiet
 from orchestrator.settings import Settings
-from orchestrator.tasks import within
 from workers.errors import ServingError
 
 logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 10
+_SHUTDOWN_TIMEOUT_S = 60
 _EXIT_TIMEOUT_S = 3
 _OBJECT_STORE_BYTES = 100 << 20  # Near Ray's minimum. Nothing large travels through it.
 
@@ -35,25 +36,45 @@ def cluster_address(settings: Settings) -> str | None:
 
 @contextlib.asynccontextmanager
 async def ray_session(settings: Settings) -> AsyncIterator[None]:
-    loop, address = asyncio.get_running_loop(), cluster_address(settings)
-    # Embedded Ray dies with the thread that started it, so one thread does both ends. Off the
-    # main thread, Ray also leaves our signal handlers alone.
-    with ThreadPoolExecutor(1, "ray") as thread, contextlib.ExitStack() as stack:
-        session = _joined(address) if address else _embedded(settings.num_hosts)
+    address = cluster_address(settings)
+    entered: Future[None] = Future()
+    entered.set_running_or_notify_cancel()
+    over = threading.Event()
+
+    def hold() -> None:
         try:
-            starting = loop.run_in_executor(thread, stack.enter_context, session)
-            await within(settings.startup_timeout, "connecting to Ray", starting)
-            yield
-        finally:
-            await asyncio.shield(loop.run_in_executor(thread, stack.close))
+            with _joined(address) if address else _embedded(settings.num_hosts):
+                entered.set_result(None)
+                over.wait()
+        except Exception as error:
+            if entered.done():
+                raise
+            entered.set_exception(error)
+
+    # Embedded Ray dies with the thread that started it, so one thread does both ends. Off the main
+    # thread, Ray leaves our signal handlers alone, and a call that never returns can be abandoned.
+    thread = threading.Thread(target=hold, name="ray", daemon=True)
+    thread.start()
+    try:
+        patience = settings.placement_timeout if address else settings.startup_timeout
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(entered), patience)
+        except TimeoutError:
+            what = f"the Ray cluster at {address}" if address else "embedded Ray"
+            raise ServingError(f"{what} did not answer in {patience:g} s") from None
+        yield
+    finally:
+        over.set()
+        if entered.done() or not address:  # A cluster that was never joined holds nothing of ours.
+            await asyncio.to_thread(thread.join, _SHUTDOWN_TIMEOUT_S)
 
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
     if "://" in address:
         raise ServingError(
-            f"--ray-address {address} is not the HOST:PORT of a Ray head. The controller has to run "
-            "inside the cluster; to start it from outside, use `ray job submit`."
+            f"--ray-address {address} is not the HOST:PORT of a Ray head. The controller has to "
+            "run inside the cluster; to start it from outside, use `ray job submit`."
         )
     if address != "auto":
         _check_reachable(address)
@@ -73,7 +94,7 @@ def _check_reachable(address: str) -> None:
         raise ServingError(f"--ray-address must be HOST:PORT or auto, not {address!r}")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise ServingError(f"no Ray cluster answers at {address}: {error}") from error
 
 
@@ -101,6 +122,8 @@ def _embedded(workers: int) -> Iterator[None]:
 
 
 def _init(empty_folder: Path, failure: str, **options: Any) -> None:
+    # Ray would answer SIGTERM, which for us is an orderly stop, with a stack trace.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     # Ray puts our working directory first on every worker's import path, where any folder called
     # `workers` would take the place of our package.
     with contextlib.chdir(empty_folder):

@@ -41,9 +41,9 @@ async def form_pipeline(
         hosts = await stack.enter_async_context(reserve_hosts(settings, platform))
         per_stage = settings.hosts_per_stage
         crew = stack.enter_context(hire(hosts, per_stage, settings.startup_timeout, show))
-        facts = await _start_workers(crew, settings, platform)
-        # The links come before the weights, so that a firewall costs seconds and not a whole load.
+        # The links come first, so that a firewall costs seconds, and not a load or JAX's patience.
         channel = await stack.enter_async_context(open_channel(crew, settings.link_timeout))
+        facts = await _start_workers(crew, settings, platform)
         plans = make_plan(model, settings, platform, [[facts[m] for m in s] for s in crew.stages])
         _log_plan(plans, settings, facts[crew.members[0]].device_kind)
 

@@ -50,10 +50,13 @@ def choose_platform(settings: Settings) -> Platform:
 
 @asynccontextmanager
 async def reserve_hosts(settings: Settings, platform: Platform) -> AsyncIterator[list[Reservation]]:
-    """One node for each worker, in a stable order. A cluster of a single node holds them all."""
+    """A node for each worker, in a stable order.
+
+    Workers share a node only if each gets GPUs of its own, or on CPU if there is no other node.
+    """
     resource = platform.upper()
     bundle = {resource: 1.0 if platform == "cpu" else float(settings.host_devices)}
-    share = len(_live_nodes()) == 1
+    share = platform == "gpu" or (platform == "cpu" and len(_live_nodes()) == 1)
     groups: list[PlacementGroup] = []
     node_ids: list[str] = []
     try:
@@ -68,7 +71,7 @@ async def reserve_hosts(settings: Settings, platform: Platform) -> AsyncIterator
             raise _shortage(settings, resource, bundle[resource], len(node_ids)) from None
 
         if len(set(node_ids)) < len(node_ids) and cluster_address(settings):
-            logger.warning("The cluster has one node, so the workers share it")
+            logger.warning("%d workers share %d node(s)", len(node_ids), len(set(node_ids)))
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         hosts = [
             Reservation(group, bundle, node_id, addresses[node_id])

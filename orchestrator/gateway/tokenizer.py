@@ -8,6 +8,7 @@ from workers.checkpoint.headers import refuse_lfs_pointer
 from workers.checkpoint.sources import Source, read_local_start
 from workers.errors import CheckpointError
 
+_PIECE = 1 << 16  # Characters.
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 _OTHER_FILES = {
     "added_tokens.json",
@@ -22,8 +23,10 @@ _OTHER_FILES = {
 class Tokenizer:
     """Threads may share it."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, context: int) -> None:
         self._pretrained = pretrained
+        # Well over the context, so that clients can measure a text before they shorten it.
+        self._max_tokens = max(2 * context, 1 << 18)
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -33,8 +36,9 @@ class Tokenizer:
         self._bos_id: int | None = pretrained.bos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, this lets other threads run meanwhile.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        if len(text) > _PIECE:
+            self._check_length(text)
+        encoding = self._encode(text, add_special_tokens)
         ids: list[int] = encoding.ids
         # Text that brings its own BOS does not get a second.
         if ids[:2] == [self._bos_id] * 2 and encoding.special_tokens_mask[0]:
@@ -58,8 +62,20 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
+    def _check_length(self, text: str) -> None:
+        """Encoding takes hundreds of bytes a token, so a huge text is first counted in pieces."""
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self._encode(text[start : start + _PIECE], False))
+            if count > self._max_tokens:
+                raise invalid(f"the prompt is too long: it has over {self._max_tokens} tokens")
 
-def load_tokenizer(source: Source) -> Tokenizer | None:
+    def _encode(self, text: str, add_special_tokens: bool) -> Any:
+        # Unlike the backend's `encode`, this lets other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+
+def load_tokenizer(source: Source, context: int = 0) -> Tokenizer | None:
     """None if the checkpoint comes without one. Such a model can still serve token ids."""
     files = source.files()
     if not files & _VOCABULARY_FILES:
@@ -72,6 +88,8 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
     from transformers import AutoTokenizer  # Slow to import, so it overlaps with starting Ray.
 
     try:
-        return Tokenizer(AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False))
+        return Tokenizer(
+            AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False), context
+        )
     except Exception as error:
         raise CheckpointError(f"cannot load the tokenizer of {source.name}: {error}") from error

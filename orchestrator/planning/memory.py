@@ -48,9 +48,9 @@ def plan_limits(
         page = layout.kv_pool(len(layers), page_size).nbytes
         if weights + scratch + page > usable:
             raise LayoutError(
-                f"the model does not fit: each device of stage {stage} needs {format_bytes(weights)}"
-                f" for weights and {format_bytes(scratch + page)} to work in, but may use "
-                f"{format_bytes(usable)}. Use more hosts, with a larger -pp or -tp."
+                f"the model does not fit: each device of stage {stage} needs "
+                f"{format_bytes(weights)} for weights and {format_bytes(scratch + page)} to work "
+                f"in, but may use {format_bytes(usable)}. Use more hosts, with a larger -pp or -tp."
             )
         budgets.append(_Budget(usable - weights - scratch, page))
 

@@ -120,18 +120,33 @@ class Scheduler:
                 heapq.heappop(self._queue)
                 self._waiting.remove(request)
                 bisect.insort(self._running, request)
-            elif not self._preempt_behind(request):
+            elif not (self._fits_beside_betters(request) and self._preempt_behind(request)):
                 return
 
+    def _fits_beside_betters(self, request: Request) -> bool:
+        """Whether preempting every request that it outranks would make room for it."""
+        ahead = self._running_before(request)
+        if len(ahead) == len(self._running):
+            return False
+        held = set(self._cached_prefix(request))
+        fresh = ceil_div(len(request.token_ids), self._limits.page_size) - len(held)
+        return len(held.union(*(other.pages for other in ahead))) + fresh <= self.pages.total
+
+    def _running_before(self, request: Request) -> list[Request]:
+        return self._running[: bisect.bisect(self._running, request)]
+
     def _backlog_before(self, request: Request) -> int:
-        ahead = self._running[: bisect.bisect(self._running, request)]
-        return sum(other.num_unscheduled for other in ahead)
+        return sum(other.num_unscheduled for other in self._running_before(request))
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        page_size = self._limits.page_size
+        # The last token is always computed, since its logits are needed.
+        reusable = (len(request.token_ids) - 1) // page_size if self._prefix_caching else 0
+        return self.pages.lookup(request.page_key(n, page_size) for n in range(reusable))
 
     def _take_pages(self, request: Request) -> bool:
         page_size, length = self._limits.page_size, len(request.token_ids)
-        # The last token is always computed, since its logits are needed.
-        reusable = (length - 1) // page_size if self._prefix_caching else 0
-        shared = self.pages.lookup(request.page_key(n, page_size) for n in range(reusable))
+        shared = self._cached_prefix(request)
         pages = self.pages.acquire(shared, ceil_div(length, page_size) - len(shared))
         if pages is None:
             return False

@@ -62,8 +62,8 @@ def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name)
 
 def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp_path):
     plain = reference.greedy(tiny("llama"), PROMPT, 40)
-    ends = [plain[7], plain[3]]
-    assert [plain.index(token) for token in ends] == [7, 3]
+    ends = [plain[4], plain[2]]
+    assert [plain.index(token) for token in ends] == [4, 2]
     folder = copy_of(tiny("llama"), tmp_path)
     edit_json(folder / "generation_config.json", eos_token_id=ends, temperature=0.0)
     one_host = LocalPipeline(folder)
@@ -72,7 +72,7 @@ def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp
         server.ready()
         client = server.client
         # Each id of the list ends the output, and the temperature comes from the same file.
-        for done, end in ((0, 4), (4, 8)):
+        for done, end in ((0, 3), (3, 5)):
             result = client.generate(PROMPT + plain[:done], max_tokens=20)
             assert (result.token_ids, result.finish_reason) == (plain[done:end], "stop")
 
@@ -80,7 +80,7 @@ def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp
             return client.generate(PROMPT, max_tokens=40, ignore_eos=True, **options).token_ids
 
         assert tokens() == plain
-        assert tokens(stop_token_ids=ends[:1]) == plain[:8]
+        assert tokens(stop_token_ids=ends[:1]) == plain[:5]
         assert tokens(repetition_penalty=1.7) == reference.greedy(
             folder, PROMPT, 40, repetition_penalty=1.7
         )
@@ -108,6 +108,14 @@ def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp
 
         with pytest.raises(SlicewayError, match="FAILED_PRECONDITION: this model has no tokenizer"):
             client.generate("text")
+
+
+def test_l3_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
+    flags = ["-tp", 2, "--devices-per-host", 1, "--compile-cache-dir", tmp_path]
+    for warm in (False, True):
+        with serve(cluster, tiny("llama"), *flags) as server:
+            assert [w.programs_compiled == 0 for w in server.ready().workers] == [warm, warm]
+            assert_matches_reference(server.client, tiny("llama"))
 
 
 def test_f6_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):

@@ -45,9 +45,10 @@ def test_f3_hosts_find_each_other_and_a_blocked_link_is_named(smollm, tmp_path):
 
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     expected = tokenizer.decode(reference.greedy(smollm, tokenizer.encode("Snow is")))
-    assert done.stdout == f"{expected}\nexit code 1\n", done.stderr
+    assert done.stdout == f"{expected}\nexit code 1\nexit code 1\n", done.stderr
     assert re.search(
         r"link is blocked.* from stage 0 host 0 \(10.77.0.2\) to stage 1 host 0 \(10.77.0.3\)",
         done.stderr,
     )
+    assert "from stage 0 host 1 (10.77.0.3) to stage 0 host 0 (10.77.0.2)" in done.stderr
     assert "Traceback" not in done.stderr

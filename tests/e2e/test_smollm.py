@@ -151,6 +151,7 @@ BAD_REQUESTS = [
     ({"prompt": []}, "the prompt is empty"),
     ({"prompt": [1] * 8192}, "too long: it has 8192 tokens"),
     ({"prompt": "word " * 9000}, "too long"),
+    ({"prompt": "1 2," * 3_000_000}, "too long: it has over"),
     ({"prompt": [1, 49152]}, "49152 in the prompt is outside the vocabulary"),
     ({"prompt": [-1]}, "-1 in the prompt is outside the vocabulary"),
     ({"prompt": [2**40]}, "invalid prompt"),

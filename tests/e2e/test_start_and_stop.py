@@ -1,6 +1,7 @@
 """Starting and stopping, on embedded Ray."""
 
 import signal
+import socket
 
 import pytest
 from transformers import AutoTokenizer
@@ -15,8 +16,17 @@ def test_generate_starts_a_pipeline_answers_and_leaves_nothing(smollm, tmp_path)
     # An application's own package must not take the place of ours in the workers.
     (tmp_path / "workers").mkdir()
     (tmp_path / "workers" / "__init__.py").write_text("raise ImportError('the wrong workers')")
+    # The way to the server is not through a proxy, and a cache may be given by a relative path.
+    (tmp_path / "cache").symlink_to(smollm.parents[2])
+    env = {
+        "https_proxy": f"http://127.0.0.1:{free_port()}",
+        "no_proxy": "",
+        "HF_HUB_CACHE": "cache",
+    }
     flags = ["--model", SMOLLM, "-pp", 2, "--dtype", "float32", *SMALL]
-    done = run("generate", "Snow is", "--temperature", 0, "--max-tokens", 12, *flags, cwd=tmp_path)
+    done = run(
+        "generate", "Snow is", "--temperature", 0, "--max-tokens", 12, *flags, cwd=tmp_path, env=env
+    )
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     expected = tokenizer.decode(reference.greedy(smollm, tokenizer.encode("Snow is")))
     assert (done.returncode, done.stdout) == (0, f"{expected}\n"), done.stderr
@@ -61,6 +71,15 @@ def test_a_signal_during_start_up_leaves_nothing(tiny, phase):
         assert "Ready" not in server.log
 
 
+def test_a_port_that_is_not_rays_is_given_up_on(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        flags = ["--ray-address", address, "--placement-timeout", 2, "--grpc-port", 0]
+        done = run("serve", tiny("llama"), *flags, env={"RAY_AUTH_TOKEN": "0" * 64})
+    assert done.returncode == 1
+    assert f"the Ray cluster at {address} did not answer in 2 s" in done.stderr
+
+
 def test_an_unknown_architecture_is_refused_before_ray_starts(tiny, tmp_path):
     folder = copy_of(tiny("llama"), tmp_path)
     edit_json(folder / "config.json", architectures=["FalconForCausalLM"])
@@ -74,8 +93,10 @@ def test_an_unknown_architecture_is_refused_before_ray_starts(tiny, tmp_path):
     ("command", "code", "message"),
     [
         ("serve {model} --grpc-port 0 -pp 5", 1, "more than the model's 4 layers"),
-        ("serve {model} -tp 4 --devices-per-host 3", 1, "not a multiple of --devices-per-host"),
+        ("serve {model} -tp 4 --devices-per-host 3", 2, "not a multiple of --devices-per-host"),
         ("serve {model} --grpc-port 0 --ray-address {closed}", 1, "no Ray cluster answers at"),
+        ("serve {model} --grpc-port 0 --ray-address 127.0..1:1", 1, "no Ray cluster answers at"),
+        ("serve ~nobody-at-all/model --grpc-port 0", 1, "does not exist"),
         ("serve {model} --dtype float16", 2, "float16"),
         ("serve {model} --pipeline-size 2", 2, "--pipeline-size"),
         ("generate Hi --server {closed}", 1, "UNAVAILABLE"),

@@ -1,4 +1,4 @@
-"""A whole pipeline in this process: the real planner, loader, runners and scheduler, without Ray."""
+"""A whole pipeline in this process, without Ray: the real loader, runners and scheduler."""
 
 from dataclasses import dataclass, field
 

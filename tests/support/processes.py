@@ -116,5 +116,6 @@ class Server:
         """The exit code. There must be no traceback and no process left."""
         code = self.process.wait(60)
         assert "Traceback" not in self.log
+        assert "SIGTERM received" not in self.log  # The start of Ray's C++ stack trace.
         assert self.family.alive() == []
         return code

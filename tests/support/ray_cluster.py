@@ -8,6 +8,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from orchestrator.cluster import quiet
@@ -31,10 +32,12 @@ class RayCluster:
 @contextlib.contextmanager
 def ray_cluster(home, nodes):
     """A head without CPUs, and `nodes` nodes of two."""
-    family = Family(**quiet.private_home(home))
+    # Ray notes its address here, for later commands to find. Socket paths in it must be short.
+    scratch = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+    family = Family(**quiet.private_home(home), RAY_TMPDIR=scratch.name)
     command = [sys.executable, "-m", "tests.support.ray_cluster", str(nodes)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=family.env, **pipes) as process:
+    with scratch, subprocess.Popen(command, env=family.env, **pipes) as process:
         try:
             yield RayCluster(process, home)
         finally:

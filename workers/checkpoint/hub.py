@@ -10,7 +10,6 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
 from workers.checkpoint.sources import OnProgress, ignore_progress, read_local_start
@@ -37,7 +36,7 @@ class HubRevision:
         if cached := self._cached(file):
             return read_local_start(cached, length)
         url = hub.hf_hub_url(self.name, file, revision=self.commit)
-        headers = build_hf_headers(token=self.token)
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         headers |= {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
         session = hub.get_session()
         with (
@@ -46,7 +45,7 @@ class HubRevision:
                 "GET", url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True
             ) as response,
         ):
-            hf_raise_for_status(response)
+            hub.hf_raise_for_status(response)
             # A mirror may ignore the range and send the whole file.
             size = response.headers.get("Content-Range") or response.headers["Content-Length"]
             data = bytearray()
@@ -62,7 +61,8 @@ class HubRevision:
 
         class Reporter(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": False, "file": io.StringIO()})
+                options |= {"disable": False, "file": io.StringIO()}
+                super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
             def display(self, *args: Any, **options: Any) -> None:
                 on_progress(f"downloading {file}", int(self.n), int(self.total or 0))
@@ -90,8 +90,8 @@ def resolve(name: str) -> HubRevision:
             config = hub.try_to_load_from_cache(name, "config.json")
             if not isinstance(config, str):
                 raise
-            if not isinstance(error, errors.OfflineModeIsEnabled):
-                logger.warning("Cannot reach the hub (%s); using the cached %s", error, name)
+            cause = "HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else error
+            logger.info("Without the hub (%s), only files cached here can be used", cause)
             snapshot = Path(config).parent
             listing = frozenset(path.name for path in snapshot.iterdir())
             return HubRevision(name, snapshot.name, listing, token)

@@ -1,6 +1,7 @@
 """Opens a checkpoint and lists its tensors, without reading any of them."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 def open_source(model: str) -> Source:
     """The folder of that name if there is one, and otherwise the hub's model."""
-    path = Path(model).expanduser()
+    path = os.path.expanduser(model)
     if not model:
         raise CheckpointError("MODEL is empty; give a folder or a hub name")
-    if path.is_dir():
-        return Folder(path.absolute())
-    if path.exists():
+    if os.path.isdir(path):
+        return Folder(Path(path).absolute())
+    if os.path.exists(path):
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json")
     if "://" in model:
         raise CheckpointError(f"cannot load {model}: MODEL must be a folder or a hub name")

@@ -19,6 +19,7 @@ def choose_kernels(layout: Layout, choice: KernelChoice = "auto") -> Kernels:
         return CpuKernels(layout, available[0])
     if choice not in available:
         raise LayoutError(
-            f"--kernels {choice} cannot run on this host, which has {', '.join((*available, 'jax'))}"
+            f"--kernels {choice} cannot run on this host, which has "
+            f"{', '.join((*available, 'jax'))}"
         )
     return CpuKernels(layout, choice)

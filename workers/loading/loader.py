@@ -93,10 +93,10 @@ def _read_part(
 def _place(
     slot: Slot, values: NDArray[Any], device: jax.Device, shards: dict[jax.Device, jax.Array]
 ) -> None:
-    if slot.index is None:
+    if slot.depth is None:
         shards[device] = jax.device_put(values, device)
     else:
-        stack = shards[device] if slot.index else placement.zeros_on(device, slot.array)
-        shards[device] = placement.set_layer(stack, slot.index, values)
+        stack = shards[device] if slot.depth else placement.zeros_on(device, slot.array)
+        shards[device] = placement.set_layer(stack, slot.depth, values)
     # Transfers left to queue up would each keep their host copy alive.
     shards[device].block_until_ready()

@@ -38,12 +38,16 @@ def describe(array: LocalArray, mesh: Mesh) -> jax.ShapeDtypeStruct:
 
 def join(array: LocalArray, mesh: Mesh, shards: Sequence[jax.Array]) -> jax.Array:
     whole = describe(array, mesh)
-    return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(shards))
+    joined: jax.Array = jax.make_array_from_single_device_arrays(
+        whole.shape, whole.sharding, list(shards)
+    )
+    return joined
 
 
 def zeros_on(device: jax.Device, array: LocalArray) -> jax.Array:
     with jax.default_device(device):
-        return jax.device_put(jnp.zeros(array.shape, array.dtype), device)
+        committed: jax.Array = jax.device_put(jnp.zeros(array.shape, array.dtype), device)
+    return committed
 
 
 def zeros(array: LocalArray, mesh: Mesh) -> jax.Array:

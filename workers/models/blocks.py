@@ -20,6 +20,8 @@ from workers.specs.weights import Axis
 
 Weights = Mapping[str, jax.Array]
 
+_MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
+
 
 class Rotation(NamedTuple):
     cos: jax.Array  # [T, head_dim / 2]
@@ -137,5 +139,4 @@ class Layer(nnx.Module):
         x += self.mlp(self.mlp_norm(x, rows), rows)
         # A stage boundary rounds to the model's dtype, so every layer boundary does the same.
         # XLA may drop a cast, but not this.
-        precision = jnp.finfo(self.dtype)
-        return lax.reduce_precision(x, precision.nexp, precision.nmant), pool
+        return lax.reduce_precision(x, 8, _MANTISSA_BITS[self.dtype]), pool

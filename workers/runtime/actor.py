@@ -45,6 +45,7 @@ class Worker:
     def connect(self, wiring: Wiring, timeout_s: float) -> list[str]:
         """Opens this host's links. Returns the senders that could not reach it."""
         self._links = [Link(address, self._epoch, wiring.name) for address in wiring.receivers]
+        self._greetings = [Link(address, self._epoch, wiring.name) for address in wiring.peers]
         return self._inbox.await_senders(wiring.senders, timeout_s)
 
     def load(self, plan: StagePlan) -> LoadReport:

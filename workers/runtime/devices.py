@@ -4,8 +4,8 @@ from functools import partial
 
 import jax
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
 from jax.sharding import Mesh
+from jaxlib import _jax
 
 from workers.errors import LayoutError
 from workers.loading.placement import stage_mesh
@@ -39,6 +39,9 @@ def start_jax(setup: HostSetup) -> Mesh:
             f"the stage should have {setup.devices * setup.hosts} devices, but JAX finds "
             f"{len(devices)}. Check --tensor-parallel-size and --devices-per-host."
         )
+    # JAX lets only process 0 write compiled programs to the cache, but each of our hosts has a
+    # cache of its own. Once the backend is up, that is all this number decides.
+    distributed.global_state.process_id = 0
     return stage_mesh(devices)
 
 

@@ -72,15 +72,20 @@ def _exercise(
 ) -> dict[str, jax.Array]:
     x, rows = data["x"], jnp.array([_TOKENS])
     array = kernels.layout.kv_pool(9, page_size)
-    pool = jnp.zeros(array.shape, array.dtype)
-    for qkv, step in zip(data["qkv"], steps, strict=True):
-        mixed, pool = kernels.attention(qkv, pool, shape.unpack(*step), jnp.int32(1), None)
+
+    def step(pool: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        qkv, batch = inputs
+        mixed, pool = kernels.attention(qkv, pool, shape.unpack(*batch), jnp.int32(1), None)
+        return pool, mixed
+
+    batches = [jnp.stack(arrays) for arrays in zip(*steps, strict=True)]
+    _, mixed = jax.lax.scan(step, jnp.zeros(array.shape, array.dtype), (data["qkv"], batches))
     cos, sin = data["angles"]
     return {
         "attention": mixed,
         "matmul": kernels.matmul(x, weight, _FEATURES, rows),
         "norm": kernels.rms_norm(x, x[0], _INPUTS, rows),
         "swiglu": kernels.swiglu(x, rows),
-        "rotary": kernels.rotate(qkv, cos, sin, rows),
+        "rotary": kernels.rotate(data["qkv"][0], cos, sin, rows),
         "sampling": kernels.sample(x, x, data["settings"], rows).logprobs,
     }

@@ -40,6 +40,8 @@ def _socket(kind: int, address: str) -> zmq.Socket[bytes]:
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.hwm = 0  # The scheduler bounds what is in flight, so sending never has to wait.
+    # Firewalls forget connections that stay idle.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 10
     socket.ipv6 = address.startswith("[")
     return socket
 
@@ -61,7 +63,7 @@ class Link:
 
     def send_activations(self, number: int, tensors: Mapping[str, NDArray[Any]]) -> None:
         headers = [TensorHeader(name, t.dtype.name, t.shape) for name, t in tensors.items()]
-        frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8) for t in tensors.values()]
+        frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
         header = encode(Activations(number, headers))
         self._socket.send_multipart([self._epoch, header, *frames], copy=False)
 

@@ -22,9 +22,13 @@ Tensors = dict[str, jax.Array]
 
 PENALTIES_PER_CALL = 4096
 
-# Left to itself, the compiler for tpu7x tiles bf16 differently inside the scan than outside, and
-# so copies every layer's weights on every step.
-_TPU_OPTIONS = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
+_COMPILER_OPTIONS: dict[str, dict[str, str | bool]] = {
+    # Left to itself, the compiler for tpu7x tiles bf16 differently inside the scan than outside,
+    # and so copies every layer's weights on every step.
+    "tpu": {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"},
+    # Hosts that share out the tuning would wait for ever on one that had the program in its cache.
+    "gpu": {"xla_gpu_shard_autotuning": False},
+}
 
 
 class StagePrograms:
@@ -124,7 +128,7 @@ class StagePrograms:
             out_specs=out_specs or PartitionSpec(),
             check_vma=False,
         )
-        options = _TPU_OPTIONS if self._mesh.devices.flat[0].platform == "tpu" else None
+        options = _COMPILER_OPTIONS.get(self._mesh.devices.flat[0].platform)
         return jax.jit(per_device, donate_argnums=donate, compiler_options=options).lower(
             *arguments
         )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
@@ -37,6 +37,7 @@ class StageRunner:
 
     def compile(self, on_progress: OnProgress = ignore_progress) -> None:
         programs = self._programs
+        wanted: list[tuple[Callable[[int], Lowered], int]]
         wanted = [(programs.layers, size) for size in programs.token_sizes]
         for size in programs.row_sizes:
             wanted += [(programs.head, size), (programs.penalize, size), (programs.sample, size)]

@@ -65,11 +65,11 @@ class LayerGroup(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where a parameter goes: the array of that key, at `index` if layers are stacked there."""
+    """Where a parameter goes: the array of that key, at `depth` if layers are stacked there."""
 
     parameter: Parameter
     key: str
-    index: int | None
+    depth: int | None
     array: LocalArray
 
 
@@ -195,7 +195,7 @@ class Layout:
                 group, repeat, offset = homes[parameter.layer]
                 slot = slot._replace(key=f"{group.first + offset}.{parameter.name}")
                 if group.repeats > 1:
-                    slot = slot._replace(index=repeat, array=slot.array.stacked(group.repeats))
+                    slot = slot._replace(depth=repeat, array=slot.array.stacked(group.repeats))
             slots.append(slot)
         return slots
 

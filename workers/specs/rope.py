@@ -53,9 +53,16 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
         "original_max_position_embeddings": max_positions,
     }
     parameters = msgspec.convert(inherited | given, _Parameters)
+    newer = raw.get("rope_parameters")
+    if isinstance(newer, dict) and newer.get("rope_theta") not in (None, parameters.rope_theta):
+        raise CheckpointError(
+            f"config.json: rope_scaling would replace rope_parameters and lose its rope_theta of "
+            f"{newer['rope_theta']}. Put the scaling into rope_parameters instead."
+        )
     if parameters.partial_rotary_factor != 1:
         raise CheckpointError(
-            f"config.json: partial_rotary_factor {parameters.partial_rotary_factor} is not supported"
+            f"config.json: partial_rotary_factor {parameters.partial_rotary_factor} is not "
+            "supported"
         )
     if kind == "yarn":
         trained = parameters.original_max_position_embeddings

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from orchestrator.planning.model import GenerationDefaults, Model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.split import split_layers
-from orchestrator.settings import Settings
+from orchestrator.settings import Settings, UsageError
 from tests.support.kernels import LLAMA, LLAMA_3_70B
 from workers.errors import LayoutError
 from workers.messages import HostFacts
@@ -103,5 +103,5 @@ def test_plain_jax_serves_gpus_and_hosts_without_the_kernels():
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(flags, message):
-    with pytest.raises(LayoutError, match=message):
+    with pytest.raises((LayoutError, UsageError), match=message):
         plan(LLAMA_3_70B, "tpu", 16, **flags)

@@ -152,6 +152,16 @@ def test_an_urgent_request_preempts_the_newest_of_the_lowest_priority(scarce):
     assert rig.outputs[newer] == alone(newer)
 
 
+def test_nobody_is_preempted_for_a_request_that_would_not_fit_anyway():
+    rig = Rig(pages=20, tokens=80)
+    rig.add([1] * 40, 8)
+    small = rig.add([2], 6, priority=1)
+    rig.advance(1)
+    rig.add([3] * 44, 1)
+    rig.advance(5)
+    assert (rig.ended, rig.scheduler.preemptions) == ([small], 0)
+
+
 def test_a_long_prompt_is_chunked_and_does_not_stall_a_stream():
     rig = Rig(tokens=8)
     stream = rig.add([1], 50)

@@ -60,6 +60,7 @@ def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra)
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
+        ({"rope_scaling": YARN, "rope_parameters": {"rope_theta": 1e6}}, "lose its rope_theta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"hidden_size": "big"}, "hidden_size"),

@@ -7,6 +7,10 @@
 #include <cstring>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "isa.h"
 #include "thread_pool.h"
 #include "xla/ffi/api/ffi.h"
@@ -22,14 +26,19 @@ using FloatsOut = ffi::Result<FloatsIn>;
 using IntsOut = ffi::Result<IntsIn>;
 using WordsOut = ffi::Result<WordsIn>;
 
+#if defined(__x86_64__)
+bool HasAvx512Bf16() {
+  unsigned a = 0, b, c, d;
+  __get_cpuid_count(7, 1, &a, &b, &c, &d);  // Older compilers have no name for this bit.
+  return (a >> 5 & 1) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+}
+#endif
+
 // By their place in INSTRUCTION_SETS in cpu.py; null where this processor lacks one.
 const Isa* FindIsa(int32_t number) {
 #if defined(__x86_64__)
   static const Isa* const isas[] = {
-      __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-              __builtin_cpu_supports("avx512dq")
-          ? Avx512Isa()
-          : nullptr,
+      HasAvx512Bf16() ? Avx512Isa() : nullptr,
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? Avx2Isa() : nullptr,
       PortableIsa()};
 #else
