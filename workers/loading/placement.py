@@ -57,4 +57,5 @@ def zeros(array: LocalArray, mesh: Mesh) -> jax.Array:
 @partial(jax.jit, donate_argnums=0)
 def set_layer(stack: jax.Array, index: int, values: NDArray[Any]) -> jax.Array:
     """Fills one layer of a stack in place, so that the host never holds the whole stack."""
-    return jax.lax.dynamic_update_index_in_dim(stack, values, index, 0)
+    filled: jax.Array = jax.lax.dynamic_update_index_in_dim(stack, values, index, 0)
+    return filled
