@@ -10,7 +10,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inferen
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install run test test-packaging lint protos
+.PHONY: install run test test-slow lint protos
 
 install: $(INSTALLED)
 
@@ -25,8 +25,8 @@ run: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
-test-packaging: install
-	$(BIN)/pytest -m packaging
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,18 +8,11 @@ hits them alike. It prints the medians as a Markdown table.
 
 import argparse
 import json
-import socket
 import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 
-from sliceway import Client
+from servers import SLICEWAY, SMOLLM, serving
 
-SLICEWAY = str(Path(sys.executable).with_name("sliceway"))
 # The flags of `sliceway bench`, and the figure of its report that counts.
 WORKLOADS = {
     "1 client": ("--clients 1 --requests 2", "output_tokens_per_s"),
@@ -32,21 +25,6 @@ WORKLOADS = {
 }
 
 
-@contextmanager
-def serving(*arguments: str) -> Iterator[tuple[str, float]]:
-    """The server's address, and the seconds from launching it to its being ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    began = time.monotonic()
-    with subprocess.Popen([SLICEWAY, "serve", *arguments, "--grpc-port", str(port)]) as server:
-        try:
-            with Client(f"127.0.0.1:{port}") as client:
-                client.wait_ready(timeout=600)
-                yield client.address, time.monotonic() - began
-        finally:
-            server.terminate()
-
-
 def measure(address: str, flags: str, figure: str) -> float:
     command = [SLICEWAY, "bench", "--server", address, "--json", *flags.split()]
     return float(json.loads(subprocess.check_output(command, timeout=600))[figure])
@@ -54,21 +32,22 @@ def measure(address: str, flags: str, figure: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--stages", default="1")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    common = (args.model, "--device", "cpu", "-pp", args.stages)
+    common = (args.model, "-pp", args.stages)
 
     starts = []
     for _ in range(1 + args.rounds):  # The first fills the caches.
-        with serving(*common) as (_, seconds):
-            starts.append(seconds)
+        with serving(*common) as server:
+            starts.append(server.start_seconds)
 
     lines = ["| Workload | CPU kernels | Plain JAX | Ratio |", "|---|---|---|---|"]
-    with serving(*common) as (fast, _), serving(*common, "--kernels", "jax") as (plain, _):
+    with serving(*common) as fast, serving(*common, "--kernels", "jax") as plain:
+        addresses = (fast.client.address, plain.client.address)
         for name, workload in WORKLOADS.items():
-            rounds = [[measure(at, *workload) for at in (fast, plain)] for _ in range(args.rounds)]
+            rounds = [[measure(at, *workload) for at in addresses] for _ in range(args.rounds)]
             ours, theirs = (median(rates) for rates in zip(*rounds, strict=True))
             ratio = median(a / b for a, b in rounds)
             lines.append(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ratio:.1f} |")

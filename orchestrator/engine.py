@@ -1,109 +1,164 @@
-"""Drives the pipeline: schedule, run, record."""
+"""Holds every open request, and keeps each on some replica that works."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn, Protocol
 
-from orchestrator.scheduling.request import Request, Update
-from orchestrator.scheduling.scheduler import Scheduler
-from workers.errors import ServingError
-from workers.messages import Step, StepResult
+from orchestrator.lane import Lane
+from orchestrator.scheduling.request import STRIKES_TO_FAIL, Request, Update
 
-
-class StepChannel(Protocol):
-    def send(self, step: Step) -> None: ...
-
-    async def receive(self) -> StepResult: ...
+# In routing, each request that a replica already has weighs as much as this many tokens to prefill.
+_LOAD_TOKENS = 64
+# A request whose reader is this many steps behind gives up its place until the reader catches up.
+_MOST_UNREAD = 256
 
 
 class EngineStopped(Exception):
     """No more tokens will come. The message says why."""
 
 
-class Updates:
-    """One request's updates that its reader has not taken yet."""
+class QueueFull(Exception):
+    pass
 
-    def __init__(self) -> None:
-        self._unread: list[Update] = []
-        self._stopped: str | None = None
-        self._changed = asyncio.Event()
 
-    def put(self, update: Update) -> None:
-        self._unread.append(update)
-        self._changed.set()
+class Ticket:
+    """A reader's hold on a request. The request is made anew each time that it moves."""
 
-    def stop(self, reason: str) -> None:
-        self._stopped = reason
-        self._changed.set()
-
-    async def take(self) -> list[Update]:
-        """All that has arrived, so that a slow reader catches up in one go."""
-        while not self._unread:
-            if self._stopped is not None:
-                raise EngineStopped(self._stopped)
-            self._changed.clear()
-            await self._changed.wait()
-        unread, self._unread = self._unread, []
-        return unread
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.lane: Lane | None = None
+        self.paused = False
+        self.unread: list[Update] = []
+        self.changed = asyncio.Event()
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, channel: StepChannel, step_timeout_s: float) -> None:
-        self.scheduler = scheduler
-        self._channel, self._step_timeout_s = channel, step_timeout_s
-        self._readers: dict[Request, Updates] = {}
+    def __init__(self, max_queued: int) -> None:
+        self.lanes: list[Lane] = []
+        self._max_queued = max_queued
+        self._tickets: dict[Request, Ticket] = {}
+        self._parked: dict[Ticket, None] = {}  # Waiting for any lane at all.
+        self._past_preemptions = 0
         self._stopped: str | None = None
-        self._busy = asyncio.Event()
-        self._dispatch_due = False
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._parked) + sum(lane.scheduler.num_waiting for lane in self.lanes)
+
+    @property
+    def preemptions(self) -> int:
+        return self._past_preemptions + sum(lane.scheduler.preemptions for lane in self.lanes)
+
+    # Readers
 
     @contextmanager
-    def submit(self, request: Request) -> Iterator[Updates]:
+    def submit(self, request: Request) -> Iterator[Ticket]:
         """Runs the request for as long as the block lasts. Leaving it early cancels the work."""
         if self._stopped is not None:
             raise EngineStopped(self._stopped)
-        updates = self._readers[request] = Updates()
-        self.scheduler.add(request)
-        self._dispatch_soon()
+        if self.num_waiting >= self._max_queued:
+            raise QueueFull(f"{self._max_queued} requests are waiting (--max-queued-requests)")
+        ticket = self._tickets[request] = Ticket(request)
+        self._idle.clear()
+        self._route(ticket)
         try:
-            yield updates
+            yield ticket
         finally:
-            del self._readers[request]
-            self.scheduler.cancel(request)
-            self._dispatch_soon()
+            self.withdraw(ticket)
+            del self._tickets[ticket.request]
+            if not self._tickets:
+                self._idle.set()
 
-    async def run(self) -> NoReturn:
-        while True:
-            while not self.scheduler.num_in_flight:
-                self._busy.clear()
-                await self._busy.wait()
-            try:
-                async with asyncio.timeout(self._step_timeout_s):
-                    result = await self._channel.receive()
-            except TimeoutError:
-                raise ServingError(
-                    f"the pipeline returned nothing for {self._step_timeout_s:g} s "
-                    "(--step-timeout): a worker is frozen, or a link is cut"
-                ) from None
-            updates = self.scheduler.record(result)
-            self._dispatch()  # The workers get going before any text is made.
-            for update in updates:
-                self._readers[update.request].put(update)
+    async def take(self, ticket: Ticket) -> list[Update]:
+        """All that has arrived, so that a slow reader catches up in one go."""
+        while not ticket.unread:
+            if self._stopped is not None:
+                raise EngineStopped(self._stopped)
+            if ticket.paused:
+                ticket.paused = False
+                self._move(ticket)
+            ticket.changed.clear()
+            await ticket.changed.wait()
+        unread, ticket.unread = ticket.unread, []
+        return unread
+
+    async def drained(self) -> None:
+        await self._idle.wait()
 
     def stop(self, reason: str) -> None:
         """Fails the open requests, and all that come later."""
         self._stopped = self._stopped or reason
-        for updates in self._readers.values():
-            updates.stop(self._stopped)
+        for lane in self.lanes:
+            lane.close()
+        for ticket in self._tickets.values():
+            ticket.changed.set()
 
-    def _dispatch_soon(self) -> None:
-        """Requests that arrive together get to share a step."""
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+    # Replicas
 
-    def _dispatch(self) -> None:
-        self._dispatch_due = False
-        while self._stopped is None and (step := self.scheduler.schedule()):
-            self._channel.send(step)
-            self._busy.set()
+    def attach(self, lane: Lane) -> None:
+        self.lanes = sorted([*self.lanes, lane], key=lambda each: each.replica)
+        parked, self._parked = self._parked, {}
+        for ticket in parked:
+            self._route(ticket)
+
+    def detach(self, lane: Lane, crash: str | None) -> bool:
+        """Moves a broken lane's requests. True if one of them is found to be what breaks lanes.
+
+        `crash` is the cause, if it is of a kind that a request could bring about.
+        """
+        self.lanes.remove(lane)
+        lane.close()
+        self._past_preemptions += lane.scheduler.preemptions
+        found_culprit = False
+        for ticket in [t for t in self._tickets.values() if t.lane is lane]:
+            request, ticket.lane = ticket.request, None
+            if request.finished:
+                continue
+            request.strikes += bool(crash and request.steps_in_flight)
+            if request.strikes >= STRIKES_TO_FAIL:
+                request.finished = found_culprit = True
+                error = (
+                    f"the pipeline broke each time that it ran this request, last alone: {crash}"
+                )
+                self.deliver(Update(request, [], [], error=error))
+            else:
+                self._move(ticket)
+        return found_culprit
+
+    def has_other_than(self, lane: Lane) -> bool:
+        return any(other is not lane for other in self.lanes)
+
+    def deliver(self, update: Update) -> None:
+        ticket = self._tickets[update.request]
+        ticket.unread.append(update)
+        ticket.changed.set()
+        if len(ticket.unread) >= _MOST_UNREAD and not update.request.finished:
+            self.withdraw(ticket)
+            ticket.paused = True
+
+    def _move(self, ticket: Ticket) -> None:
+        del self._tickets[ticket.request]
+        ticket.request = ticket.request.anew()
+        self._tickets[ticket.request] = ticket
+        self._route(ticket)
+
+    def _route(self, ticket: Ticket) -> None:
+        def cost(lane: Lane) -> int:
+            scheduler = lane.scheduler
+            load = _LOAD_TOKENS * (scheduler.num_running + scheduler.num_waiting)
+            return load - scheduler.num_cached_tokens(ticket.request)
+
+        if not self.lanes:
+            self._parked[ticket] = None
+            return
+        ticket.lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
+        ticket.lane.add(ticket.request)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Stops work on the request, and gives its pages back."""
+        self._parked.pop(ticket, None)
+        if ticket.lane is not None:
+            ticket.lane.cancel(ticket.request)
+            ticket.lane = None

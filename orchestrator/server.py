@@ -1,15 +1,17 @@
-"""The controller's life: start everything in order, serve, and take it all down again."""
+"""The controller's life: start everything in order, serve, drain, and take it all down again."""
 
 import asyncio
 import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 from orchestrator.cluster.connection import ray_session
 from orchestrator.cluster.crew import ShowProgress
-from orchestrator.cluster.formation import Pipeline, form_pipeline
+from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.formation import Pipeline
+from orchestrator.cluster.placement import HostPool
 from orchestrator.engine import Engine
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.grpc_server import open_gateway
@@ -17,62 +19,75 @@ from orchestrator.gateway.tokenizer import Tokenizer, load_tokenizer
 from orchestrator.gateway.validation import RequestRules
 from orchestrator.planning.model import Model, inspect_model
 from orchestrator.planning.planner import check_layout
-from orchestrator.scheduling.request import Request
-from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.replica import Replica
 from orchestrator.settings import DEFAULT_GRPC_PORT, Settings
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background, first_of, within
+from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
-from workers.messages import Sampling
 
 logger = logging.getLogger(__name__)
+
+_STOPPING = "the server is shutting down"
 
 
 async def run_server(
     model_name: str, settings: Settings, show: ShowProgress, use: Callable[[str], Awaitable[None]]
 ) -> None:
-    """Serves for as long as `use(address)` runs, which begins once the server is ready.
+    """Serves for as long as `use(address)` runs, which begins once it is ready; then drains.
 
-    Raises `ServingError` if start-up or the pipeline fails. Either way, or if it is cancelled, open
+    Raises `ServingError` if start-up or recovery fails. Either way, or if it is cancelled, open
     requests are told why, and all that was taken is released.
     """
     began = time.monotonic()
     state = ServerState(settings.served_model_name or model_name)
     port = DEFAULT_GRPC_PORT if settings.grpc_port is None else settings.grpc_port
     async with open_gateway(settings.host, port, state) as gateway, AsyncExitStack() as stack:
-        model, tokenizer, pipeline = await _start(model_name, settings, state, show, stack)
-        limits = pipeline.plans[0].limits
-        scheduler = Scheduler(limits, settings.steps_in_flight, settings.enable_prefix_caching)
-        engine = Engine(scheduler, pipeline.channel, settings.step_timeout)
-        generator = Generator(engine, tokenizer, _rules(model, tokenizer, limits.max_model_len))
+        model, tokenizer = await _open(model_name, settings, state, stack)
+        state.enter_phase("placing workers")
+        deployment = Deployment(model, settings, HostPool(settings))
+        engine, replicas = Engine(settings.max_queued_requests), list[Replica]()
+
+        def all_given_up() -> bool:
+            return all(replica.given_up for replica in replicas)
+
+        for number in range(settings.data_parallel_size):
+            pipeline = stack.enter_context(closing(Pipeline(number, deployment, show)))
+            await pipeline.staff(settings.placement_timeout)
+            replicas.append(
+                Replica(pipeline, deployment, engine, gateway.refresh_health, all_given_up)
+            )
+        state.replicas = replicas
 
         async def serve() -> None:
-            await _send_first_token(engine)
+            for replica in replicas:
+                await replica.has_served.wait()
+            generator = Generator(engine, tokenizer, _rules(deployment, tokenizer))
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
-            state.become_ready(Serving(pipeline, scheduler, generator))
-            await gateway.set_serving(True)
+            state.serving = Serving(deployment, engine, generator)
+            gateway.refresh_health()
             logger.info("Ready in %.1f s; gRPC on %s", time.monotonic() - began, gateway.address)
             await use(gateway.address)
+            state.stop_reason = _STOPPING
+            gateway.refresh_health()
+            await first_of(engine.drained(), asyncio.sleep(settings.drain_timeout))
 
-        reason = "the server is shutting down"
+        reason = _STOPPING
         try:
-            await first_of(pipeline.crew.serve(), engine.run(), serve())
+            await first_of(*(replica.run() for replica in replicas), serve())
         except ServingError as error:
             reason = f"the pipeline failed: {error}"
             raise
         finally:
-            state.begin_stopping(reason)
+            state.stop_reason = reason
             engine.stop(reason)
-            await gateway.set_serving(False)
+            gateway.refresh_health()
 
 
-async def _start(
-    model_name: str,
-    settings: Settings,
-    state: ServerState,
-    show: ShowProgress,
-    stack: AsyncExitStack,
-) -> tuple[Model, Tokenizer | None, Pipeline]:
+async def _open(
+    model_name: str, settings: Settings, state: ServerState, stack: AsyncExitStack
+) -> tuple[Model, Tokenizer | None]:
+    """Reads the model's files, and joins Ray."""
     state.enter_phase(f"reading {model_name}")
     inspecting = asyncio.to_thread(inspect_model, model_name, settings.load_format == "dummy")
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
@@ -85,20 +100,23 @@ async def _start(
         tokenizer = await within(settings.startup_timeout, "loading the tokenizer", loading)
     if tokenizer is None:
         logger.warning("%s has no tokenizer, so requests must give token ids", model_name)
-    forming = form_pipeline(model, settings, state.enter_phase, show)
-    return model, tokenizer, await stack.enter_async_context(forming)
+    return model, tokenizer
 
 
-def _rules(model: Model, tokenizer: Tokenizer | None, max_model_len: int) -> RequestRules:
+def _rules(deployment: Deployment, tokenizer: Tokenizer | None) -> RequestRules:
+    model, plan = deployment.model, deployment.plans[0]
     eos_ids = model.defaults.eos_ids
     if not eos_ids and tokenizer is not None and tokenizer.eos_id is not None:
         eos_ids = [tokenizer.eos_id]
-    return RequestRules(model.config.vocab_size, max_model_len, frozenset(eos_ids), model.defaults)
-
-
-async def _send_first_token(engine: Engine) -> None:
-    """Ready means that a token has passed through every link."""
-    with engine.submit(Request([0], Sampling(), max_tokens=1)) as updates:
-        (update,) = await updates.take()
-    if update.error:
-        raise ServingError(f"the first step failed: {update.error}. The weights may be damaged.")
+    return RequestRules(
+        vocab_size=model.config.vocab_size,
+        max_model_len=plan.limits.max_model_len,
+        eos_ids=frozenset(eos_ids),
+        defaults=model.defaults,
+        model=pb.ModelIdentity(
+            weights_fingerprint=deployment.fingerprint,
+            dtype=plan.layout.dtype,
+            tokenizer=tokenizer.digest if tokenizer else "",
+            config=model.config_digest,
+        ),
+    )

@@ -24,6 +24,9 @@ class Settings:
     tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
     """Devices in each stage."""
 
+    data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
+    """Replicas: whole pipelines behind the one gateway."""
+
     devices_per_host: int | None = None
     """Devices that one worker drives; on CPU, virtual ones. Default: all of -tp."""
 
@@ -84,13 +87,29 @@ class Settings:
     startup_timeout: float = 900
     """Seconds that any other step of start-up may go without progress."""
 
+    failure_timeout: float = 15
+    """Seconds within which a frozen worker, a lost node or a cut link is noticed."""
+
     step_timeout: float = 300
-    """Seconds that the pipeline may have work and return nothing before it counts as failed."""
+    """Seconds that a stage may work on one step before it counts as failed."""
+
+    recovery_timeout: float = 900
+    """Seconds to wait for the cluster to replace a lost host."""
+
+    max_recoveries: int = 5
+    """Failures in a row to recover from before exiting; 0 exits at the first."""
+
+    max_queued_requests: int = 1024
+    """Requests that may wait. More are refused, with a hint of when to retry."""
+
+    drain_timeout: float = 25
+    """Seconds that open requests get to finish after SIGTERM."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             numeric = isinstance(value, int | float) and not isinstance(value, bool)
-            if numeric and name != "grpc_port" and not 0 < value < math.inf:
+            allowed_zero = name in ("grpc_port", "max_recoveries", "drain_timeout") and value == 0
+            if numeric and not allowed_zero and not 0 < value < math.inf:
                 raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
         if not 0 <= (self.grpc_port or 0) <= 65535:
             raise UsageError(f"--grpc-port must be from 0 to 65535, not {self.grpc_port}")
@@ -121,7 +140,22 @@ class Settings:
 
     @property
     def num_hosts(self) -> int:
-        return self.pipeline_parallel_size * self.hosts_per_stage
+        return self.data_parallel_size * self.pipeline_parallel_size * self.hosts_per_stage
+
+    # A frozen worker also cuts its links and stalls its steps. These are staggered within
+    # `failure_timeout`, so that the most telling sign is noticed first.
+
+    @property
+    def silence_timeout(self) -> float:
+        return 0.6 * self.failure_timeout
+
+    @property
+    def link_silence_timeout(self) -> float:
+        return 0.8 * self.failure_timeout
+
+    @property
+    def stall_timeout(self) -> float:
+        return 0.9 * self.failure_timeout
 
     @property
     def steps_in_flight(self) -> int:

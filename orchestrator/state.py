@@ -1,12 +1,15 @@
 """Where the server is in its life, and what it reports about itself."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.cluster.formation import Pipeline
+from orchestrator.cluster.crew import take_pulses
+from orchestrator.cluster.deployment import Deployment
+from orchestrator.engine import Engine
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.refusals import unavailable
-from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.replica import Replica
 from sliceway.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -14,82 +17,108 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Serving:
-    pipeline: Pipeline
-    scheduler: Scheduler
+    deployment: Deployment
+    engine: Engine
     generator: Generator
 
 
 class ServerState:
     def __init__(self, model_name: str) -> None:
+        self.replicas: Sequence[Replica] = ()
+        self.serving: Serving | None = None  # Set once the server has been ready.
+        self.stop_reason: str | None = None
         self._model_name = model_name
-        self._state, self._detail = pb.STATE_STARTING, ""
-        self._serving: Serving | None = None
+        self._phase = ""
 
     def enter_phase(self, phase: str) -> None:
         logger.info("%s", phase[0].upper() + phase[1:])
-        self._detail = phase
+        self._phase = phase
 
-    def become_ready(self, serving: Serving) -> None:
-        self._state, self._detail, self._serving = pb.STATE_READY, "", serving
+    @property
+    def healthy(self) -> bool:
+        """Whether a request sent now would be worked on now."""
+        return self.stop_reason is None and bool(self.serving and self.serving.engine.lanes)
 
-    def begin_stopping(self, reason: str) -> None:
-        self._state, self._detail = pb.STATE_DRAINING, reason
+    @property
+    def detail(self) -> str:
+        if self.stop_reason is not None:
+            return self.stop_reason
+        if self.serving is None:
+            return self.replicas[0].phase if self.replicas else self._phase
+        return "; ".join(f"{r.phase}, after {r.failure}" for r in self.replicas if r.lane is None)
 
     def generator(self) -> Generator:
-        if self._state == pb.STATE_DRAINING:
-            raise unavailable(self._detail)
-        if self._serving is None:
-            raise unavailable(f"the server is still starting ({self._detail})")
-        return self._serving.generator
+        if self.stop_reason is not None:
+            raise unavailable(self.stop_reason)
+        if self.serving is None:
+            raise unavailable(f"the server is still starting ({self.detail})")
+        return self.serving.generator
 
     async def status(self) -> pb.GetStatusResponse:
-        status = pb.GetStatusResponse(
-            state=self._state, detail=self._detail, model=self._model_name
-        )
-        if self._serving is not None:
-            pipeline = self._serving.pipeline
-            if self._state == pb.STATE_READY:
-                counts = await pipeline.crew.ask(
-                    lambda m: m.actor.compilations_since_ready.remote()
-                )
-                status.compilations_since_ready = sum(counts.values())
-            _describe_pipeline(pipeline, status)
-            _describe_load(self._serving.scheduler, status)
+        status = pb.GetStatusResponse(model=self._model_name)
+        if self.serving is not None:
+            working = [m for r in self.replicas if r.lane for m in r.pipeline.members]
+            pulses = await take_pulses(working if self.stop_reason is None else [])
+            status.compilations_since_ready = sum(pulse.compilations for pulse in pulses.values())
+            _describe_model(self.serving.deployment, status)
+            _describe_load(self.serving, len(self.replicas), status)
+            status.recoveries = sum(replica.recoveries for replica in self.replicas)
+            status.last_failure = max(self.replicas, key=lambda r: r.failed_at).failure
+        for replica in self.replicas:
+            _describe_workers(replica, status)
+        if self.healthy:
+            status.ready_replicas = sum(replica.lane is not None for replica in self.replicas)
+        status.state, status.detail = self._state(), self.detail
         return status
 
+    def _state(self) -> "pb.State.ValueType":
+        if self.stop_reason is not None:
+            return pb.STATE_DRAINING
+        if self.serving is None:
+            return pb.STATE_STARTING
+        return pb.STATE_READY if all(r.lane for r in self.replicas) else pb.STATE_RECOVERING
 
-def _describe_pipeline(pipeline: Pipeline, status: pb.GetStatusResponse) -> None:
-    layout, limits = pipeline.plans[0].layout, pipeline.plans[0].limits
-    status.dtype = layout.dtype
-    status.vocab_size = layout.config.vocab_size
-    status.max_model_len = limits.max_model_len
-    status.weights_fingerprint = pipeline.fingerprint
-    status.kv.page_size = limits.page_size
-    for member in pipeline.crew.members:
-        facts, warm = pipeline.facts[member], pipeline.warm[member]
-        layers = pipeline.plans[member.stage].layers
-        status.workers.add(
+
+def _describe_model(deployment: Deployment, status: pb.GetStatusResponse) -> None:
+    plan = deployment.plans[0]
+    status.dtype = plan.layout.dtype
+    status.vocab_size = plan.layout.config.vocab_size
+    status.max_model_len = plan.limits.max_model_len
+    status.weights_fingerprint = deployment.fingerprint
+
+
+def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
+    for member in replica.pipeline.members:
+        if member.facts is None or not replica.deployment.plans:
+            continue
+        layers = replica.deployment.plans[member.stage].layers
+        worker = status.workers.add(
+            replica=replica.pipeline.replica,
             stage=member.stage,
             rank=member.rank,
-            pid=facts.pid,
+            pid=member.facts.pid,
             node=member.host.node_id,
             address=member.host.address,
             first_layer=layers.start,
             end_layer=layers.stop,
-            bytes_read=pipeline.bytes_read[member],
-            device_kind=facts.device_kind,
-            kernels=warm.kernels,
-            programs_compiled=warm.programs_compiled,
-            programs_from_cache=warm.programs_from_cache,
+            bytes_read=member.load.bytes_read if member.load else 0,
+            device_kind=member.facts.device_kind,
         )
+        if warm := member.warm:
+            worker.kernels = warm.kernels
+            worker.programs_compiled = warm.programs_compiled
+            worker.programs_from_cache = warm.programs_from_cache
 
 
-def _describe_load(scheduler: Scheduler, status: pb.GetStatusResponse) -> None:
-    pages = scheduler.pages
-    status.kv.total_pages = pages.total
-    status.kv.free_pages = pages.num_free
-    status.kv.cached_pages = pages.num_cached
-    status.kv.used_pages = pages.num_used
-    status.requests.running = scheduler.num_running
-    status.requests.waiting = scheduler.num_waiting
-    status.requests.preemptions = scheduler.preemptions
+def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse) -> None:
+    limits, kv = serving.deployment.plans[0].limits, status.kv
+    schedulers = [lane.scheduler for lane in serving.engine.lanes]
+    kv.page_size, kv.total_pages = limits.page_size, limits.num_pages * replicas
+    kv.cached_pages = sum(scheduler.pages.num_cached for scheduler in schedulers)
+    kv.used_pages = sum(scheduler.pages.num_used for scheduler in schedulers)
+    # A replica that is recovering will come back with all of its pages free.
+    idle_pages = limits.num_pages * (replicas - len(schedulers))
+    kv.free_pages = idle_pages + sum(scheduler.pages.num_free for scheduler in schedulers)
+    status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
+    status.requests.waiting = serving.engine.num_waiting
+    status.requests.preemptions = serving.engine.preemptions

@@ -22,11 +22,15 @@ def background(work: Awaitable[_T]) -> Iterator[asyncio.Future[_T]]:
 
 
 async def first_of(*works: Awaitable[object]) -> None:
-    """Ends as the first of them does, and cancels the others."""
-    with ExitStack() as stack:
-        tasks = [stack.enter_context(background(work)) for work in works]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task in done).result()
+    """Ends as the first of them does, once the others have been cancelled and have cleaned up."""
+    tasks: list[asyncio.Future[object]] = []
+    try:
+        with ExitStack() as stack:
+            tasks += (stack.enter_context(background(work)) for work in works)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            next(task for task in tasks if task in done).result()
+    finally:
+        await asyncio.wait(tasks)
 
 
 async def within(seconds: float, doing: str, work: Awaitable[_T]) -> _T:

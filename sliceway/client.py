@@ -2,27 +2,34 @@
 
 import time
 from collections.abc import Generator, Sequence
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
 from sliceway import connection, requests
-from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S
+from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
 from sliceway.errors import SlicewayError, translated
+from sliceway.generation import Generation
 from sliceway.requests import Messages, Options, Prompt
-from sliceway.results import Chunk, Result, read_chunk, read_result
+from sliceway.results import Chunk, Result
 from sliceway.status import Status, read_status
 from sliceway.v1 import inference_pb2 as pb
-from sliceway.v1.inference_pb2_grpc import InferenceServiceStub
 
 
 class Client:
-    """A connection to a server, which threads may share. Every `timeout` is in seconds."""
+    """A connection to a server, which threads may share. Every timeout is in seconds.
 
-    def __init__(self, address: str = connection.DEFAULT_ADDRESS) -> None:
-        self.address = address
-        self._channel = grpc.insecure_channel(address, connection.channel_options(address))
-        self._stub = InferenceServiceStub(self._channel)
+    Given several addresses, it uses the first that answers. A generation whose connection breaks
+    goes on from the tokens it has, at any of them that answers within `resume_timeout`.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = connection.DEFAULT_ADDRESS,
+        *,
+        resume_timeout: float = connection.RESUME_TIMEOUT_S,
+    ) -> None:
+        self._servers = Servers(address, grpc.insecure_channel, resume_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -30,18 +37,24 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def address(self) -> str:
+        """The server in use."""
+        return self._servers.address
+
     def close(self) -> None:
         """Cancels the calls that are still open."""
-        self._channel.close()
+        for channel in self._servers.retire():
+            channel.close()
 
     def wait_ready(self, timeout: float = 300) -> Status:
-        """Waits for the server to listen and to finish starting."""
-        wait = connection.ReadyWait(self.address, timeout)
+        """Waits for a server to listen, and to have a replica that takes requests."""
+        wait = connection.ReadyWait(self._servers, timeout)
         while True:
             answer: Status | SlicewayError
             try:
                 answer = self.status(timeout=wait.call_timeout())
-                if answer.state == "ready":
+                if answer.ready_replicas:
                     return answer
             except SlicewayError as error:
                 answer = error
@@ -49,45 +62,32 @@ class Client:
             time.sleep(connection.POLL_S)
 
     def status(self, *, timeout: float = QUICK_TIMEOUT_S) -> Status:
-        with translated():
-            return read_status(self._stub.GetStatus(pb.GetStatusRequest(), timeout=timeout))
+        return read_status(self._call("GetStatus", pb.GetStatusRequest(), timeout))
 
     def generate(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """Continues text or token ids, or answers chat messages."""
-        return self._generate(requests.prompt_message(prompt), options, timeout)
+        return self._finish(self._servers.begin(requests.prompt_message(prompt), options, timeout))
 
     def chat(
         self, messages: Messages, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """The assistant's next message. To stream it, give the messages to `stream`."""
-        return self._generate(requests.chat_message(messages), options, timeout)
+        return self._finish(self._servers.begin(requests.chat_message(messages), options, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, in chunks. Closing or dropping the iterator cancels the work."""
-        request = pb.GenerateStreamRequest(
-            prompt=requests.prompt_message(prompt), options=requests.options_message(options)
-        )
-        call = self._stub.GenerateStream(request, timeout=timeout)
-        try:
-            with translated():
-                for reply in call:
-                    yield read_chunk(reply.output)
-        finally:
-            call.cancel()
+        return self._follow(self._servers.begin(requests.prompt_message(prompt), options, timeout))
 
     def tokenize(
         self, prompt: Prompt, *, add_special_tokens: bool = True, timeout: float = QUICK_TIMEOUT_S
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        request = pb.TokenizeRequest(
-            prompt=requests.prompt_message(prompt), add_special_tokens=add_special_tokens
-        )
-        with translated():
-            return list(self._stub.Tokenize(request, timeout=timeout).token_ids)
+        request = requests.tokenize_message(prompt, add_special_tokens)
+        return list(self._call("Tokenize", request, timeout).token_ids)
 
     def detokenize(
         self,
@@ -97,10 +97,30 @@ class Client:
         timeout: float = QUICK_TIMEOUT_S,
     ) -> str:
         request = requests.detokenize_message(token_ids, skip_special_tokens)
-        with translated():
-            return self._stub.Detokenize(request, timeout=timeout).text
+        return str(self._call("Detokenize", request, timeout).text)
 
-    def _generate(self, prompt: pb.Prompt, options: Options, timeout: float) -> Result:
-        request = pb.GenerateRequest(prompt=prompt, options=requests.options_message(options))
-        with translated():
-            return read_result(self._stub.Generate(request, timeout=timeout).output)
+    def _call(self, method: str, request: object, timeout: float) -> Any:
+        for attempt in self._servers.attempts():
+            with attempt as stub:
+                return getattr(stub, method)(request, timeout=timeout)
+
+    def _finish(self, generation: Generation) -> Result:
+        for _ in self._follow(generation):
+            pass
+        return generation.result()
+
+    def _follow(self, generation: Generation) -> Generator[Chunk, None, None]:
+        while not generation.finished:
+            address, stub = self._servers.current()
+            call = stub.GenerateStream(generation.request, timeout=generation.time_left)
+            try:
+                with translated():
+                    for reply in call:
+                        if chunk := generation.read(reply):
+                            yield chunk
+            except SlicewayError as error:
+                if not generation.finished:
+                    time.sleep(generation.pause_after(error))
+                    self._servers.move_on(address)
+            finally:
+                call.cancel()

@@ -1,15 +1,23 @@
 """What the two clients share about talking to a server."""
 
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import grpc
 
-from sliceway.errors import SlicewayError
+from sliceway.errors import SlicewayError, translated
+from sliceway.generation import Generation
+from sliceway.requests import Options
 from sliceway.status import Status
+from sliceway.v1 import inference_pb2 as pb
+from sliceway.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
 GENERATE_TIMEOUT_S = 3600.0
 QUICK_TIMEOUT_S = 30.0
+RESUME_TIMEOUT_S = 120.0
 POLL_S = 0.1
 
 _THIS_MACHINE = ("127.", "localhost:", "0.0.0.0:", "[::1]:", "[::]:")
@@ -22,18 +30,73 @@ def channel_options(address: str) -> list[tuple[str, int]]:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         # Notice a vanished server during a call that has nothing to send yet.
-        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.keepalive_time_ms", 15_000),
+        ("grpc.http2.ping_timeout_ms", 15_000),
         ("grpc.http2.max_pings_without_data", 0),
         # gRPC would send even these through `https_proxy`.
         ("grpc.enable_http_proxy", int(not address.startswith(_THIS_MACHINE))),
     ]
 
 
+class Servers:
+    """The addresses that a client may use, and the one in use. Channels open on first use."""
+
+    def __init__(
+        self, addresses: str | Sequence[str], connect: Callable[..., Any], resume_timeout: float
+    ) -> None:
+        self._addresses = addresses.split(",") if isinstance(addresses, str) else list(addresses)
+        self._addresses = list(dict.fromkeys(address.strip() for address in self._addresses))
+        if not self._addresses or not all(self._addresses):
+            raise SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, "the server's address is empty")
+        self.address = self._addresses[0]
+        self._connect, self._resume_timeout = connect, resume_timeout
+        self._channels: dict[str, tuple[Any, Any]] = {}
+        self._retired = False
+
+    def current(self) -> tuple[str, Any]:
+        """The address in use, and its stub."""
+        if self._retired:
+            raise SlicewayError(grpc.StatusCode.CANCELLED, "the client is closed")
+        address = self.address
+        if address not in self._channels:
+            channel = self._connect(address, channel_options(address))
+            self._channels.setdefault(address, (channel, InferenceServiceStub(channel)))
+        return address, self._channels[address][1]
+
+    def move_on(self, failed: str) -> None:
+        """Calls that fail at one address together move to the next one, and no further."""
+        self.address = self._addresses[(self._addresses.index(failed) + 1) % len(self._addresses)]
+
+    def attempts(self) -> Iterator[AbstractContextManager[Any]]:
+        """A block for each server. All but the last swallow UNAVAILABLE."""
+
+        @contextmanager
+        def attempt(last: bool) -> Iterator[Any]:
+            address, stub = self.current()
+            try:
+                with translated():
+                    yield stub
+            except SlicewayError as error:
+                if last or error.code is not grpc.StatusCode.UNAVAILABLE:
+                    raise
+                self.move_on(address)
+
+        return (attempt(address == self._addresses[-1]) for address in self._addresses)
+
+    def begin(self, prompt: pb.Prompt, options: Options, timeout: float) -> Generation:
+        return Generation(prompt, options, timeout, self._resume_timeout, len(self._addresses))
+
+    def retire(self) -> list[Any]:
+        """The channels to close."""
+        self._retired = True
+        return [channel for channel, _ in self._channels.values()]
+
+
 class ReadyWait:
     """The rules of `wait_ready`, apart from how to call and how to sleep."""
 
-    def __init__(self, address: str, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
+    def __init__(self, servers: Servers, timeout: float) -> None:
+        self._servers, self._timeout = servers, timeout
         self._deadline = time.monotonic() + timeout
         self._last_seen = "it did not answer"
 
@@ -51,6 +114,7 @@ class ReadyWait:
         if time.monotonic() >= self._deadline:
             raise SlicewayError(
                 grpc.StatusCode.DEADLINE_EXCEEDED,
-                f"the server at {self._address} was not ready within {self._timeout:g} s: "
+                f"the server at {self._servers.address} was not ready within {self._timeout:g} s: "
                 f"{self._last_seen}",
             )
+        self._servers.move_on(self._servers.address)

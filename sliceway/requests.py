@@ -68,6 +68,10 @@ def options_message(options: Options) -> pb.GenerationOptions:
     return message
 
 
+def tokenize_message(prompt: Prompt, add_special_tokens: bool) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(prompt=prompt_message(prompt), add_special_tokens=add_special_tokens)
+
+
 def detokenize_message(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
     with _blamed_on("token_ids"):
         return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)

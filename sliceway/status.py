@@ -49,7 +49,9 @@ class Status:
     vocab_size: int
     max_model_len: int
     weights_fingerprint: str
+    ready_replicas: int
     recoveries: int
+    last_failure: str
     compilations_since_ready: int
     kv: KvStatus
     requests: RequestCounts

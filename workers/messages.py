@@ -112,6 +112,16 @@ class Progress(NamedTuple):
     total: int
 
 
+class Pulse(NamedTuple):
+    """A worker's sign of life."""
+
+    progress: Progress
+    cut_links: tuple[str, ...]  # By the addresses that they led to.
+    started: int = 0  # Steps, in this formation.
+    finished: int = 0
+    compilations: int = 0  # Since it was warm.
+
+
 @dataclass(frozen=True)
 class Wiring:
     """One host's links."""
@@ -120,6 +130,7 @@ class Wiring:
     senders: tuple[str, ...]  # The names of those who send to this host.
     receivers: tuple[str, ...]  # The addresses of the inboxes that get its output.
     peers: tuple[str, ...]  # Inboxes in its own stage. It only greets them, to test the route.
+    patience_s: float  # How long a link may be silent before it counts as cut.
 
 
 # The step path

@@ -13,7 +13,7 @@ from orchestrator.cli import conversation, status_view
 from orchestrator.cli.terminal import complain
 from orchestrator.settings import Settings, UsageError
 from sliceway import Client, Options, SlicewayError
-from sliceway.connection import DEFAULT_ADDRESS
+from sliceway.connection import DEFAULT_ADDRESS, RESUME_TIMEOUT_S
 from workers.errors import ServingError
 
 app = App(
@@ -104,7 +104,8 @@ def generate(
         raise UsageError("the prompt is empty")
 
     def ask(address: str) -> None:
-        with Client(address) as client:
+        # A server of our own never comes back once it has gone.
+        with Client(address, resume_timeout=0 if model else RESUME_TIMEOUT_S) as client:
             message = [{"role": "user", "content": prompt}] if chat else prompt
             conversation.print_answer(client, message, _options(flags))
 

@@ -73,7 +73,7 @@ async def _measure(address: str, load: Load) -> Report:
     count = load.requests or 2 * load.clients
     firsts: list[float] = []
     gaps: list[float] = []
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, resume_timeout=0) as client:
         # This connects, and fails with the reason if the server is not ready.
         await client.generate([0], max_tokens=1)
         vocabulary = range((await client.status()).vocab_size)

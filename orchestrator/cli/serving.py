@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -20,49 +20,54 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve_until_stopped(model: str, settings: Settings) -> None:
-    async def idle(address: str) -> None:
-        await asyncio.Event().wait()
-
-    _run(model, settings, idle)
+    _run(model, settings, None)
 
 
 def serve_for(task: Callable[[str], None], model: str, settings: Settings) -> None:
     """Serves just while `task(address)` runs."""
-    settings = replace(settings, grpc_port=settings.grpc_port or 0)
-    if stopped_by := _run(model, settings, lambda address: asyncio.to_thread(task, address)):
+    if stopped_by := _run(model, replace(settings, grpc_port=settings.grpc_port or 0), task):
         sys.exit(128 + stopped_by)
 
 
-def _run(model: str, settings: Settings, use: Callable[[str], Awaitable[None]]) -> int | None:
+def _run(model: str, settings: Settings, task: Callable[[str], None] | None) -> int | None:
     """Returns the signal that stopped the server, if one did."""
     start_logging()
     # transformers imports torch if it can, which costs seconds and is of no use to a tokenizer.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if settings.compile_cache_dir is not None:
-        folder = absolute(settings.compile_cache_dir)
-        settings = replace(settings, compile_cache_dir=folder)
+        settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
+    with closing(ProgressDisplay()) as display:
+        return asyncio.run(_serve(model, settings, task, display))
+
+
+async def _serve(
+    model: str, settings: Settings, task: Callable[[str], None] | None, display: ProgressDisplay
+) -> int | None:
+    ready, drain = asyncio.Event(), asyncio.Event()
     received: list[int] = []
 
-    async def main(display: ProgressDisplay) -> None:
-        async def when_ready(address: str) -> None:
-            display.close()
-            await use(address)
+    async def use(address: str) -> None:
+        display.close()
+        ready.set()
+        await (drain.wait() if task is None else asyncio.to_thread(task, address))
 
-        def stop(number: int) -> None:
-            if received:
-                os._exit(128 + number)  # Ray ends the workers of a controller that is gone.
+    def stop(number: int) -> None:
+        """SIGTERM drains. Ctrl-C, or a second signal, does not. One more does not even clean up."""
+        received.append(number)
+        if number == signal.SIGTERM and task is None and ready.is_set() and len(received) == 1:
+            logger.info("Draining on SIGTERM, for up to %g s", settings.drain_timeout)
+            drain.set()
+        elif not server.cancelling():
             logger.info("Stopping on %s", signal.Signals(number).name)
-            received.append(number)
             server.cancel()
+        else:
+            os._exit(128 + number)  # Ray ends the workers of a controller that is gone.
 
-        server = asyncio.create_task(run_server(model, settings, display.show, when_ready))
-        for number in _SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        await asyncio.wait([server])
-        if not server.cancelled():
-            server.result()
-
-    with closing(ProgressDisplay()) as display:
-        asyncio.run(main(display))
+    server = asyncio.create_task(run_server(model, settings, display.show, use))
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([server])
+    if not server.cancelled():
+        server.result()
     return received[0] if received else None

@@ -16,7 +16,7 @@ def show(status: Status, as_json: bool) -> None:
         print(json.dumps(asdict(status), indent=2))
         return
     print(f"{status.model}: {status.state}" + (f" ({status.detail})" if status.detail else ""))
-    if not status.workers:
+    if not status.weights_fingerprint:
         return
     kv, requests = status.kv, status.requests
     print(f"Weights:  {status.dtype}, fingerprint {status.weights_fingerprint}")
@@ -29,9 +29,13 @@ def show(status: Status, as_json: bool) -> None:
         f"Requests: {requests.running} running, {requests.waiting} waiting; "
         f"{requests.preemptions} preemptions so far"
     )
-    table = Table("Stage", "Host", "Address", "PID", "Layers", "Read", "Kernels", box=box.SIMPLE)
+    if status.last_failure:
+        print(f"Recovery: {status.recoveries} so far; the last failure: {status.last_failure}")
+    table = Table(
+        "Replica", "Stage", "Host", "Address", "PID", "Layers", "Read", "Kernels", box=box.SIMPLE
+    )
     for worker in status.workers:
         layers = f"{worker.layers[0]}-{worker.layers[1] - 1}"
-        place = (worker.stage, worker.rank, worker.address, worker.pid)
+        place = (worker.replica, worker.stage, worker.rank, worker.address, worker.pid)
         table.add_row(*map(str, place), layers, format_bytes(worker.bytes_read), worker.kernels)
     Console(markup=False, highlight=False).print(table)

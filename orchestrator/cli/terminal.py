@@ -47,11 +47,12 @@ class ProgressDisplay:
             redirect_stdout=False,
         )
         self._tasks: dict[str, bars.TaskID] = {}
+        self._closed = False
         self._logged: dict[tuple[str, str], float] = {}
 
     def show(self, worker: str, progress: Progress) -> None:
         activity, done, total = progress
-        if console.is_terminal:
+        if console.is_terminal and not self._closed:
             if worker not in self._tasks:
                 self._tasks[worker] = self._bars.add_task("")
                 self._bars.start()
@@ -62,5 +63,7 @@ class ProgressDisplay:
             logger.info("%s: %s, %d%%", worker, activity, 100 * done // total)
 
     def close(self) -> None:
+        """What comes later, as in a recovery, is logged."""
+        self._closed = True
         if self._tasks:
             self._bars.stop()

@@ -2,72 +2,98 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import ray
 
-from orchestrator.cluster.crew import Crew, Member
-from workers.errors import ServingError
-from workers.messages import Step, StepResult, Wiring
-from workers.runtime.links import Inbox, Link, encode
+from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.members import Member, PipelineFailure
+from orchestrator.settings import Settings
+from workers.messages import Hello, Step, StepResult, Wiring
+from workers.runtime.links import AsyncInbox, Link, encode
+
+CONTROLLER = "the controller"
 
 
 class Channel:
     """Steps go to every host. Results come from the first host of the last stage."""
 
-    def __init__(self, links: Sequence[Link], inbox: Inbox) -> None:
+    def __init__(
+        self, links: Mapping[str, Link], inbox: AsyncInbox, names: Mapping[str, str]
+    ) -> None:
         self._links, self._inbox = links, inbox
+        self.names = names  # Who listens at each address.
+        self.sent = 0
+        self.received = 0
 
     def send(self, step: Step) -> None:
         message = encode(step)
-        for link in self._links:
+        for link in self._links.values():
             link.send_encoded(message)
+        self.sent += 1
 
     async def receive(self) -> StepResult:
         while True:
-            message, _ = await self._inbox.receive_async()
+            message, _ = await self._inbox.receive()
             if isinstance(message, StepResult):
+                self.received += 1
                 return message
+
+    def cut_links(self) -> list[str]:
+        return [address for address, link in self._links.items() if link.was_cut()]
 
 
 @asynccontextmanager
-async def open_channel(crew: Crew, timeout_s: float) -> AsyncIterator[Channel]:
-    """Opens every link, and fails with both ends of each that stays silent."""
+async def open_channel(
+    stages: Sequence[Sequence[Member]], crew: Crew, settings: Settings
+) -> AsyncIterator[Channel]:
+    """Opens every link under a new epoch, and fails with both ends of each that stays silent."""
     epoch, host = secrets.token_bytes(16), ray.util.get_node_ip_address()
-    controller, reporter = f"the controller ({host})", crew.stages[-1][0]
+    controller, reporter = f"{CONTROLLER} ({host})", stages[-1][0]
+    timeout_s, patience_s = settings.link_timeout, settings.link_silence_timeout
     with ExitStack() as stack:
-        inbox = stack.enter_context(closing(Inbox(host, epoch)))
-        addresses = await crew.call(
+        inbox = stack.enter_context(closing(AsyncInbox(host, epoch)))
+        addresses: dict[Member, str] = await crew.call(
             "listening", lambda m: m.actor.listen.remote(m.host.address, epoch)
         )
-        links = [
-            stack.enter_context(closing(Link(a, epoch, controller))) for a in addresses.values()
-        ]
+        links = {
+            address: stack.enter_context(closing(Link(address, epoch, controller, patience_s)))
+            for address in addresses.values()
+        }
 
         def wiring(member: Member) -> Wiring:
             # A stage's hosts all hold the same activations, so each feeds its counterpart.
-            line = [stage[member.rank] for stage in crew.stages]
+            line = [stage[member.rank] for stage in stages]
             before, after = line[: member.stage][-1:], line[member.stage + 1 :][:1]
             receivers = [inbox.address] if member is reporter else [addresses[m] for m in after]
-            leader, *followers = crew.stages[member.stage]
+            leader, *followers = stages[member.stage]
             peers = () if member is leader else (addresses[leader],)
             senders = [m.name for m in before + (followers if member is leader else [])]
-            return Wiring(member.name, (controller, *senders), tuple(receivers), peers)
+            return Wiring(member.name, (controller, *senders), tuple(receivers), peers, patience_s)
 
         unheard = await crew.call("linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s))
         blocked = [
-            f"from {sender} to {member.name}, which listens on {addresses[member]}"
+            (f"from {sender} to {member.name}, which listens on {addresses[member]}", member.stage)
             for member, senders in unheard.items()
             for sender in senders
         ]
-        if await asyncio.to_thread(inbox.await_senders, [reporter.name], timeout_s):
-            blocked.append(
-                f"from {reporter.name} to {controller}, which listens on {inbox.address}"
-            )
+        if not await _greeted(inbox, timeout_s):
+            route = f"from {reporter.name} to {controller}, which listens on {inbox.address}"
+            blocked.append((route, reporter.stage))
         if blocked:
-            raise ServingError(
-                f"a link is blocked: nothing arrived in {timeout_s:g} s {'; nor '.join(blocked)}. "
-                "Allow TCP between these hosts."
+            raise PipelineFailure(
+                f"a link is blocked: nothing arrived in {timeout_s:g} s "
+                f"{'; nor '.join(route for route, _ in blocked)}. Allow TCP between these hosts.",
+                [stage for _, stage in blocked],
             )
-        yield Channel(links, inbox)
+        names = {address: member.name for member, address in addresses.items()}
+        yield Channel(links, inbox, names | {inbox.address: controller})
+
+
+async def _greeted(inbox: AsyncInbox, timeout_s: float) -> bool:
+    try:
+        message, _ = await asyncio.wait_for(inbox.receive(), timeout_s)
+    except TimeoutError:
+        return False
+    return isinstance(message, Hello)

@@ -1,57 +1,107 @@
-"""Forms a pipeline: place, load, agree, allocate, warm. On any failure it releases all it took."""
+"""Forms one replica's pipeline, and forms it again around the stages that survive a failure."""
 
+import asyncio
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 
-from orchestrator.cluster.agreement import agree
+import ray
+
 from orchestrator.cluster.channel import Channel, open_channel
-from orchestrator.cluster.crew import Crew, Member, ShowProgress, hire
-from orchestrator.cluster.placement import choose_platform, reserve_hosts
-from orchestrator.planning.memory import format_bytes
-from orchestrator.planning.model import Model
-from orchestrator.planning.planner import make_plan
-from orchestrator.settings import Settings
-from workers.messages import HostFacts, HostSetup, LoadReport, Platform, StagePlan, WarmReport
+from orchestrator.cluster.crew import Crew, ShowProgress
+from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.members import Member, PipelineFailure, hire
+from workers.messages import HostSetup
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    crew: Crew
-    channel: Channel
-    plans: list[StagePlan]
-    fingerprint: str
-    facts: dict[Member, HostFacts]
-    bytes_read: dict[Member, int]
-    warm: dict[Member, WarmReport]
+    """A stage is the unit of failure: its hosts share a JAX process group, so they go together."""
 
+    def __init__(self, replica: int, deployment: Deployment, show: ShowProgress) -> None:
+        self.replica, self._deployment, self._show = replica, deployment, show
+        self._settings = deployment.settings
+        self.label = f"replica {replica} " if self._settings.data_parallel_size > 1 else ""
+        self.stages: list[list[Member]] = [[] for _ in range(self._settings.pipeline_parallel_size)]
+        self._doubtful_nodes: set[str] = set()
+        self._steps_sent = 0
 
-@asynccontextmanager
-async def form_pipeline(
-    model: Model, settings: Settings, enter: Callable[[str], None], show: ShowProgress
-) -> AsyncIterator[Pipeline]:
-    """`enter` is told the name of each phase as it begins."""
-    async with AsyncExitStack() as stack:
-        enter("placing workers")
-        platform = choose_platform(settings)
-        hosts = await stack.enter_async_context(reserve_hosts(settings, platform))
-        per_stage = settings.hosts_per_stage
-        crew = stack.enter_context(hire(hosts, per_stage, settings.startup_timeout, show))
+    @property
+    def members(self) -> list[Member]:
+        return [member for stage in self.stages for member in stage]
+
+    async def staff(self, timeout_s: float) -> None:
+        """Starts workers for the stages that have none."""
+        empty = [number for number, stage in enumerate(self.stages) if not stage]
+        each = self._settings.hosts_per_stage
+        pool = self._deployment.hosts
+        hosts = iter(await pool.reserve(len(empty) * each, timeout_s, self._doubtful_nodes))
+        self._doubtful_nodes.clear()
+        for stage in empty:
+            self.stages[stage] = [hire(self.label, stage, n, next(hosts)) for n in range(each)]
+
+    def dismiss(self, stages: Iterable[int]) -> None:
+        """Kills these stages' workers, and any that were only half prepared."""
+        half = (member.stage for member in self.members if member.warm is None)
+        for number in {*stages, *half}:
+            members, self.stages[number] = self.stages[number], []
+            for member in members:
+                ray.kill(member.actor)
+                self._deployment.hosts.release(member.host)
+                self._doubtful_nodes.add(member.host.node_id)
+
+    def close(self) -> None:
+        self.dismiss(range(len(self.stages)))
+
+    async def settle(self) -> bool:
+        """Waits until the survivors are done with their old steps. False if one had to go."""
+        survivors = [stage for stage in self.stages if stage and stage[0].warm]
+        return all(await asyncio.gather(*map(self._settle_stage, survivors)))
+
+    @asynccontextmanager
+    async def formed(self, enter: Callable[[str], None]) -> AsyncIterator[Channel]:
+        """Links a staffed and settled pipeline, prepares its new workers, and sets all running.
+
+        `enter` is told the name of each phase as it begins.
+        """
+        everyone = self._crew(self.members)
         # The links come first, so that a firewall costs seconds, and not a load or JAX's patience.
-        channel = await stack.enter_async_context(open_channel(crew, settings.link_timeout))
-        facts = await _start_workers(crew, settings, platform)
-        plans = make_plan(model, settings, platform, [[facts[m] for m in s] for s in crew.stages])
-        _log_plan(plans, settings, facts[crew.members[0]].device_kind)
+        async with open_channel(self.stages, everyone, self._settings) as channel:
+            if new := [member for member in self.members if member.warm is None]:
+                await self._prepare(self._crew(new), enter)
+            try:
+                await everyone.call("getting ready", lambda m: m.actor.begin.remote())
+                yield channel
+            finally:
+                self._steps_sent = channel.sent
+
+    def _crew(self, members: Sequence[Member]) -> Crew:
+        return Crew(members, self._settings, self._show)
+
+    async def _settle_stage(self, stage: list[Member]) -> bool:
+        # A lone host drops its old steps. Several must all run them, and may be stuck in them.
+        steps, patience_s = 0, self._settings.step_timeout
+        if len(stage) > 1:
+            steps, patience_s = self._steps_sent, self._settings.failure_timeout
+        try:
+            crew = self._crew(stage)
+            await crew.call("ending old steps", lambda m: m.actor.settle.remote(steps), patience_s)
+        except PipelineFailure as failure:
+            logger.warning("%s", failure)
+            self.dismiss(failure.stages)
+            return False
+        return True
+
+    async def _prepare(self, crew: Crew, enter: Callable[[str], None]) -> None:
+        await self._start_jax(crew)
+        plans = self._deployment.plan_for(self.stages)
 
         enter("loading weights")
-        loads: dict[Member, LoadReport]
         loads = await crew.call("loading", lambda m: m.actor.load.remote(plans[m.stage]))
-        fingerprint = agree(plans, [{m.name: loads[m] for m in stage} for stage in crew.stages])
-        logger.info("The hosts agree on the weights, fingerprint %s", fingerprint)
+        for member, load in loads.items():
+            member.load = load
+        self._deployment.check_weights(self.stages)
 
         enter("allocating the KV cache")
         await crew.call("allocating", lambda m: m.actor.allocate.remote())
@@ -59,65 +109,34 @@ async def form_pipeline(
         enter("warming up")
         # All compile before any runs, or the first to finish would time out in a collective.
         await crew.call("compiling", lambda m: m.actor.compile.remote())
-        warm = await crew.call("running the largest step", lambda m: m.actor.rehearse.remote())
-        for member, report in warm.items():
+        reports = await crew.call("running the largest step", lambda m: m.actor.rehearse.remote())
+        for member, warm in reports.items():
+            member.warm = warm
             logger.info(
                 "%s runs %s kernels; compiled %d programs and took %d from the cache",
-                *(
-                    member.name,
-                    report.kernels,
-                    report.programs_compiled,
-                    report.programs_from_cache,
-                ),
+                *(member.name, warm.kernels, warm.programs_compiled, warm.programs_from_cache),
             )
-        bytes_read = {member: report.bytes_read for member, report in loads.items()}
-        yield Pipeline(crew, channel, plans, fingerprint, facts, bytes_read, warm)
 
-
-async def _start_workers(
-    crew: Crew, settings: Settings, platform: Platform
-) -> dict[Member, HostFacts]:
-    proposals = await crew.call(
-        "starting", lambda m: m.actor.propose_coordinator.remote(m.host.address)
-    )
-    neighbours = Counter(member.host.address for member in crew.members)
-
-    def setup(member: Member) -> HostSetup:
-        return HostSetup(
-            platform=platform,
-            kernels=settings.kernels,
-            devices=settings.host_devices,
-            address=member.host.address,
-            rank=member.rank,
-            hosts=settings.hosts_per_stage,
-            coordinator=proposals[crew.stages[member.stage][0]],
-            neighbours=neighbours[member.host.address],
-            compile_cache_dir=settings.compile_cache_dir,
-            timeout_s=settings.startup_timeout,
+    async def _start_jax(self, crew: Crew) -> None:
+        settings, pool = self._settings, self._deployment.hosts
+        proposals = await crew.call(
+            "starting", lambda m: m.actor.propose_coordinator.remote(m.host.address)
         )
 
-    return await crew.call("starting JAX", lambda member: member.actor.start.remote(setup(member)))
+        def setup(member: Member) -> HostSetup:
+            return HostSetup(
+                platform=pool.platform,
+                kernels=settings.kernels,
+                devices=settings.host_devices,
+                address=member.host.address,
+                rank=member.rank,
+                hosts=settings.hosts_per_stage,
+                coordinator=proposals[self.stages[member.stage][0]],
+                neighbours=pool.workers_at(member.host.address),
+                compile_cache_dir=settings.compile_cache_dir,
+                timeout_s=settings.startup_timeout,
+            )
 
-
-def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> None:
-    layout, limits = plans[0].layout, plans[0].limits
-    for stage, plan in enumerate(plans):
-        logger.info(
-            "Stage %d: layers %d-%d on %d x %s, %s of %s weights each",
-            *(stage, plan.layers[0], plan.layers[-1], layout.width, device_kind),
-            *(format_bytes(layout.weight_bytes(plan.layers)), layout.dtype),
-        )
-    logger.info(
-        "KV cache: %d tokens; context: %d tokens",
-        *(limits.num_pages * limits.page_size, limits.max_model_len),
-    )
-    if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:
-        logger.warning(
-            "The KV cache holds less than the model's context of %d tokens; see --kv-cache-tokens",
-            layout.config.max_positions,
-        )
-    if device_kind == "cpu" and layout.style == "plain" and settings.kernels == "auto":
-        logger.warning(
-            "The CPU kernels are missing on some host, so plain JAX runs, which is much slower. "
-            "Install Sliceway again with a C++ compiler at hand."
-        )
+        found = await crew.call("starting JAX", lambda m: m.actor.start.remote(setup(m)))
+        for member, facts in found.items():
+            member.facts = facts

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
-from orchestrator.engine import Engine, EngineStopped
-from orchestrator.gateway.refusals import invalid, unavailable, unsupported
+from orchestrator.engine import Engine, EngineStopped, QueueFull
+from orchestrator.gateway.refusals import invalid, overloaded, unavailable, unsupported
 from orchestrator.gateway.streamer import OutputStreamer
 from orchestrator.gateway.tokenizer import Tokenizer
 from orchestrator.gateway.validation import RequestRules
@@ -18,21 +18,50 @@ class Generator:
         self._engine, self._tokenizer, self._rules = engine, tokenizer, rules
 
     async def generate(
-        self, prompt: pb.Prompt, options: pb.GenerationOptions
-    ) -> AsyncGenerator[pb.Output, None]:
+        self, asked: pb.GenerateStreamRequest
+    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         """Closing the generator cancels the work."""
+        prompt, options = asked.prompt, asked.options
+        if asked.HasField("resume"):
+            self._rules.check_resume(asked)
         # Empty text would otherwise pass as a lone BOS.
-        empty = prompt.HasField("text") and not prompt.text
-        request = self._rules.make_request([] if empty else await self.tokenize(prompt), options)
+        ids = [] if prompt.HasField("text") and not prompt.text else await self.tokenize(prompt)
+        request = self._rules.make_request(ids, options)
         tokenizer = self._need_tokenizer("stop strings") if options.stop else self._tokenizer
         streamer = OutputStreamer(request, tokenizer, list(options.stop))
+
+        def piece(output: pb.Output) -> pb.GenerateStreamResponse:
+            return pb.GenerateStreamResponse(output=output, cached_tokens=streamer.cached_tokens)
+
+        output = pb.Output()
+        if asked.HasField("resume"):
+            output = await asyncio.to_thread(streamer.replay, asked.resume)
+        accepted = pb.GenerateStreamResponse(
+            accepted=pb.Accepted(
+                prompt=pb.TokenIds(ids=ids),
+                seed=request.sampling.seed,
+                model=self._rules.model,
+                max_tokens=request.max_tokens,
+            )
+        )
+        if output.finish_reason:
+            yield accepted
+            yield piece(output)
+            return
         try:
-            with self._engine.submit(request) as updates:
-                while not (output := streamer.push(await updates.take())).finish_reason:
-                    yield output
+            with self._engine.submit(request) as ticket:
+                yield accepted
+                if output.text:
+                    yield piece(output)
+                while not (output := streamer.push(await self._engine.take(ticket))).finish_reason:
+                    yield piece(output)
+                # Within the block, so that a server which is draining waits until this is sent.
+                self._engine.withdraw(ticket)
+                yield piece(output)
         except EngineStopped as error:
             raise unavailable(str(error)) from None
-        yield output
+        except QueueFull as error:
+            raise overloaded(str(error)) from None
 
     async def tokenize(self, prompt: pb.Prompt, add_special_tokens: bool = True) -> list[int]:
         match prompt.WhichOneof("kind"):

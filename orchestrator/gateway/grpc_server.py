@@ -1,15 +1,18 @@
 """The gRPC port, with the standard health and reflection services."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from orchestrator.gateway.grpc_service import Backend, InferenceService
+from orchestrator.gateway.grpc_service import MAX_DETAILS, Backend, InferenceService
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from workers.errors import ServingError
@@ -29,23 +32,44 @@ _OPTIONS = (
 )
 
 
-class Gateway:
-    def __init__(self, address: str, checks: health.aio.HealthServicer) -> None:
-        self.address = address
-        self._checks = checks
+class Health(health.aio.HealthServicer):
+    """The standard reply has no room for a cause, so that goes in the trailer, percent-encoded."""
 
-    async def set_serving(self, serving: bool) -> None:
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    async def refresh(self) -> None:
         answers = health_pb2.HealthCheckResponse
         for service in ("", SERVICE_NAME):
-            await self._checks.set(service, answers.SERVING if serving else answers.NOT_SERVING)
+            await self.set(
+                service, answers.SERVING if self._backend.healthy else answers.NOT_SERVING
+            )
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if detail := self._backend.detail[:MAX_DETAILS]:
+            context.set_trailing_metadata([("sliceway-detail", quote(detail, safe=" (),:;"))])
+        return await super().Check(request, context)
+
+
+class Gateway:
+    def __init__(self, address: str, checks: Health) -> None:
+        self.address = address
+        self._checks = checks
+        self._refreshing: set[asyncio.Task[None]] = set()
+
+    def refresh_health(self) -> None:
+        task = asyncio.create_task(self._checks.refresh())
+        self._refreshing.add(task)
+        task.add_done_callback(self._refreshing.discard)
 
 
 @asynccontextmanager
 async def open_gateway(host: str, port: int, backend: Backend) -> AsyncIterator[Gateway]:
-    """Listens at once, and answers NOT_SERVING until told otherwise."""
+    """Listens at once, and answers NOT_SERVING until the backend is healthy."""
     host = host.strip("[]")
     _check_bindable(host, port)
-    server, checks = grpc.aio.server(options=_OPTIONS), health.aio.HealthServicer()
+    server, checks = grpc.aio.server(options=_OPTIONS), Health(backend)
     add_InferenceServiceServicer_to_server(InferenceService(backend), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -55,7 +79,7 @@ async def open_gateway(host: str, port: int, backend: Backend) -> AsyncIterator[
     except RuntimeError as error:
         raise ServingError(f"cannot listen on {join_address(host, port)}") from error
     gateway = Gateway(join_address(host, port), checks)
-    await gateway.set_serving(False)
+    await checks.refresh()
     await server.start()
     try:
         yield gateway

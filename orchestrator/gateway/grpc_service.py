@@ -8,13 +8,21 @@ from grpc.aio import ServicerContext
 
 from orchestrator.gateway.generation import Generator
 from sliceway import SlicewayError
+from sliceway.errors import RETRY_HINT
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import InferenceServiceServicer
 
-_MAX_DETAILS = 1000  # Characters. Details travel in a header, whose size clients limit.
+MAX_DETAILS = 1000  # Characters. Details travel in a header, whose size clients limit.
 
 
 class Backend(Protocol):
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def detail(self) -> str:
+        """What is amiss, if anything."""
+
     def generator(self) -> Generator:
         """Raises `SlicewayError` unless the server is ready."""
 
@@ -31,13 +39,14 @@ class InferenceService(InferenceServiceServicer):
         self, request: pb.GenerateRequest, context: ServicerContext[Any, Any]
     ) -> pb.GenerateResponse:
         reply, texts = pb.GenerateResponse(), []
+        asked = pb.GenerateStreamRequest(prompt=request.prompt, options=request.options)
         async with (
             self._generator(context) as generator,
-            aclosing(generator.generate(request.prompt, request.options)) as outputs,
+            aclosing(generator.generate(asked)) as pieces,
         ):
-            async for output in outputs:
-                reply.output.MergeFrom(output)
-                texts.append(output.text)
+            async for piece in pieces:
+                reply.output.MergeFrom(piece.output)
+                texts.append(piece.output.text)
         reply.output.text = "".join(texts)
         return reply
 
@@ -48,10 +57,10 @@ class InferenceService(InferenceServiceServicer):
         # write unwinds it at once and not when it is collected.
         async with (
             self._generator(context) as generator,
-            aclosing(generator.generate(request.prompt, request.options)) as outputs,
+            aclosing(generator.generate(request)) as pieces,
         ):
-            async for output in outputs:
-                await context.write(pb.GenerateStreamResponse(output=output))
+            async for piece in pieces:
+                await context.write(piece)
 
     async def Tokenize(
         self, request: pb.TokenizeRequest, context: ServicerContext[Any, Any]
@@ -78,4 +87,6 @@ class InferenceService(InferenceServiceServicer):
         try:
             yield self._backend.generator()
         except SlicewayError as error:
-            await context.abort(error.code, error.message[:_MAX_DETAILS])
+            wait = error.retry_after
+            trailer = () if wait is None else ((RETRY_HINT, str(round(1000 * wait))),)
+            await context.abort(error.code, error.message[:MAX_DETAILS], trailer)

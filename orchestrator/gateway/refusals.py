@@ -1,5 +1,7 @@
 """The ways in which the gateway says no."""
 
+import random
+
 from grpc import StatusCode
 
 from sliceway import SlicewayError
@@ -12,6 +14,14 @@ def invalid(message: str) -> SlicewayError:
 def unsupported(message: str) -> SlicewayError:
     """The request is fine, but this model cannot serve it."""
     return SlicewayError(StatusCode.FAILED_PRECONDITION, message)
+
+
+def overloaded(message: str) -> SlicewayError:
+    # The hint varies, so that those who were refused together do not come back together.
+    seconds = round(random.uniform(0.5, 1.5), 1)
+    return SlicewayError(
+        StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again in {seconds} s", retry_after=seconds
+    )
 
 
 def unavailable(message: str) -> SlicewayError:

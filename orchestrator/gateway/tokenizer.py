@@ -1,5 +1,6 @@
 """Text to token ids and back, with the model's own tokenizer and chat template."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.digest = hashlib.sha256(self._backend.to_str().encode()).hexdigest()[:32]
         self.eos_id: int | None = pretrained.eos_token_id
         self._bos_id: int | None = pretrained.bos_token_id
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.gateway.refusals import invalid
+from orchestrator.gateway.refusals import invalid, unsupported
 from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
 from sliceway.v1 import inference_pb2 as pb
@@ -33,6 +33,7 @@ class RequestRules:
     max_model_len: int
     eos_ids: frozenset[int]
     defaults: GenerationDefaults
+    model: pb.ModelIdentity
 
     def check_ids(self, name: str, token_ids: Sequence[int]) -> None:
         for token in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -51,6 +52,21 @@ class RequestRules:
             () if options.ignore_eos else self.eos_ids
         )
         return Request(prompt, self._sampling(options), max_tokens, stop_ids, options.priority)
+
+    def check_resume(self, request: pb.GenerateStreamRequest) -> None:
+        if not (request.prompt.HasField("token_ids") and request.options.HasField("seed")):
+            raise invalid("to resume, send the prompt ids and the seed that were accepted")
+        for field in self.model.DESCRIPTOR.fields:
+            ours, theirs = (
+                getattr(self.model, field.name),
+                getattr(request.resume.model, field.name),
+            )
+            if ours != theirs:
+                raise unsupported(
+                    f"cannot resume on a different model: the stream began with {field.name} "
+                    f"{theirs[:64]!r}, and this server has {ours!r}"
+                )
+        self.check_ids("the tokens to resume from", request.resume.token_ids)
 
     def _max_tokens(self, prompt_len: int, options: pb.GenerationOptions) -> int:
         room = self.max_model_len - prompt_len

@@ -1,5 +1,6 @@
 """Reads what a plan needs from a checkpoint: its configs and tensor headers, but no weights."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -39,6 +40,11 @@ class Model:
     checkpoint: Checkpoint | None  # None with dummy weights.
     natural_dtype: DType
     defaults: GenerationDefaults
+
+    @property
+    def config_digest(self) -> str:
+        """Of what decides the output, apart from the weights and the tokenizer."""
+        return hashlib.sha256(repr((self.config, self.defaults)).encode()).hexdigest()[:32]
 
 
 def inspect_model(name: str, dummy: bool = False) -> Model:

@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from orchestrator.scheduling.pages import PageAllocator
-from orchestrator.scheduling.request import Request, Update
+from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from workers.errors import ServingError
 from workers.messages import Chunk, Outcome, Step, StepLimits, StepResult
 from workers.specs.layout import ceil_div
@@ -63,6 +63,10 @@ class Scheduler:
                 self._queue = sorted(self._waiting)
         elif request not in self._leaving:
             self._stop_running(request)
+
+    def num_cached_tokens(self, request: Request) -> int:
+        """How much of a request would come from the prefix cache here."""
+        return len(self._cached_prefix(request)) * self._limits.page_size
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
@@ -192,7 +196,7 @@ class Scheduler:
         """Requests and their token counts. Decodes come first, so no prompt stalls a stream."""
         page_size = self._limits.page_size
         decodes, prefills = [], []
-        for request in self._running:
+        for request in self._may_run():
             count = min(len(request.token_ids), len(request.pages) * page_size)
             count -= request.num_scheduled
             if count > 1:
@@ -208,6 +212,21 @@ class Scheduler:
             picks.append((request, min(count, budget)))
             budget -= picks[-1][1]
         return picks
+
+    def _may_run(self) -> list[Request]:
+        """All that are running; but one suspected of breaking the pipeline has it to itself."""
+        page_size = self._limits.page_size
+        # One that has no page for its next token cannot run, and must not hold the others up.
+        suspects = [
+            request
+            for request in self._running
+            if request.strikes >= STRIKES_TO_ISOLATE
+            and len(request.token_ids) <= len(request.pages) * page_size
+        ]
+        if not suspects:
+            return self._running
+        suspect = max(suspects, key=lambda request: request.strikes)
+        return [suspect] if all(flight.requests == [suspect] for flight in self._in_flight) else []
 
     def _chunk(self, request: Request, count: int) -> Chunk:
         start = request.num_scheduled

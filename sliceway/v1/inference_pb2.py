@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsliceway/v1/inference.proto\x12\x0bsliceway.v1\"o\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.sliceway.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.sliceway.v1.ChatH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"2\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.sliceway.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb8\x03\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x12\x15\n\x08logprobs\x18\r \x01(\x05H\x07\x88\x01\x01\x12\x10\n\x08priority\x18\x0e \x01(\x05\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xba\x01\n\x06Output\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.sliceway.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.sliceway.v1.FinishReason\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.sliceway.v1.Usage\"W\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12#\n\x03top\x18\x03 \x03(\x0b\x32\x16.sliceway.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"g\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.sliceway.v1.GenerationOptions\"7\n\x10GenerateResponse\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Output\"m\n\x15GenerateStreamRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.sliceway.v1.GenerationOptions\"=\n\x16GenerateStreamResponse\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Output\"n\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x12\n\x10GetStatusRequest\"\xdf\x02\n\x11GetStatusResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.sliceway.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x1b\n\x13weights_fingerprint\x18\x07 \x01(\t\x12\x12\n\nrecoveries\x18\x08 \x01(\x05\x12 \n\x18\x63ompilations_since_ready\x18\t \x01(\x05\x12!\n\x02kv\x18\n \x01(\x0b\x32\x15.sliceway.v1.KvStatus\x12,\n\x08requests\x18\x0b \x01(\x0b\x32\x1a.sliceway.v1.RequestCounts\x12*\n\x07workers\x18\x0c \x03(\x0b\x32\x19.sliceway.v1.WorkerStatus\"p\n\x08KvStatus\x12\x13\n\x0btotal_pages\x18\x01 \x01(\x05\x12\x12\n\nfree_pages\x18\x02 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x03 \x01(\x05\x12\x12\n\nused_pages\x18\x04 \x01(\x05\x12\x11\n\tpage_size\x18\x05 \x01(\x05\"F\n\rRequestCounts\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x03\"\x82\x02\n\x0cWorkerStatus\x12\x0f\n\x07replica\x18\x01 \x01(\x05\x12\r\n\x05stage\x18\x02 \x01(\x05\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x07 \x01(\x05\x12\x11\n\tend_layer\x18\x08 \x01(\x05\x12\x12\n\nbytes_read\x18\t \x01(\x03\x12\x13\n\x0b\x64\x65vice_kind\x18\n \x01(\t\x12\x0f\n\x07kernels\x18\x0b \x01(\t\x12\x19\n\x11programs_compiled\x18\x0c \x01(\x05\x12\x1b\n\x13programs_from_cache\x18\r \x01(\x05*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*m\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04\x32\x9c\x03\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.sliceway.v1.GenerateRequest\x1a\x1d.sliceway.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".sliceway.v1.GenerateStreamRequest\x1a#.sliceway.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.sliceway.v1.TokenizeRequest\x1a\x1d.sliceway.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.sliceway.v1.DetokenizeRequest\x1a\x1f.sliceway.v1.DetokenizeResponse\x12J\n\tGetStatus\x12\x1d.sliceway.v1.GetStatusRequest\x1a\x1e.sliceway.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsliceway/v1/inference.proto\x12\x0bsliceway.v1\"o\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.sliceway.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.sliceway.v1.ChatH\x00\x42\x06\n\x04kind\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"2\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.sliceway.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb8\x03\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x12\x15\n\x08logprobs\x18\r \x01(\x05H\x07\x88\x01\x01\x12\x10\n\x08priority\x18\x0e \x01(\x05\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xba\x01\n\x06Output\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.sliceway.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.sliceway.v1.FinishReason\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.sliceway.v1.Usage\"W\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12#\n\x03top\x18\x03 \x03(\x0b\x32\x16.sliceway.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"g\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.sliceway.v1.GenerationOptions\"7\n\x10GenerateResponse\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Output\"\x92\x01\n\x15GenerateStreamRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.sliceway.v1.GenerationOptions\x12#\n\x06resume\x18\x03 \x01(\x0b\x32\x13.sliceway.v1.Resume\"\x89\x01\n\x16GenerateStreamResponse\x12%\n\x06output\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.OutputH\x00\x12)\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x0b\x32\x15.sliceway.v1.AcceptedH\x00\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x42\x06\n\x04kind\"~\n\x08\x41\x63\x63\x65pted\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.sliceway.v1.TokenIds\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12)\n\x05model\x18\x03 \x01(\x0b\x32\x1a.sliceway.v1.ModelIdentity\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\"^\n\rModelIdentity\x12\x1b\n\x13weights_fingerprint\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x04 \x01(\t\"u\n\x06Resume\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.sliceway.v1.ModelIdentity\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x16\n\x0enum_characters\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"n\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.sliceway.v1.Prompt\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x12\n\x10GetStatusRequest\"\x8d\x03\n\x11GetStatusResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.sliceway.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x1b\n\x13weights_fingerprint\x18\x07 \x01(\t\x12\x12\n\nrecoveries\x18\x08 \x01(\x05\x12 \n\x18\x63ompilations_since_ready\x18\t \x01(\x05\x12!\n\x02kv\x18\n \x01(\x0b\x32\x15.sliceway.v1.KvStatus\x12,\n\x08requests\x18\x0b \x01(\x0b\x32\x1a.sliceway.v1.RequestCounts\x12*\n\x07workers\x18\x0c \x03(\x0b\x32\x19.sliceway.v1.WorkerStatus\x12\x14\n\x0clast_failure\x18\r \x01(\t\x12\x16\n\x0eready_replicas\x18\x0e \x01(\x05\"p\n\x08KvStatus\x12\x13\n\x0btotal_pages\x18\x01 \x01(\x05\x12\x12\n\nfree_pages\x18\x02 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x03 \x01(\x05\x12\x12\n\nused_pages\x18\x04 \x01(\x05\x12\x11\n\tpage_size\x18\x05 \x01(\x05\"F\n\rRequestCounts\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x03\"\x82\x02\n\x0cWorkerStatus\x12\x0f\n\x07replica\x18\x01 \x01(\x05\x12\r\n\x05stage\x18\x02 \x01(\x05\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x07 \x01(\x05\x12\x11\n\tend_layer\x18\x08 \x01(\x05\x12\x12\n\nbytes_read\x18\t \x01(\x03\x12\x13\n\x0b\x64\x65vice_kind\x18\n \x01(\t\x12\x0f\n\x07kernels\x18\x0b \x01(\t\x12\x19\n\x11programs_compiled\x18\x0c \x01(\x05\x12\x1b\n\x13programs_from_cache\x18\r \x01(\x05*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*m\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04\x32\x9c\x03\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.sliceway.v1.GenerateRequest\x1a\x1d.sliceway.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".sliceway.v1.GenerateStreamRequest\x1a#.sliceway.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.sliceway.v1.TokenizeRequest\x1a\x1d.sliceway.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.sliceway.v1.DetokenizeRequest\x1a\x1f.sliceway.v1.DetokenizeResponse\x12J\n\tGetStatus\x12\x1d.sliceway.v1.GetStatusRequest\x1a\x1e.sliceway.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sliceway.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=2544
-  _globals['_FINISHREASON']._serialized_end=2639
-  _globals['_STATE']._serialized_start=2641
-  _globals['_STATE']._serialized_end=2750
+  _globals['_FINISHREASON']._serialized_start=3048
+  _globals['_FINISHREASON']._serialized_end=3143
+  _globals['_STATE']._serialized_start=3145
+  _globals['_STATE']._serialized_end=3254
   _globals['_PROMPT']._serialized_start=44
   _globals['_PROMPT']._serialized_end=155
   _globals['_TOKENIDS']._serialized_start=157
@@ -57,28 +57,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST']._serialized_end=1234
   _globals['_GENERATERESPONSE']._serialized_start=1236
   _globals['_GENERATERESPONSE']._serialized_end=1291
-  _globals['_GENERATESTREAMREQUEST']._serialized_start=1293
-  _globals['_GENERATESTREAMREQUEST']._serialized_end=1402
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1404
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1465
-  _globals['_TOKENIZEREQUEST']._serialized_start=1467
-  _globals['_TOKENIZEREQUEST']._serialized_end=1577
-  _globals['_TOKENIZERESPONSE']._serialized_start=1579
-  _globals['_TOKENIZERESPONSE']._serialized_end=1616
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1618
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1685
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1687
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1721
-  _globals['_GETSTATUSREQUEST']._serialized_start=1723
-  _globals['_GETSTATUSREQUEST']._serialized_end=1741
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1744
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2095
-  _globals['_KVSTATUS']._serialized_start=2097
-  _globals['_KVSTATUS']._serialized_end=2209
-  _globals['_REQUESTCOUNTS']._serialized_start=2211
-  _globals['_REQUESTCOUNTS']._serialized_end=2281
-  _globals['_WORKERSTATUS']._serialized_start=2284
-  _globals['_WORKERSTATUS']._serialized_end=2542
-  _globals['_INFERENCESERVICE']._serialized_start=2753
-  _globals['_INFERENCESERVICE']._serialized_end=3165
+  _globals['_GENERATESTREAMREQUEST']._serialized_start=1294
+  _globals['_GENERATESTREAMREQUEST']._serialized_end=1440
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1443
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1580
+  _globals['_ACCEPTED']._serialized_start=1582
+  _globals['_ACCEPTED']._serialized_end=1708
+  _globals['_MODELIDENTITY']._serialized_start=1710
+  _globals['_MODELIDENTITY']._serialized_end=1804
+  _globals['_RESUME']._serialized_start=1806
+  _globals['_RESUME']._serialized_end=1923
+  _globals['_TOKENIZEREQUEST']._serialized_start=1925
+  _globals['_TOKENIZEREQUEST']._serialized_end=2035
+  _globals['_TOKENIZERESPONSE']._serialized_start=2037
+  _globals['_TOKENIZERESPONSE']._serialized_end=2074
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2076
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2143
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2145
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2179
+  _globals['_GETSTATUSREQUEST']._serialized_start=2181
+  _globals['_GETSTATUSREQUEST']._serialized_end=2199
+  _globals['_GETSTATUSRESPONSE']._serialized_start=2202
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2599
+  _globals['_KVSTATUS']._serialized_start=2601
+  _globals['_KVSTATUS']._serialized_end=2713
+  _globals['_REQUESTCOUNTS']._serialized_start=2715
+  _globals['_REQUESTCOUNTS']._serialized_end=2785
+  _globals['_WORKERSTATUS']._serialized_start=2788
+  _globals['_WORKERSTATUS']._serialized_end=3046
+  _globals['_INFERENCESERVICE']._serialized_start=3257
+  _globals['_INFERENCESERVICE']._serialized_end=3669
 # @@protoc_insertion_point(module_scope)

@@ -50,6 +50,7 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     STATE_STARTING: _State.ValueType  # 1
     STATE_READY: _State.ValueType  # 2
     STATE_RECOVERING: _State.ValueType  # 3
+    """Some replica is being formed again. Requests go to the others, or wait."""
     STATE_DRAINING: _State.ValueType  # 4
 
 class State(_State, metaclass=_StateEnumTypeWrapper): ...
@@ -58,6 +59,7 @@ STATE_UNSPECIFIED: State.ValueType  # 0
 STATE_STARTING: State.ValueType  # 1
 STATE_READY: State.ValueType  # 2
 STATE_RECOVERING: State.ValueType  # 3
+"""Some replica is being formed again. Requests go to the others, or wait."""
 STATE_DRAINING: State.ValueType  # 4
 Global___State: _TypeAlias = State  # noqa: Y015
 
@@ -441,19 +443,27 @@ class GenerateStreamRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt(self) -> Global___Prompt: ...
     @_builtins.property
     def options(self) -> Global___GenerationOptions: ...
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Set to continue a stream that broke. Then the prompt, the seed and max_tokens must be those
+        that were accepted, and the other options as they were.
+        """
+
     def __init__(
         self,
         *,
         prompt: Global___Prompt | None = ...,
         options: Global___GenerationOptions | None = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,23 +471,132 @@ Global___GenerateStreamRequest: _TypeAlias = GenerateStreamRequest  # noqa: Y015
 
 @_typing.final
 class GenerateStreamResponse(_message.Message):
+    """The first message says that the request is accepted. All later ones are output."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     OUTPUT_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """With output: the prompt tokens that came from the prefix cache."""
     @_builtins.property
     def output(self) -> Global___Output: ...
+    @_builtins.property
+    def accepted(self) -> Global___Accepted: ...
     def __init__(
         self,
         *,
         output: Global___Output | None = ...,
+        accepted: Global___Accepted | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "kind", b"kind", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "kind", b"kind", "output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["output", "accepted"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___GenerateStreamResponse: _TypeAlias = GenerateStreamResponse  # noqa: Y015
+
+@_typing.final
+class Accepted(_message.Message):
+    """What a client must keep in order to resume."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    max_tokens: _builtins.int
+    @_builtins.property
+    def prompt(self) -> Global___TokenIds: ...
+    @_builtins.property
+    def model(self) -> Global___ModelIdentity: ...
+    def __init__(
+        self,
+        *,
+        prompt: Global___TokenIds | None = ...,
+        seed: _builtins.int = ...,
+        model: Global___ModelIdentity | None = ...,
+        max_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_tokens", b"max_tokens", "model", b"model", "prompt", b"prompt", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GenerateStreamResponse: _TypeAlias = GenerateStreamResponse  # noqa: Y015
+Global___Accepted: _TypeAlias = Accepted  # noqa: Y015
+
+@_typing.final
+class ModelIdentity(_message.Message):
+    """A server whose own identity differs refuses to resume, with FAILED_PRECONDITION."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    weights_fingerprint: _builtins.str
+    dtype: _builtins.str
+    tokenizer: _builtins.str
+    """Digests of the tokenizer, and of the model's architecture and generation defaults."""
+    config: _builtins.str
+    def __init__(
+        self,
+        *,
+        weights_fingerprint: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        tokenizer: _builtins.str = ...,
+        config: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "tokenizer", b"tokenizer", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelIdentity: _TypeAlias = ModelIdentity  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """What the client has received so far."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    NUM_CHARACTERS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    num_characters: _builtins.int
+    """Of text, in Unicode code points."""
+    cached_tokens: _builtins.int
+    """As it came with the first output, so that usage comes out the same."""
+    @_builtins.property
+    def model(self) -> Global___ModelIdentity: ...
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        model: Global___ModelIdentity | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        num_characters: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "model", b"model", "num_characters", b"num_characters", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
@@ -598,18 +717,24 @@ class GetStatusResponse(_message.Message):
     KV_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    LAST_FAILURE_FIELD_NUMBER: _builtins.int
+    READY_REPLICAS_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     detail: _builtins.str
-    """The phase of start-up, or why the server is stopping."""
+    """The phase of start-up; what broke and how far recovery has got; or why the server is stopping."""
     model: _builtins.str
     dtype: _builtins.str
-    """The rest is set once the server has been ready."""
+    """The rest, apart from workers, is set once the server has been ready."""
     vocab_size: _builtins.int
     max_model_len: _builtins.int
     weights_fingerprint: _builtins.str
     """A checksum of the checkpoint's weights. It is the same for every layout and dtype."""
     recoveries: _builtins.int
     compilations_since_ready: _builtins.int
+    last_failure: _builtins.str
+    """The stage and cause of the latest failure. It stays after the recovery."""
+    ready_replicas: _builtins.int
+    """Those that take requests just now."""
     @_builtins.property
     def kv(self) -> Global___KvStatus: ...
     @_builtins.property
@@ -631,10 +756,12 @@ class GetStatusResponse(_message.Message):
         kv: Global___KvStatus | None = ...,
         requests: Global___RequestCounts | None = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        last_failure: _builtins.str = ...,
+        ready_replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv", b"kv", "requests", b"requests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "max_model_len", b"max_model_len", "model", b"model", "recoveries", b"recoveries", "requests", b"requests", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "model", b"model", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "requests", b"requests", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

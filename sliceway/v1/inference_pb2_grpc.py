@@ -30,6 +30,7 @@ class InferenceServiceStub:
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 
@@ -71,6 +72,7 @@ class InferenceServiceServicer:
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 
@@ -148,6 +150,7 @@ class InferenceService:
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 

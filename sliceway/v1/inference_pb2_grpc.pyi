@@ -31,6 +31,7 @@ class InferenceServiceStub:
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 
@@ -53,6 +54,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 
@@ -71,6 +73,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 
     A bad request gets INVALID_ARGUMENT. One that needs a tokenizer or a chat template which the model
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
+    One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
     """
 

@@ -1,11 +1,7 @@
 """Stages that span hosts, on a Ray cluster of four nodes."""
 
-import os
-import signal
-
 import psutil
 import pytest
-from grpc import StatusCode
 
 from orchestrator.scheduling.request import Request
 from sliceway import SlicewayError
@@ -13,7 +9,7 @@ from tests.support import plans, reference
 from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json
 from tests.support.clients import assert_becomes_idle, assert_matches_reference, concurrently
 from tests.support.local import LocalPipeline
-from tests.support.processes import SMALL, Server, run, wait_until
+from tests.support.processes import SMALL, run, wait_until
 from tests.support.ray_cluster import ray_cluster
 from workers.messages import Sampling
 
@@ -34,7 +30,7 @@ def cluster(nodes):
 
 
 def serve(cluster, model, *flags):
-    return Server(model, "--ray-address", cluster.address, *SMALL, *flags, env=cluster.env)
+    return cluster.serve(model, *SMALL, *flags)
 
 
 def assert_workers_end(status):
@@ -125,33 +121,3 @@ def test_f6_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):
     assert "wanted 5 (5 stages of 1) with 1 CPU free on each, but got 4 in 2 s" in done.stderr
     assert "The cluster has 5 nodes" in done.stderr
     assert done.stderr.count("with 2 CPU") == 4
-
-
-@pytest.mark.parametrize(
-    ("flags", "victim", "number", "cause"),
-    [
-        (["-pp", 3], 1, signal.SIGKILL, "stage 1 host 0 .* died"),
-        (["-tp", 2, "--devices-per-host", 1], 1, signal.SIGKILL, "stage 0 host . .* (died|failed)"),
-        (["-pp", 2, "--step-timeout", 3], 0, signal.SIGSTOP, "returned nothing for 3 s"),
-    ],
-    ids=["killed", "killed-in-a-collective", "frozen"],
-)
-def test_a_lost_worker_fails_open_requests_and_nothing_hangs(
-    cluster, tiny, flags, victim, number, cause
-):
-    with serve(cluster, tiny("llama"), *flags) as server:
-        status = server.ready()
-        assert_matches_reference(server.client, tiny("llama"))
-        # One stream is under way when the worker goes, and the others are still waiting for pages.
-        streams = [server.client.stream([n] * 130, ignore_eos=True, timeout=60) for n in range(4)]
-
-        def read(stream):
-            with pytest.raises(SlicewayError, match=cause) as failure:
-                for count, _ in enumerate(stream):
-                    if count == 0:
-                        os.kill(status.workers[victim].pid, number)
-            assert failure.value.code is StatusCode.UNAVAILABLE
-
-        concurrently(read, streams)
-        assert server.wait() == 1
-    assert_workers_end(status)

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from tests.support import reference
 from tests.support.processes import run
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[2]
 

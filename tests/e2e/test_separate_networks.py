@@ -1,54 +1,77 @@
 """Hosts with addresses of their own, in network namespaces."""
 
+import json
 import os
-import re
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
-from orchestrator.cluster import quiet
 from tests.support import reference
-from tests.support.processes import SLICEWAY, SMALL, Family
+from tests.support.processes import SLICEWAY, SMALL, run
 
-UNSHARE = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+CLUSTER = ["--ray-address", "10.77.0.1:6379"]
 
 
 def can_make_namespaces():
     if not (shutil.which("unshare") and shutil.which("ip")):
         return False
-    probe = [*UNSHARE, "ip", "link", "add", "probe", "type", "veth"]
+    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    probe = [*unshare, "ip", "link", "add", "probe", "type", "veth"]
     return subprocess.run(probe, capture_output=True, timeout=30).returncode == 0
 
 
-@pytest.mark.skipif(not can_make_namespaces(), reason="needs iproute2 and network namespaces")
-def test_f3_hosts_find_each_other_and_a_blocked_link_is_named(smollm, tmp_path):
-    family = Family(
-        **quiet.private_home(tmp_path),
-        PATH=f"{Path(SLICEWAY).parent}{os.pathsep}{os.environ['PATH']}",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1",
-    )
-    script = Path(__file__).with_name("hosts_in_namespaces.sh")
-    flags = [smollm, "--dtype", "float32", "--temperature", "0", "--max-tokens", "12", *SMALL]
-    try:
-        done = subprocess.run(
-            [*UNSHARE, "bash", script, *flags],
-            env=family.env,
-            capture_output=True,
-            text=True,
-            timeout=400,
-        )
-    finally:
-        family.kill()
+pytestmark = pytest.mark.skipif(
+    not can_make_namespaces(), reason="needs iproute2 and network namespaces"
+)
+
+
+def in_namespaces(nodes, *command):
+    path = f"{Path(SLICEWAY).parent}{os.pathsep}{os.environ['PATH']}"
+    return run(BENCHMARKS / "in_namespaces.sh", nodes, *command, program="bash", env={"PATH": path})
+
+
+def test_f3_hosts_find_each_other_and_a_blocked_link_is_named(smollm):
+    flags = [
+        "--model",
+        str(smollm),
+        "--dtype",
+        "float32",
+        "--temperature",
+        "0",
+        "--max-tokens",
+        "12",
+    ]
+    generate = shlex.join(["sliceway", "generate", "Snow is", *CLUSTER, *flags, *SMALL])
+    script = f"""
+        {generate} -tp 2 --devices-per-host 1
+        ip -n 10.77.0.2 route add blackhole 10.77.0.3
+        {generate} -pp 2 --link-timeout 2; echo $?
+        {generate} -tp 2 --devices-per-host 1 --link-timeout 2; echo $?
+    """
+    done = in_namespaces(2, "bash", "-c", script)
 
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     expected = tokenizer.decode(reference.greedy(smollm, tokenizer.encode("Snow is")))
-    assert done.stdout == f"{expected}\nexit code 1\nexit code 1\n", done.stderr
-    assert re.search(
-        r"link is blocked.* from stage 0 host 0 \(10.77.0.2\) to stage 1 host 0 \(10.77.0.3\)",
-        done.stderr,
-    )
+    assert done.stdout == f"{expected}\n1\n1\n", done.stderr
+    assert done.stderr.count("a link is blocked") == 2
+    assert "from stage 0 host 0 (10.77.0.2) to stage 1 host 0 (10.77.0.3)" in done.stderr
     assert "from stage 0 host 1 (10.77.0.3) to stage 0 host 0 (10.77.0.2)" in done.stderr
-    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_no_stream_notices_kills_freezes_and_partitions(tiny):
+    """The short form of the chaos run."""
+    flags = ["--model", tiny("qwen3"), "--faults", 8, "--partitions", *CLUSTER, "-pp", 3]
+    flags += ["--failure-timeout", 8, "--link-timeout", 4, "--max-num-seqs", 16]
+    done = in_namespaces(4, sys.executable, BENCHMARKS / "chaos.py", *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert report["faults"] == {"kill": 4, "freeze": 2, "partition": 2}
+    assert report["streams"]["same"] >= 16
+    assert "is cut" in done.stderr

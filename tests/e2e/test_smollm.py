@@ -10,33 +10,33 @@ import sys
 import grpc
 import pytest
 from grpc import StatusCode
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 from transformers import AutoTokenizer
 
-from sliceway import AsyncClient, SlicewayError
+from sliceway import AsyncClient, Client, SlicewayError
+from sliceway.v1 import inference_pb2 as pb
+from sliceway.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM
-from tests.support.clients import assert_becomes_idle, assert_matches_reference, concurrently
+from tests.support.clients import (
+    assert_becomes_idle,
+    assert_matches_reference,
+    concurrently,
+    health,
+)
 from tests.support.processes import Server, run, wait_until
+from tests.support.relay import Relay
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}  # Minutes of work, unless it is cancelled.
 
 
-def health(address):
-    with grpc.insecure_channel(address) as channel:
-        request = health_pb2.HealthCheckRequest()
-        reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=60, wait_for_ready=True)
-        return reply.ServingStatus.Name(reply.status)
-
-
 @pytest.fixture(scope="module")
 def server(smollm):
     with Server(SMOLLM, "-pp", 2, "--dtype", "float32", "--kv-cache-tokens", 8192) as server:
-        assert health(server.address) == "NOT_SERVING"
+        assert health(server.address)[0] == "NOT_SERVING"
         assert server.client.status().state == "starting"
         with pytest.raises(SlicewayError, match="UNAVAILABLE: the server is still starting"):
             server.client.generate("Hi")
@@ -238,8 +238,80 @@ def test_the_async_client_does_what_the_blocking_one_does(server, client):
     assert asyncio.run(use()) == expected
 
 
+@pytest.fixture
+def stub(server):
+    with grpc.insecure_channel(server.address) as channel:
+        yield InferenceServiceStub(channel)
+
+
+def test_the_unary_call_gives_what_the_stream_gives(stub, client):
+    options = {"max_tokens": 9, "seed": 2, "logprobs": 1, "ignore_eos": True}
+    request = pb.GenerateRequest(prompt={"text": "Hi"}, options=options)
+    output, result = stub.Generate(request, timeout=60).output, client.generate("Hi", **options)
+    assert (output.text, list(output.token_ids)) == (result.text, result.token_ids)
+    assert (len(output.logprobs), output.usage.completion_tokens) == (9, 9)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"),
+    [
+        ("🦜鬱" * 8, {"max_tokens": 8, "temperature": 0}),
+        ("1, 2, 3, 4,", {"stop": ["6, 7"], "temperature": 0}),
+        ("Once", {"max_tokens": 6, "frequency_penalty": -1.5, "repetition_penalty": 1.3}),
+    ],
+    ids=["half-characters", "stop-string", "penalties"],
+)
+def test_a_stream_resumes_from_any_token_as_if_nothing_had_happened(stub, client, prompt, options):
+    request = pb.GenerateStreamRequest(prompt={"text": prompt}, options=options)
+    first, *pieces = stub.GenerateStream(request, timeout=60)
+    tokens = [token for piece in pieces for token in piece.output.token_ids]
+    text, last = "".join(piece.output.text for piece in pieces), pieces[-1].output
+    request.prompt.token_ids.CopyFrom(first.accepted.prompt)
+    request.options.seed = first.accepted.seed
+    request.resume.model.CopyFrom(first.accepted.model)
+    request.resume.cached_tokens = pieces[0].cached_tokens
+
+    def assert_rest(had_tokens, had_text):
+        request.resume.token_ids[:], request.resume.num_characters = had_tokens, len(had_text)
+        rest = [piece.output for piece in stub.GenerateStream(request, timeout=60)][1:]
+        assert had_tokens + [token for output in rest for token in output.token_ids] == tokens
+        assert had_text + "".join(output.text for output in rest) == text
+        assert (rest[-1].finish_reason, rest[-1].usage) == (last.finish_reason, last.usage)
+
+    had_tokens, had_text = [], ""
+    for piece in pieces:
+        had_tokens, had_text = (
+            had_tokens + list(piece.output.token_ids),
+            had_text + piece.output.text,
+        )
+        assert_rest(had_tokens, had_text)
+    assert_rest(tokens, text[:1])
+
+    request.resume.token_ids.append(5)
+    with pytest.raises(grpc.RpcError, match="cannot resume: the output ended after"):
+        list(stub.GenerateStream(request, timeout=60))
+    request.resume.model.dtype = "bfloat16"
+    with pytest.raises(grpc.RpcError, match=r"(?s)FAILED_PRECONDITION.*different model.*dtype"):
+        list(stub.GenerateStream(request, timeout=60))
+
+
+def test_both_clients_resume_over_dropped_connections(server, client):
+    options = {"max_tokens": 30, "ignore_eos": True, "presence_penalty": 1.0, "logprobs": 1}
+    with Relay(server.port, drop_after=900) as relay:
+        with Client(relay.address) as flaky:
+            result = flaky.generate("A poem:", **options)
+        assert relay.drops > 1
+        assert result == client.generate("A poem:", seed=result.seed, **options)
+
+        async def again():
+            async with AsyncClient(relay.address) as flaky:
+                return await flaky.generate("A poem:", seed=result.seed, **options)
+
+        assert asyncio.run(again()) == result
+
+
 def test_health_and_reflection(server):
-    assert health(server.address) == "SERVING"
+    assert health(server.address)[0] == "SERVING"
     with grpc.insecure_channel(server.address) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert {"sliceway.v1.InferenceService", "grpc.health.v1.Health"} <= {

@@ -1,6 +1,10 @@
 """Checks that go through the SDK."""
 
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support import reference
 from tests.support.processes import wait_until
@@ -9,6 +13,17 @@ from tests.support.processes import wait_until
 def concurrently(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))
+
+
+def health(address):
+    """The standard answer, and the detail that comes with it."""
+    with grpc.insecure_channel(address) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        reply, call = check.with_call(
+            health_pb2.HealthCheckRequest(), timeout=60, wait_for_ready=True
+        )
+        detail = dict(call.trailing_metadata()).get("sliceway-detail", "")
+        return reply.ServingStatus.Name(reply.status), unquote(detail)
 
 
 def assert_matches_reference(client, folder):

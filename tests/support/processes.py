@@ -84,7 +84,7 @@ class Server:
         self.process = subprocess.Popen(
             self._command, env=self.family.env, stdout=self._log, stderr=subprocess.STDOUT
         )
-        self.client = Client(self.address)
+        self.client = Client(self.address, resume_timeout=0)
         return self
 
     def __exit__(self, *exception):

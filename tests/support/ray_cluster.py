@@ -1,7 +1,8 @@
 """A Ray cluster of several nodes on this machine.
 
 It runs as a program of its own, so that Ray's processes have a private home and one parent. It
-prints the address, then answers each line of input with the number of placement groups in use.
+prints the address, then obeys each line of input, and answers with the number of placement groups
+in use.
 """
 
 import contextlib
@@ -11,8 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from orchestrator.cluster import quiet
-from tests.support.processes import Family
+from tests.support.processes import Family, Server
 
 
 class RayCluster:
@@ -22,8 +25,23 @@ class RayCluster:
         self.env = {"RAY_AUTH_TOKEN": (home / ".ray" / "auth_token").read_text()}
 
     def placement_groups(self):
-        print(file=self._process.stdin, flush=True)
-        return int(self._answer())
+        return int(self._ask("groups"))
+
+    def add_node(self):
+        self._ask("add")
+
+    def kill_node(self, node_id):
+        self._ask(f"kill {node_id}")
+
+    def drain_node(self, node_id):
+        self._ask(f"drain {node_id}")
+
+    def serve(self, model, *flags, env=None):
+        return Server(model, "--ray-address", self.address, *flags, env=self.env | (env or {}))
+
+    def _ask(self, command):
+        print(command, file=self._process.stdin, flush=True)
+        return self._answer()
 
     def _answer(self):
         return next(line[2:].strip() for line in self._process.stdout if line.startswith("= "))
@@ -47,6 +65,7 @@ def ray_cluster(home, nodes):
 def main():
     import ray
     from ray.cluster_utils import Cluster
+    from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
     os.chdir(Path.home())
     small = {"object_store_memory": 100 << 20, "include_dashboard": False}
@@ -56,7 +75,18 @@ def main():
     cluster.wait_for_nodes(120)
     ray.init(cluster.address, log_to_driver=False)
     print("=", cluster.address, flush=True)
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        match line.split():
+            case ["add"]:
+                cluster.add_node(num_cpus=2, wait=False, **small)
+            case ["kill", node_id]:
+                (node,) = (node for node in cluster.worker_nodes if node.node_id == node_id)
+                raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+                for process in [raylet, *raylet.children(recursive=True)]:
+                    process.kill()
+            case ["drain", node_id]:
+                client = ray._private.worker.global_worker.gcs_client
+                client.drain_node(node_id, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "test", 0)
         groups = ray.util.placement_group_table().values()
         print("=", sum(group["state"] != "REMOVED" for group in groups), flush=True)
 

@@ -1,28 +1,47 @@
-"""The class that Ray runs on each host: a thin shell that the controller calls during start-up.
+"""The class that Ray runs on each host: a thin shell that the controller calls.
 
 The controller imports this module, so it must not import JAX until it runs on a worker.
 """
 
 import os
 import socket
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from workers.messages import (
     HostFacts,
     HostSetup,
     LoadReport,
     Progress,
+    Pulse,
     StagePlan,
     WarmReport,
     Wiring,
 )
 from workers.runtime.links import Inbox, Link, join_address
 
+if TYPE_CHECKING:
+    from workers.runtime.host import Host
+    from workers.runtime.step_loop import StepLoop
+
 
 class Worker:
-    """`progress` and `compilations_since_ready` may be called while another method runs."""
+    """It is loaded once. Each formation then calls `listen`, `connect`, `begin` and `settle`.
+
+    `pulse` and `watch` may be called while another method runs.
+    """
+
+    _host: "Host"
 
     def __init__(self) -> None:
         self._progress = Progress("starting", 0, 0)
+        self._inbox: Inbox | None = None
+        self._links: dict[str, Link] = {}
+        self._outputs: list[Link] = []
+        self._wiring = threading.Lock()  # A call that the controller gave up on may still run.
+        self._thread = ThreadPoolExecutor(1, "steps")
+        self._serving: tuple[StepLoop, Future[None]] | None = None
 
     def propose_coordinator(self, address: str) -> str:
         """A free port on this host, at which its stage's hosts can meet."""
@@ -38,16 +57,6 @@ class Worker:
         self._host = Host(setup, self._note_progress)
         return self._host.facts()
 
-    def listen(self, address: str, epoch: bytes) -> str:
-        self._epoch, self._inbox = epoch, Inbox(address, epoch)
-        return self._inbox.address
-
-    def connect(self, wiring: Wiring, timeout_s: float) -> list[str]:
-        """Opens this host's links. Returns the senders that could not reach it."""
-        self._links = [Link(address, self._epoch, wiring.name) for address in wiring.receivers]
-        self._greetings = [Link(address, self._epoch, wiring.name) for address in wiring.peers]
-        return self._inbox.await_senders(wiring.senders, timeout_s)
-
     def load(self, plan: StagePlan) -> LoadReport:
         return self._host.load(plan)
 
@@ -60,15 +69,51 @@ class Worker:
     def rehearse(self) -> WarmReport:
         return self._host.rehearse()
 
-    def serve(self) -> None:
-        """Never returns, so the call fails exactly when this worker does."""
-        self._host.serve(self._inbox, self._links)
+    def listen(self, address: str, epoch: bytes) -> str:
+        """Closes the links of the last formation, so that nothing from it can arrive."""
+        with self._wiring:
+            old, self._links = self._links, {}
+            for link in old.values():
+                link.close()
+            if self._inbox is not None:
+                self._inbox.close()
+            self._epoch, self._inbox = epoch, Inbox(address, epoch)
+            return self._inbox.address
 
-    def progress(self) -> Progress:
-        return self._progress
+    def connect(self, wiring: Wiring, timeout_s: float) -> list[str]:
+        """Opens this host's links. Returns the senders that could not reach it."""
+        with self._wiring:
+            assert self._inbox is not None
+            self._links = {
+                address: Link(address, self._epoch, wiring.name, wiring.patience_s)
+                for address in wiring.receivers + wiring.peers
+            }
+            self._outputs = [self._links[address] for address in wiring.receivers]
+            return self._inbox.await_senders(wiring.senders, timeout_s)
 
-    def compilations_since_ready(self) -> int:
-        return self._host.compilations_since_warm()
+    def begin(self) -> None:
+        assert self._inbox is not None
+        loop = self._host.step_loop(self._inbox, self._outputs)
+        self._serving = loop, self._thread.submit(loop.run)
+
+    def watch(self) -> None:
+        """Lasts until `settle`, so the call fails exactly when this worker does."""
+        if serving := self._serving:
+            serving[1].result()
+
+    def settle(self, steps: int) -> None:
+        """Returns when no step of the last formation can touch a page any more."""
+        if serving := self._serving:
+            serving[0].stop(after=steps)
+            serving[1].result()
+            self._serving = None
+
+    def pulse(self) -> Pulse:
+        cut = tuple(address for address, link in self._links.items() if link.was_cut())
+        if not (serving := self._serving):
+            return Pulse(self._progress, cut)
+        loop, compilations = serving[0], self._host.compilations_since_warm()
+        return Pulse(self._progress, cut, loop.started, loop.finished, compilations)
 
     def _note_progress(self, activity: str, done: int, total: int) -> None:
         self._progress = Progress(activity, done, total)

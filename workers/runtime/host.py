@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Sequence
-from typing import NoReturn
 
 import jax
 
@@ -18,7 +17,7 @@ from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link
 from workers.runtime.runner import StageRunner
-from workers.runtime.step_loop import run_steps
+from workers.runtime.step_loop import StepLoop
 
 
 class Host:
@@ -66,8 +65,8 @@ class Host:
         cached = self._programs.from_cache
         return WarmReport(self._kernels.name, built - cached, cached)
 
-    def serve(self, inbox: Inbox, links: Sequence[Link]) -> NoReturn:
-        run_steps(self._runner, inbox, links, self._plan.is_first)
+    def step_loop(self, inbox: Inbox, links: Sequence[Link]) -> StepLoop:
+        return StepLoop(self._runner, inbox, links, self._plan.is_first)
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

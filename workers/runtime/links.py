@@ -7,6 +7,8 @@ a message without this pipeline's epoch token is dropped.
 
 import hmac
 import logging
+import secrets
+import threading
 import time
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -36,12 +38,9 @@ def join_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _socket(kind: int, address: str) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+def _configured(socket: Any, address: str) -> Any:
     socket.linger = 0
     socket.hwm = 0  # The scheduler bounds what is in flight, so sending never has to wait.
-    # Firewalls forget connections that stay idle.
-    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 10
     socket.ipv6 = address.startswith("[")
     return socket
 
@@ -49,11 +48,23 @@ def _socket(kind: int, address: str) -> zmq.Socket[bytes]:
 class Link:
     """The sending end. Messages arrive in order; sending does not block."""
 
-    def __init__(self, address: str, epoch: bytes, sender: str) -> None:
+    def __init__(self, address: str, epoch: bytes, sender: str, patience_s: float) -> None:
         self._epoch = epoch
-        self._socket = _socket(zmq.PUSH, address)
+        self._socket = _configured(zmq.Context.instance().socket(zmq.PUSH), address)
+        # ZeroMQ's own threads ping and answer, so a slow step does not look like a cut. The pings
+        # also keep firewalls from forgetting an idle connection.
+        self._socket.heartbeat_ivl = max(1, int(100 * patience_s))
+        self._socket.heartbeat_timeout = max(1, int(900 * patience_s))
+        name = f"inproc://{secrets.token_hex(8)}"
+        self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, name)
+        self._watching = threading.Lock()
         self._socket.connect(f"tcp://{address}")
         self.send(Hello(sender))
+
+    def was_cut(self) -> bool:
+        """Whether the connection ever dropped, and so may have lost messages. Thread-safe."""
+        with self._watching:
+            return not self._disconnections.closed and bool(self._disconnections.poll(0))
 
     def send(self, message: Message) -> None:
         self.send_encoded(encode(message))
@@ -68,6 +79,9 @@ class Link:
         self._socket.send_multipart([self._epoch, header, *frames], copy=False)
 
     def close(self) -> None:
+        with self._watching:
+            self._socket.disable_monitor()
+            self._disconnections.close(linger=0)
         self._socket.close()
 
 
@@ -75,45 +89,24 @@ def encode(message: Message) -> bytes:
     return _ENCODER.encode(message)
 
 
-class Inbox:
+class _Receiver:
     """The receiving end of any number of links. One thread at a time may use it."""
+
+    _context: type[zmq.Context[Any]]
 
     def __init__(self, host: str, epoch: bytes) -> None:
         self._epoch = epoch
         wildcard = join_address(host, "*")
-        self._socket = _socket(zmq.PULL, wildcard)
+        self._socket = _configured(self._context.instance().socket(zmq.PULL), wildcard)
         try:
             self._socket.bind(f"tcp://{wildcard}")
         except zmq.ZMQError as error:
             self._socket.close()
             raise ServingError(f"cannot listen on {host}: {error.strerror}") from error
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
-        self._awaitable: zmq.asyncio.Socket | None = None
-
-    def receive(self, timeout_s: float) -> Envelope | None:
-        """The next message; None if none came in time or it was not ours."""
-        if not self._socket.poll(int(timeout_s * 1000)):
-            return None
-        return self._open(self._socket.recv_multipart())
-
-    async def receive_async(self) -> Envelope:
-        if self._awaitable is None:
-            self._awaitable = zmq.asyncio.Socket.from_socket(self._socket)
-        while True:
-            if envelope := self._open(await self._awaitable.recv_multipart()):
-                return envelope
-
-    def await_senders(self, senders: Collection[str], timeout_s: float) -> list[str]:
-        """Waits for each sender's greeting. Returns those from whom none came."""
-        silent, deadline = list(senders), time.monotonic() + timeout_s
-        while silent and (left := deadline - time.monotonic()) > 0:
-            match self.receive(left):
-                case Envelope(Hello(sender)) if sender in silent:
-                    silent.remove(sender)
-        return silent
+        self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
 
     def close(self) -> None:
-        (self._awaitable or self._socket).close()
+        self._socket.close()
 
     def _open(self, frames: list[bytes]) -> Envelope | None:
         if len(frames) < 2 or not hmac.compare_digest(frames[0], self._epoch):
@@ -126,3 +119,31 @@ class Inbox:
             for header, frame in zip(headers, frames[2:], strict=True)
         }
         return Envelope(message, tensors)
+
+
+class Inbox(_Receiver):
+    _context = zmq.Context
+
+    def receive(self, timeout_s: float) -> Envelope | None:
+        """The next message; None if none came in time or it was not ours."""
+        if not self._socket.poll(int(timeout_s * 1000)):
+            return None
+        return self._open(self._socket.recv_multipart())
+
+    def await_senders(self, senders: Collection[str], timeout_s: float) -> list[str]:
+        """Waits for each sender's greeting. Returns those from whom none came."""
+        silent, deadline = list(senders), time.monotonic() + timeout_s
+        while silent and (left := deadline - time.monotonic()) > 0:
+            match self.receive(left):
+                case Envelope(Hello(sender)) if sender in silent:
+                    silent.remove(sender)
+        return silent
+
+
+class AsyncInbox(_Receiver):
+    _context = zmq.asyncio.Context
+
+    async def receive(self) -> Envelope:
+        while True:
+            if envelope := self._open(await self._socket.recv_multipart()):
+                return envelope

@@ -54,11 +54,11 @@ class StageRunner:
         pages = np.zeros(ceil_div(length, limits.page_size), np.int32).tobytes()
         everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
         chunks = [Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)] * seqs
-        size = self._programs.token_sizes[-1]
-        inputs = {
-            name: np.zeros(s.shape, s.dtype) for name, s in self._programs.inputs(size).items()
-        }
-        self.launch(chunks, inputs, at_least=size)()
+        self.launch(chunks, self.blank_inputs(), at_least=self._programs.token_sizes[-1])()
+
+    def blank_inputs(self) -> HostTensors:
+        """Inputs that padding turns into zeros, for a step whose result nobody wants."""
+        return {name: np.zeros(s.shape, s.dtype) for name, s in self._programs.inputs(0).items()}
 
     def launch(self, chunks: Sequence[Chunk], inputs: HostTensors, at_least: int = 1) -> Collect:
         """Starts a step. Every host of the stage must launch the same steps in the same order."""

@@ -3,46 +3,76 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NoReturn
 
 from workers.errors import ServingError
 from workers.messages import Activations, Step, StepResult
 from workers.runtime.links import Envelope, Inbox, Link
 from workers.runtime.runner import Collect, HostTensors, StageRunner
 
-_POLL_S = 0.2  # How soon an idle loop notices that delivering a step has failed.
+_POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
 
 
-def run_steps(runner: StageRunner, inbox: Inbox, links: Sequence[Link], first: bool) -> NoReturn:
-    """Runs until the process ends. `links` lead to the next stage, or else to the controller."""
+class StepLoop:
+    """Serves one formation of the pipeline. `links` lead to the next stage or the controller."""
 
-    def deliver(number: int, collect: Collect) -> None:
+    def __init__(
+        self, runner: StageRunner, inbox: Inbox, links: Sequence[Link], first: bool
+    ) -> None:
+        self._runner, self._inbox, self._links, self._first = runner, inbox, links, first
+        self._steps: deque[Step] = deque()
+        self._arrivals: deque[tuple[int, HostTensors]] = deque()
+        self._stop_at: int | None = None
+        self.started = 0
+        self.finished = 0
+
+    def stop(self, after: int) -> None:
+        """Makes `run` return once it has run `after` steps in all, with or without their inputs.
+
+        That lets the hosts of a stage stop together, so that none is left in a collective.
+        """
+        self._stop_at = after
+
+    def run(self) -> None:
+        deliveries: deque[Future[None]] = deque()
+        # Another thread waits for the device, so that this one can prepare the next step meanwhile.
+        with ThreadPoolExecutor(1, "courier") as courier:
+            while self._stop_at is None or self.started < self._stop_at:
+                if self._steps and (self._first or self._arrivals or self._stop_at is not None):
+                    step, inputs = self._take()
+                    self.started += 1
+                    collect = self._runner.launch(step.chunks, inputs)
+                    deliveries.append(courier.submit(self._deliver, step.number, collect))
+                else:
+                    self._receive()
+                while deliveries and deliveries[0].done():
+                    deliveries.popleft().result()
+        for delivery in deliveries:
+            delivery.result()
+
+    def _receive(self) -> None:
+        match self._inbox.receive(_POLL_S):
+            case Envelope(Step() as step):
+                self._steps.append(step)
+            case Envelope(Activations(number), tensors):
+                self._arrivals.append((number, tensors))
+
+    def _take(self) -> tuple[Step, HostTensors]:
+        step = self._steps.popleft()
+        if self._first or self._stop_at is not None:
+            number, inputs = step.number, self._runner.blank_inputs()
+        else:
+            number, inputs = self._arrivals.popleft()
+        # A link that reconnects may lose messages. Running on would give wrong tokens.
+        if not step.number == number == self.started:
+            raise ServingError(f"step {self.started} was lost on its way to this host")
+        return step, inputs
+
+    def _deliver(self, number: int, collect: Collect) -> None:
         output = collect()
-        for link in links:
+        # After a stop, the output may have come from blank inputs.
+        for link in self._links if self._stop_at is None else ():
             if isinstance(output, list):
                 link.send(StepResult(number, output))
             else:
                 link.send_activations(number, output)
-
-    steps: deque[Step] = deque()
-    arrivals: deque[tuple[int, HostTensors]] = deque()
-    deliveries: deque[Future[None]] = deque()
-    expected = 0
-    # Another thread waits for the device, so that this one can prepare the next step meanwhile.
-    courier = ThreadPoolExecutor(1, "courier")
-    while True:
-        match inbox.receive(_POLL_S):
-            case Envelope(Step() as step):
-                steps.append(step)
-            case Envelope(Activations(number), tensors):
-                arrivals.append((number, tensors))
-        while steps and (first or arrivals):
-            step = steps.popleft()
-            number, inputs = (step.number, {}) if first else arrivals.popleft()
-            # A link that reconnects may lose messages. Running on would give wrong tokens.
-            if not step.number == number == expected:
-                raise ServingError(f"step {expected} was lost on its way to this host")
-            deliveries.append(courier.submit(deliver, number, runner.launch(step.chunks, inputs)))
-            expected += 1
-        while deliveries and deliveries[0].done():
-            deliveries.popleft().result()
+        self.finished += 1

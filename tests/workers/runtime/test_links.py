@@ -14,7 +14,7 @@ def test_steps_and_tensors_arrive_whole_and_in_order():
     hidden = np.random.default_rng(0).normal(size=(300, 576)).astype(ml_dtypes.bfloat16)
     with (
         closing(Inbox("127.0.0.1", EPOCH)) as inbox,
-        closing(Link(inbox.address, EPOCH, "A")) as link,
+        closing(Link(inbox.address, EPOCH, "A", 10)) as link,
     ):
         link.send(step)
         link.send_activations(7, {"hidden": hidden, "strided": hidden[:, ::2]})
@@ -30,7 +30,7 @@ def test_steps_and_tensors_arrive_whole_and_in_order():
 def test_another_epoch_is_not_heard():
     with (
         closing(Inbox("127.0.0.1", EPOCH)) as inbox,
-        closing(Link(inbox.address, b"an older one", "A")),
-        closing(Link(inbox.address, EPOCH, "B")),
+        closing(Link(inbox.address, b"an older one", "A", 10)),
+        closing(Link(inbox.address, EPOCH, "B", 10)),
     ):
         assert inbox.await_senders(["A", "B"], 1.5) == ["A"]

@@ -1,0 +1,45 @@
+"""Starts servers for the benchmarks, and waits on them."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from sliceway import Client, Status
+
+SLICEWAY = str(Path(sys.executable).with_name("sliceway"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Server(NamedTuple):
+    client: Client  # It does not resume, so it sees any failure that the server lets through.
+    pid: int
+    start_seconds: float  # From launching it to its being ready.
+
+
+@contextmanager
+def serving(*arguments: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    began = time.monotonic()
+    command = [SLICEWAY, "serve", *arguments, "--device", "cpu", "--grpc-port", str(port)]
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        try:
+            with Client(f"127.0.0.1:{port}", resume_timeout=0) as client:
+                client.wait_ready(timeout=600)
+                yield Server(client, process.pid, time.monotonic() - began)
+        finally:
+            process.terminate()
+
+
+def await_status(client: Client, wanted: Callable[[Status], bool]) -> Status:
+    deadline = time.monotonic() + 300
+    while not wanted(status := client.status()):
+        if time.monotonic() > deadline:
+            raise SystemExit(f"the server did not recover in 300 s: {status.detail}")
+        time.sleep(0.1)
+    return status

@@ -1,0 +1,69 @@
+"""What all replicas share, and keep for the server's life: the hosts, the plan and the weights."""
+
+import logging
+from collections.abc import Sequence
+
+from orchestrator.cluster.agreement import agree
+from orchestrator.cluster.members import Member
+from orchestrator.cluster.placement import HostPool
+from orchestrator.planning.memory import format_bytes
+from orchestrator.planning.model import Model
+from orchestrator.planning.planner import make_plan
+from orchestrator.settings import Settings
+from workers.errors import CheckpointError
+from workers.messages import StagePlan
+
+logger = logging.getLogger(__name__)
+
+Stages = Sequence[Sequence[Member]]
+
+
+class Deployment:
+    """The first pipeline to get that far fixes the plan and the fingerprint for all later ones."""
+
+    def __init__(self, model: Model, settings: Settings, hosts: HostPool) -> None:
+        self.model, self.settings, self.hosts = model, settings, hosts
+        self.plans: list[StagePlan] = []
+        self.fingerprint = ""
+
+    def plan_for(self, stages: Stages) -> list[StagePlan]:
+        if not self.plans:
+            facts = [[member.facts for member in stage if member.facts] for stage in stages]
+            self.plans = make_plan(self.model, self.settings, self.hosts.platform, facts)
+            _log_plan(self.plans, self.settings, facts[0][0].device_kind)
+        return self.plans
+
+    def check_weights(self, stages: Stages) -> None:
+        found = agree(self.plans, [{m.name: m.load for m in stage if m.load} for stage in stages])
+        if not self.fingerprint:
+            self.fingerprint = found
+            logger.info("The hosts agree on the weights, fingerprint %s", found)
+        elif found != self.fingerprint:
+            raise CheckpointError(
+                f"the weights just loaded have the fingerprint {found}, not {self.fingerprint}: "
+                "the checkpoint has changed, or some host has another copy"
+            )
+
+
+def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> None:
+    layout, limits = plans[0].layout, plans[0].limits
+    for stage, plan in enumerate(plans):
+        logger.info(
+            "Stage %d: layers %d-%d on %d x %s, %s of %s weights each",
+            *(stage, plan.layers[0], plan.layers[-1], layout.width, device_kind),
+            *(format_bytes(layout.weight_bytes(plan.layers)), layout.dtype),
+        )
+    logger.info(
+        "KV cache: %d tokens; context: %d tokens",
+        *(limits.num_pages * limits.page_size, limits.max_model_len),
+    )
+    if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:
+        logger.warning(
+            "The KV cache holds less than the model's context of %d tokens; see --kv-cache-tokens",
+            layout.config.max_positions,
+        )
+    if device_kind == "cpu" and layout.style == "plain" and settings.kernels == "auto":
+        logger.warning(
+            "The CPU kernels are missing on some host, so plain JAX runs, which is much slower. "
+            "Install Sliceway again with a C++ compiler at hand."
+        )

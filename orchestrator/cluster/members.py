@@ -1,0 +1,110 @@
+"""A worker as the controller knows it, and how its failures are told."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from orchestrator.cluster.placement import Reservation
+from orchestrator.settings import Settings
+from orchestrator.tasks import background
+from workers.errors import ServingError
+from workers.messages import HostFacts, LoadReport, Pulse, WarmReport
+from workers.runtime.actor import Worker
+
+logger = logging.getLogger(__name__)
+
+PULSE_S = 0.25
+
+_RemoteWorker: Any = ray.remote(Worker)
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    stage: int
+    rank: int
+    host: Reservation
+    actor: Any  # Ray's handle to a `Worker`.
+    has_answered: bool = False
+    # Each is set when the worker has got that far.
+    facts: HostFacts | None = None
+    load: LoadReport | None = None
+    warm: WarmReport | None = None
+
+
+class PipelineFailure(ServingError):
+    """`stages` are those that have to be replaced. For a cut link there may be none."""
+
+    def __init__(self, message: str, stages: Collection[int] = ()) -> None:
+        super().__init__(message)
+        self.stages = frozenset(stages)
+
+
+class HostLost(PipelineFailure):
+    """A worker is gone or silent, which says nothing against the model or the settings."""
+
+
+class NodeDraining(PipelineFailure):
+    """Nothing has broken yet."""
+
+
+def hire(label: str, stage: int, rank: int, host: Reservation) -> Member:
+    resources = dict(host.resources)
+    actor = _RemoteWorker.options(
+        num_cpus=resources.pop("CPU", 0),
+        num_gpus=resources.pop("GPU", 0),
+        resources=resources,
+        max_concurrency=8,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(host.group),
+    ).remote()
+    return Member(f"{label}stage {stage} host {rank} ({host.address})", stage, rank, host, actor)
+
+
+async def explained(member: Member, doing: str, call: Awaitable[Any]) -> Any:
+    """The call's result; or a failure that names the member and the cause."""
+    try:
+        return await call
+    except RayTaskError as error:
+        cause = str(error.cause)
+        if not isinstance(error.cause, ServingError):
+            logger.debug("%s raised:\n%s", member.name, error.traceback_str)
+            cause = f"{type(error.cause).__name__}: {cause}"
+        raise PipelineFailure(
+            f"{member.name} failed while {doing}: {cause}", [member.stage]
+        ) from error
+    except RayError as error:
+        cause = str(error).strip().splitlines()[-1].partition(" Worker exit detail")[0]
+        raise HostLost(f"{member.name} died while {doing}: {cause}", [member.stage]) from error
+
+
+async def keep_pulse(
+    member: Member, doing: str, settings: Settings, heard: Callable[[Member, Pulse], None]
+) -> None:
+    """Asks the member for its pulse again and again, and raises when it dies or falls silent."""
+    while True:
+        silence_s = settings.silence_timeout
+        if not member.has_answered:
+            silence_s = settings.startup_timeout  # Ray may be installing its environment.
+        elif member.facts is None:
+            silence_s *= 4  # Loading JAX's libraries holds up all of its threads.
+        with background(explained(member, doing, member.actor.pulse.remote())) as answer:
+            # Waits are counted, not timed, so that a pause of the controller blames nobody.
+            for _ in range(max(1, round(silence_s / PULSE_S))):
+                await asyncio.wait([answer], timeout=PULSE_S)
+                if answer.done():
+                    break
+            else:
+                raise HostLost(
+                    f"{member.name} gave no answer for {silence_s:.3g} s while {doing}: it is "
+                    "frozen, or its node is lost",
+                    [member.stage],
+                )
+            heard(member, answer.result())
+            member.has_answered = True
+        await asyncio.sleep(PULSE_S)

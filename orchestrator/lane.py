@@ -1,0 +1,70 @@
+"""Drives one formation of a pipeline: schedule, run, record."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn, Protocol
+
+from orchestrator.scheduling.request import Request, Update
+from orchestrator.scheduling.scheduler import Scheduler
+from workers.errors import ServingError
+from workers.messages import Sampling, Step, StepResult
+
+
+class StepChannel(Protocol):
+    def send(self, step: Step) -> None: ...
+
+    async def receive(self) -> StepResult:
+        """It has no deadline of its own: whoever runs the lane also watches the workers."""
+
+
+class Lane:
+    """Its scheduler starts empty and ends with it, so no page outlives a failure."""
+
+    def __init__(self, scheduler: Scheduler, channel: StepChannel, replica: int) -> None:
+        self.scheduler, self._channel, self.replica = scheduler, channel, replica
+        self.tokens_made = 0
+        self._closed = False
+        self._dispatch_due = False
+
+    async def probe(self) -> None:
+        """Ready means that a token has passed through every link."""
+        self.scheduler.add(Request([0], Sampling(), max_tokens=1))
+        self._dispatch()
+        (update,) = self.scheduler.record(await self._channel.receive())
+        if update.error:
+            raise ServingError(
+                f"the first step failed: {update.error}. The weights may be damaged."
+            )
+
+    async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
+        while True:
+            result = await self._channel.receive()
+            if self._closed:
+                continue
+            updates = self.scheduler.record(result)
+            self._dispatch()  # The workers get going before any text is made.
+            self.tokens_made += len(updates)
+            for update in updates:
+                deliver(update)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+        self._dispatch_soon()
+
+    def cancel(self, request: Request) -> None:
+        self.scheduler.cancel(request)
+        self._dispatch_soon()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _dispatch_soon(self) -> None:
+        """Requests that arrive together get to share a step."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        while not self._closed and (step := self.scheduler.schedule()):
+            self._channel.send(step)

@@ -1,0 +1,124 @@
+"""Keeps one replica serving: runs it, and after a failure forms it again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from orchestrator.cluster.channel import Channel
+from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.formation import Pipeline
+from orchestrator.cluster.members import HostLost, NodeDraining, PipelineFailure
+from orchestrator.cluster.placement import HostShortage
+from orchestrator.cluster.watch import Watch
+from orchestrator.engine import Engine
+from orchestrator.lane import Lane
+from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.tasks import first_of
+from workers.errors import ServingError
+
+logger = logging.getLogger(__name__)
+
+_STABLE_S = 60  # A pipeline that lasted this long was sound, even if it had nothing to do.
+_LONGEST_BACKOFF_S = 30
+
+
+class Replica:
+    """`changed` is called whenever `lane`, `phase` or `failure` does."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        deployment: Deployment,
+        engine: Engine,
+        changed: Callable[[], None],
+        all_given_up: Callable[[], bool],
+    ) -> None:
+        self.pipeline, self.deployment, self._engine = pipeline, deployment, engine
+        self._settings, self._changed = deployment.settings, changed
+        self._all_given_up = all_given_up
+        self.lane: Lane | None = None  # Set while it serves.
+        self.phase = "placing workers"
+        self.failure = ""  # The latest one.
+        self.failed_at = 0.0
+        self.recoveries = 0
+        self.given_up = False  # It still tries, for as long as some other replica has not.
+        self.has_served = asyncio.Event()
+        self._failures_in_a_row = 0
+
+    async def run(self) -> None:
+        """The pipeline must be staffed. Raises if it cannot start, or if recovery gives up."""
+        while True:
+            try:
+                if self.failure:
+                    await self._restaff()
+                async with self.pipeline.formed(self._enter) as channel:
+                    await self._serve(channel)
+            except ServingError as error:
+                # What goes wrong in a first start would go wrong again, unless it is a lost host.
+                if not (self.has_served.is_set() or isinstance(error, HostLost)):
+                    raise
+                await self._back_off(error)
+
+    async def _restaff(self) -> None:
+        self._enter("waiting for hosts")
+        await self.pipeline.staff(self._settings.recovery_timeout)
+        while not await self.pipeline.settle():
+            await self.pipeline.staff(self._settings.recovery_timeout)
+        self._enter("starting workers")
+
+    async def _serve(self, channel: Channel) -> None:
+        settings = self._settings
+        limits = self.deployment.plans[0].limits
+        scheduler = Scheduler(limits, settings.steps_in_flight, settings.enable_prefix_caching)
+        lane = Lane(scheduler, channel, self.pipeline.replica)
+
+        async def work() -> None:
+            await lane.probe()
+            if self.has_served.is_set():
+                self.recoveries += 1
+                seconds = time.monotonic() - self.failed_at
+                logger.info(
+                    "The %spipeline serves again after %.1f s", self.pipeline.label, seconds
+                )
+            self.lane, self.given_up = lane, False
+            self._engine.attach(lane)
+            self.has_served.set()
+            self._changed()
+            await lane.run(self._engine.deliver)
+
+        began = time.monotonic()
+        watch = Watch(self.pipeline.stages, channel, settings)
+        try:
+            await first_of(watch.run(lambda: self._engine.has_other_than(lane)), work())
+        except ServingError as error:
+            if self.lane is not None:
+                self.lane, self.failed_at = None, time.monotonic()
+                crashed = isinstance(error, PipelineFailure) and error.stages
+                crash = str(error) if crashed and not isinstance(error, NodeDraining) else None
+                found_culprit = self._engine.detach(lane, crash)
+                if found_culprit or lane.tokens_made or self.failed_at - began > _STABLE_S:
+                    self._failures_in_a_row = 0
+            raise
+        finally:
+            lane.close()
+
+    async def _back_off(self, error: ServingError) -> None:
+        self.failure = str(error)
+        self.pipeline.dismiss(error.stages if isinstance(error, PipelineFailure) else ())
+        logger.error("%s", error)
+        self._failures_in_a_row += 1
+        self.phase = "backing off"
+        self._changed()
+        times = self._failures_in_a_row
+        self.given_up = isinstance(error, HostShortage) or times > self._settings.max_recoveries
+        if self.given_up and (self._all_given_up() or not self.has_served.is_set()):
+            raise ServingError(f"giving up after {times} failure(s) in a row: {error}") from error
+        if times > 1:
+            await asyncio.sleep(min(2.0 ** min(times - 3, 10), _LONGEST_BACKOFF_S))
+
+    def _enter(self, phase: str) -> None:
+        text = self.pipeline.label + phase
+        logger.info("%s", text[0].upper() + text[1:])
+        self.phase = phase
+        self._changed()

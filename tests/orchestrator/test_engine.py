@@ -1,0 +1,113 @@
+"""Routing and slow readers, with real schedulers in front of a toy model."""
+
+import asyncio
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from orchestrator.engine import Engine
+from orchestrator.lane import Lane
+from orchestrator.scheduling.request import Request
+from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.tasks import background
+from workers.errors import ServingError
+from workers.messages import Outcome, Sampling, StepLimits, StepResult
+
+LIMITS = StepLimits(4096, 8, 64, 16, 512)
+
+
+class Counting:
+    """A pipeline whose next token is always its position."""
+
+    def __init__(self):
+        self._steps = asyncio.Queue()
+
+    def send(self, step):
+        self._steps.put_nowait(step)
+
+    async def receive(self):
+        await asyncio.sleep(0)
+        step = self.step = await self._steps.get()
+        outcomes = [Outcome([c.start + len(c.token_ids)] * c.logit_rows) for c in step.chunks]
+        return StepResult(step.number, outcomes)
+
+
+@contextmanager
+def engine_with(lanes):
+    engine = Engine(max_queued=100)
+    with ExitStack() as stack:
+        for replica in range(lanes):
+            lane = Lane(Scheduler(LIMITS, 1, True), Counting(), replica)
+            engine.attach(lane)
+            stack.enter_context(background(lane.run(engine.deliver)))
+        yield engine
+
+
+async def read(engine, ticket):
+    updates = []
+    while not (updates and updates[-1].finish_reason):
+        updates += await engine.take(ticket)
+    return [token for update in updates for token in update.token_ids]
+
+
+def test_a_reader_that_stops_holds_no_pages_and_loses_nothing():
+    async def scenario():
+        with (
+            engine_with(lanes=1) as engine,
+            engine.submit(Request([0], Sampling(), 2000)) as stalled,
+            engine.submit(Request([0], Sampling(), 1000)) as eager,
+        ):
+            assert await read(engine, eager) == list(range(1, 1001))
+            assert len(stalled.unread) == 256
+            assert engine.lanes[0].scheduler.pages.num_used == 0
+            assert await read(engine, stalled) == list(range(1, 2001))
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
+    class Fragile(Counting):
+        async def receive(self):
+            result = await super().receive()
+            decoding = any(len(c.token_ids) == 1 and c.start > 40 for c in self.step.chunks)
+            if decoding:
+                raise ServingError("a worker died")
+            return result
+
+    async def scenario():
+        engine, formations = Engine(max_queued=100), []
+
+        async def recover_for_ever():
+            while True:
+                formations.append(Lane(Scheduler(LIMITS, 1, True), Fragile(), 0))
+                engine.attach(formations[-1])
+                with pytest.raises(ServingError) as failure:
+                    await formations[-1].run(engine.deliver)
+                engine.detach(formations[-1], str(failure.value))
+
+        with (
+            background(recover_for_ever()),
+            engine.submit(Request([0], Sampling(), 30)) as innocent,
+            engine.submit(Request([1] * 50, Sampling(), 30)) as guilty,
+        ):
+            assert await read(engine, innocent) == list(range(1, 31))
+            assert "last alone: a worker died" in (await engine.take(guilty))[-1].error
+        assert len(formations) == 5
+
+    asyncio.run(scenario())
+
+
+def test_requests_go_to_their_cached_prefix_unless_that_replica_is_much_busier():
+    async def scenario():
+        with engine_with(lanes=2) as engine, ExitStack() as stack:
+
+            def submit(prompt):
+                return stack.enter_context(engine.submit(Request(prompt, Sampling(), 1)))
+
+            first, second = submit([1] * 150), submit([2] * 150)
+            assert [first.lane, second.lane] == engine.lanes
+            await asyncio.gather(read(engine, first), read(engine, second))
+            lanes = [submit([2] * 150).lane for _ in range(4)]
+            assert lanes == [second.lane] * 3 + [first.lane]
+
+    asyncio.run(scenario())
