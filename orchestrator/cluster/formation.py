@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Pipeline:
-    """A stage is the unit of failure: its hosts share a JAX process group, so they go together."""
+    """A stage's hosts share a JAX process group, so they fail together, as do a TPU slice's."""
 
     def __init__(self, replica: int, deployment: Deployment, show: ShowProgress) -> None:
         self.replica, self._deployment, self._show = replica, deployment, show
@@ -42,9 +42,11 @@ class Pipeline:
             self.stages[stage] = [hire(self.label, stage, n, next(hosts)) for n in range(each)]
 
     def dismiss(self, stages: Iterable[int]) -> None:
-        """Kills these stages' workers, and any that were only half prepared."""
+        """Kills these stages' workers, any that were only half prepared, and their slices'."""
         half = (member.stage for member in self.members if member.warm is None)
-        for number in {*stages, *half}:
+        lost = {*stages, *half}
+        slices = {m.host.tpu_slice for m in self.members if m.stage in lost} - {None}
+        for number in lost | {m.stage for m in self.members if m.host.tpu_slice in slices}:
             members, self.stages[number] = self.stages[number], []
             for member in members:
                 ray.kill(member.actor)

@@ -34,6 +34,7 @@ class Reservation:
     resources: dict[str, float]
     node_id: str
     address: str
+    tpu_slice: str | None
 
 
 def _choose_platform(settings: Settings) -> Platform:
@@ -121,8 +122,9 @@ class HostPool:
                 while self._occupied() == occupied:
                     if node := _node_of(group):
                         undo.pop_all()
-                        address = node["NodeManagerAddress"]
-                        self._held.append(Reservation(group, bundle, node["NodeID"], address))
+                        place = node["NodeID"], node["NodeManagerAddress"]
+                        tpu_slice = node["Labels"].get("ray.io/tpu-slice-name")
+                        self._held.append(Reservation(group, bundle, *place, tpu_slice))
                         return self._held[-1]
                     await asyncio.sleep(_POLL_S)
 

@@ -1,6 +1,7 @@
 """Recovery of stages that span hosts, and replicas."""
 
 import signal
+from functools import partial
 
 import pytest
 
@@ -46,6 +47,23 @@ def test_f2_f4_stages_that_span_hosts(cluster, tiny):
         status = assert_outlives(replace_nodes, 0)
         assert not old_nodes & {worker.node for worker in status.workers}
         assert_matches_reference(client, folder)
+
+
+def test_stages_on_one_slice_are_replaced_together(tmp_path, tiny):
+    """The nodes are CPU hosts that carry the label which Ray gives to a TPU slice's hosts."""
+    with ray_cluster(tmp_path, nodes=1) as cluster:
+        for _ in range(2):
+            cluster.add_node(tpu_slice="a")
+        with cluster.serve(tiny("llama", **LONG_CONTEXT), "-pp", 3, *ROOMY) as server:
+            status, found = server.ready(), []
+            undisturbed = run_streams(server.client, jobs=JOBS[:2])
+            for stage in (0, 1):  # At least one of any two is on the slice.
+                disturb = partial(strike, status, stage)
+                assert run_streams(server.client, disturb, JOBS[:2]) == undisturbed
+                status, replaced = recovered(server.client, status)
+                assert stage in replaced
+                found.append(len(replaced))
+            assert max(found) == 2
 
 
 def test_streams_move_between_replicas(cluster, tiny):

@@ -27,8 +27,8 @@ class RayCluster:
     def placement_groups(self):
         return int(self._ask("groups"))
 
-    def add_node(self):
-        self._ask("add")
+    def add_node(self, tpu_slice=""):
+        self._ask(f"add {tpu_slice}")
 
     def kill_node(self, node_id):
         self._ask(f"kill {node_id}")
@@ -77,8 +77,9 @@ def main():
     print("=", cluster.address, flush=True)
     for line in sys.stdin:
         match line.split():
-            case ["add"]:
-                cluster.add_node(num_cpus=2, wait=False, **small)
+            case ["add", *names]:
+                labels = {"ray.io/tpu-slice-name": names[0]} if names else {}
+                cluster.add_node(num_cpus=2, wait=False, labels=labels, **small)
             case ["kill", node_id]:
                 (node,) = (node for node in cluster.worker_nodes if node.node_id == node_id)
                 raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
