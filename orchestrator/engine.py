@@ -1,6 +1,7 @@
 """Holds every open request, and keeps each on some replica that works."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,9 @@ from orchestrator.scheduling.request import STRIKES_TO_FAIL, Request, Update
 _LOAD_TOKENS = 64
 # A request whose reader is this many steps behind gives up its place until the reader catches up.
 _MOST_UNREAD = 256
+# A suspect's last trial waits until the pipeline has lasted this long without it. Otherwise hosts
+# that fail soon after each recovery would condemn whichever request is replayed first.
+_PROOF_S = 3.0
 
 
 class EngineStopped(Exception):
@@ -37,7 +41,7 @@ class Engine:
         self.lanes: list[Lane] = []
         self._max_queued = max_queued
         self._tickets: dict[Request, Ticket] = {}
-        self._parked: dict[Ticket, None] = {}  # Waiting for any lane at all.
+        self._parked: dict[Ticket, None] = {}  # Waiting for a lane.
         self._past_preemptions = 0
         self._stopped: str | None = None
         self._idle = asyncio.Event()
@@ -99,9 +103,8 @@ class Engine:
 
     def attach(self, lane: Lane) -> None:
         self.lanes = sorted([*self.lanes, lane], key=lambda each: each.replica)
-        parked, self._parked = self._parked, {}
-        for ticket in parked:
-            self._route(ticket)
+        lane.attached_at = time.monotonic()
+        self._unpark()
 
     def detach(self, lane: Lane, crash: str | None) -> bool:
         """Moves a broken lane's requests. True if one of them is found to be what breaks lanes.
@@ -153,8 +156,19 @@ class Engine:
         if not self.lanes:
             self._parked[ticket] = None
             return
-        ticket.lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
-        ticket.lane.add(ticket.request)
+        lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
+        unproven_s = lane.attached_at + _PROOF_S - time.monotonic()
+        if ticket.request.strikes == STRIKES_TO_FAIL - 1 and unproven_s > 0:
+            self._parked[ticket] = None
+            asyncio.get_running_loop().call_later(unproven_s, self._unpark)
+            return
+        ticket.lane = lane
+        lane.add(ticket.request)
+
+    def _unpark(self) -> None:
+        parked, self._parked = self._parked, {}
+        for ticket in parked:
+            self._route(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
         """Stops work on the request, and gives its pages back."""

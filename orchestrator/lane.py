@@ -22,6 +22,7 @@ class Lane:
 
     def __init__(self, scheduler: Scheduler, channel: StepChannel, replica: int) -> None:
         self.scheduler, self._channel, self.replica = scheduler, channel, replica
+        self.attached_at = 0.0
         self.tokens_made = 0
         self._closed = False
         self._dispatch_due = False

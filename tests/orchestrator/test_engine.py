@@ -97,6 +97,22 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
     asyncio.run(scenario())
 
 
+def test_hosts_that_fail_right_after_each_recovery_condemn_no_request():
+    async def scenario():
+        engine = Engine(max_queued=100)
+        with engine.submit(Request([0], Sampling(), 5)) as ticket:
+            for number in range(11):
+                lane = Lane(Scheduler(LIMITS, 1, True), Counting(), 0)
+                engine.attach(lane)
+                await asyncio.sleep(0)  # Its first step goes out.
+                if number < 10:
+                    assert not engine.detach(lane, "a worker died")
+            with background(lane.run(engine.deliver)):
+                assert await read(engine, ticket) == [1, 2, 3, 4, 5]
+
+    asyncio.run(scenario())
+
+
 def test_requests_go_to_their_cached_prefix_unless_that_replica_is_much_busier():
     async def scenario():
         with engine_with(lanes=2) as engine, ExitStack() as stack:
