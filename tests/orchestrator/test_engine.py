@@ -91,7 +91,9 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
             engine.submit(Request([1] * 50, Sampling(), 30)) as guilty,
         ):
             assert await read(engine, innocent) == list(range(1, 31))
-            assert "last alone: a worker died" in (await engine.take(guilty))[-1].error
+            while not (last := (await engine.take(guilty))[-1]).error:
+                assert not last.finish_reason
+            assert "last alone: a worker died" in last.error
         assert len(formations) == 5
 
     asyncio.run(scenario())
