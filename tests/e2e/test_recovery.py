@@ -46,7 +46,7 @@ def test_a_kill_during_prefill(server):
     job = {"prompt": reference.prompts([2000], seed=1)[0], "max_tokens": 20, "seed": 1}
     with ThreadPoolExecutor(1) as pool:
         disturbed = pool.submit(client.generate, **job)
-        wait_until(lambda: client.status().kv.cached_pages + client.status().kv.used_pages > 125)
+        wait_until(lambda: client.status().kv.used_pages >= 125)
         strike(before, 1)
         assert not disturbed.done()
     assert recovered(client, before)[1] == {1}
