@@ -19,19 +19,24 @@ class Server(NamedTuple):
     client: Client  # It does not resume, so it sees any failure that the server lets through.
     pid: int
     start_seconds: float  # From launching it to its being ready.
+    http_port: int
 
 
 @contextmanager
 def serving(*arguments: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        port, http_port = one.getsockname()[1], two.getsockname()[1]
     began = time.monotonic()
-    command = [SLICEWAY, "serve", *arguments, "--device", "cpu", "--grpc-port", str(port)]
+    command = [SLICEWAY, "serve", *arguments, "--device", "cpu", "--no-log-requests"]
+    command += ["--grpc-port", str(port), "--http-port", str(http_port)]
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         try:
             with Client(f"127.0.0.1:{port}", resume_timeout=0) as client:
                 client.wait_ready(timeout=600)
-                yield Server(client, process.pid, time.monotonic() - began)
+                yield Server(client, process.pid, time.monotonic() - began, http_port)
         finally:
             process.terminate()
 

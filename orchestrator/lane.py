@@ -9,6 +9,9 @@ from orchestrator.scheduling.scheduler import Scheduler
 from workers.errors import ServingError
 from workers.messages import Sampling, Step, StepResult
 
+# How long the next step waits for grammars' masks. A request whose mask is later sits it out.
+_MASK_WAIT_S = 0.004
+
 
 class StepChannel(Protocol):
     def send(self, step: Step) -> None: ...
@@ -25,6 +28,7 @@ class Lane:
         self.attached_at = 0.0
         self.tokens_made = 0
         self._closed = False
+        self._held = False  # Or the first mask to be ready would get a step to itself.
         self._dispatch_due = False
 
     async def probe(self) -> None:
@@ -43,12 +47,25 @@ class Lane:
             if self._closed:
                 continue
             updates = self.scheduler.record(result)
-            self._dispatch()  # The workers get going before any text is made.
+            masks = [
+                asyncio.ensure_future(update.request.guide.advance(update.token_ids))
+                for update in updates
+                if update.request.guide is not None and not update.request.finished
+            ]
+            if not masks:
+                self._dispatch()  # The workers get going before any text is made.
             self.tokens_made += len(updates)
             for update in updates:
                 deliver(update)
+            if masks:
+                self._held = True
+                await asyncio.wait(masks, timeout=_MASK_WAIT_S)
+                self._held = False
+                self._dispatch()
 
     def add(self, request: Request) -> None:
+        if request.guide is not None:
+            request.guide.on_ready = self._dispatch_soon
         self.scheduler.add(request)
         self._dispatch_soon()
 
@@ -67,5 +84,5 @@ class Lane:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        while not self._closed and (step := self.scheduler.schedule()):
+        while not (self._closed or self._held) and (step := self.scheduler.schedule()):
             self._channel.send(step)

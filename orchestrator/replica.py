@@ -41,6 +41,7 @@ class Replica:
         self.phase = "placing workers"
         self.failure = ""  # The latest one.
         self.failed_at = 0.0
+        self._down_since = 0.0
         self.recoveries = 0
         self.given_up = False  # It still tries, for as long as some other replica has not.
         self.has_served = asyncio.Event()
@@ -77,7 +78,7 @@ class Replica:
             await lane.probe()
             if self.has_served.is_set():
                 self.recoveries += 1
-                seconds = time.monotonic() - self.failed_at
+                seconds = time.monotonic() - self._down_since
                 logger.info(
                     "The %spipeline serves again after %.1f s", self.pipeline.label, seconds
                 )
@@ -93,18 +94,18 @@ class Replica:
             await first_of(watch.run(lambda: self._engine.has_other_than(lane)), work())
         except ServingError as error:
             if self.lane is not None:
-                self.lane, self.failed_at = None, time.monotonic()
+                self.lane, self._down_since = None, time.monotonic()
                 crashed = isinstance(error, PipelineFailure) and error.stages
                 crash = str(error) if crashed and not isinstance(error, NodeDraining) else None
                 found_culprit = self._engine.detach(lane, crash)
-                if found_culprit or lane.tokens_made or self.failed_at - began > _STABLE_S:
+                if found_culprit or lane.tokens_made or self._down_since - began > _STABLE_S:
                     self._failures_in_a_row = 0
             raise
         finally:
             lane.close()
 
     async def _back_off(self, error: ServingError) -> None:
-        self.failure = str(error)
+        self.failure, self.failed_at = str(error), time.monotonic()
         self.pipeline.dismiss(error.stages if isinstance(error, PipelineFailure) else ())
         logger.error("%s", error)
         self._failures_in_a_row += 1

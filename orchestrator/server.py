@@ -13,14 +13,14 @@ from orchestrator.cluster.deployment import Deployment
 from orchestrator.cluster.formation import Pipeline
 from orchestrator.cluster.placement import HostPool
 from orchestrator.engine import Engine
+from orchestrator.gateway.doors import open_gateway
 from orchestrator.gateway.generation import Generator
-from orchestrator.gateway.grpc_server import open_gateway
-from orchestrator.gateway.tokenizer import Tokenizer, load_tokenizer
+from orchestrator.gateway.language import Language, load_language
 from orchestrator.gateway.validation import RequestRules
 from orchestrator.planning.model import Model, inspect_model
 from orchestrator.planning.planner import check_layout
 from orchestrator.replica import Replica
-from orchestrator.settings import DEFAULT_GRPC_PORT, Settings
+from orchestrator.settings import Settings
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background, first_of, within
 from sliceway.v1 import inference_pb2 as pb
@@ -41,9 +41,8 @@ async def run_server(
     """
     began = time.monotonic()
     state = ServerState(settings.served_model_name or model_name)
-    port = DEFAULT_GRPC_PORT if settings.grpc_port is None else settings.grpc_port
-    async with open_gateway(settings.host, port, state) as gateway, AsyncExitStack() as stack:
-        model, tokenizer = await _open(model_name, settings, state, stack)
+    async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
+        model, language = await _open(model_name, settings, state, stack)
         state.enter_phase("placing workers")
         deployment = Deployment(model, settings, HostPool(settings))
         engine, replicas = Engine(settings.max_queued_requests), list[Replica]()
@@ -62,12 +61,17 @@ async def run_server(
         async def serve() -> None:
             for replica in replicas:
                 await replica.has_served.wait()
-            generator = Generator(engine, tokenizer, _rules(deployment, tokenizer))
+            generator = Generator(engine, language, _rules(deployment, language), state.metrics)
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
             state.serving = Serving(deployment, engine, generator)
             gateway.refresh_health()
-            logger.info("Ready in %.1f s; gRPC on %s", time.monotonic() - began, gateway.address)
-            await use(gateway.address)
+            logger.info(
+                "Ready in %.1f s; gRPC on %s, HTTP on %s",
+                time.monotonic() - began,
+                gateway.grpc_address,
+                gateway.http_url,
+            )
+            await use(gateway.grpc_address)
             state.stop_reason = _STOPPING
             gateway.refresh_health()
             await first_of(engine.drained(), asyncio.sleep(settings.drain_timeout))
@@ -86,37 +90,33 @@ async def run_server(
 
 async def _open(
     model_name: str, settings: Settings, state: ServerState, stack: AsyncExitStack
-) -> tuple[Model, Tokenizer | None]:
+) -> tuple[Model, Language | None]:
     """Reads the model's files, and joins Ray."""
     state.enter_phase(f"reading {model_name}")
     inspecting = asyncio.to_thread(inspect_model, model_name, settings.load_format == "dummy")
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
     check_layout(model.config, settings)
 
-    context = settings.max_model_len or model.config.max_positions
-    with background(asyncio.to_thread(load_tokenizer, model.source, context)) as loading:
+    with background(asyncio.to_thread(load_language, model, settings)) as loading:
         state.enter_phase("connecting to Ray")
         await stack.enter_async_context(ray_session(settings))
-        tokenizer = await within(settings.startup_timeout, "loading the tokenizer", loading)
-    if tokenizer is None:
+        language = await within(settings.startup_timeout, "loading the tokenizer", loading)
+    if language is None:
         logger.warning("%s has no tokenizer, so requests must give token ids", model_name)
-    return model, tokenizer
+    return model, language
 
 
-def _rules(deployment: Deployment, tokenizer: Tokenizer | None) -> RequestRules:
+def _rules(deployment: Deployment, language: Language | None) -> RequestRules:
     model, plan = deployment.model, deployment.plans[0]
-    eos_ids = model.defaults.eos_ids
-    if not eos_ids and tokenizer is not None and tokenizer.eos_id is not None:
-        eos_ids = [tokenizer.eos_id]
     return RequestRules(
         vocab_size=model.config.vocab_size,
         max_model_len=plan.limits.max_model_len,
-        eos_ids=frozenset(eos_ids),
+        eos_ids=language.eos_ids if language else frozenset(model.eos_ids),
         defaults=model.defaults,
         model=pb.ModelIdentity(
             weights_fingerprint=deployment.fingerprint,
             dtype=plan.layout.dtype,
-            tokenizer=tokenizer.digest if tokenizer else "",
+            tokenizer=language.tokenizer.digest if language else "",
             config=model.config_digest,
         ),
     )

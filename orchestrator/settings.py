@@ -1,14 +1,14 @@
 """The server's settings, defined once. The flags and their help text follow from this class."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from workers.messages import KernelChoice
 
-DEFAULT_GRPC_PORT = 9000
+_MAY_BE_ZERO = ("grpc_port", "http_port", "max_recoveries", "drain_timeout")
 
 
 class UsageError(Exception):
@@ -39,11 +39,40 @@ class Settings:
     host: str = "127.0.0.1"
     """The address that the gateway listens on."""
 
-    grpc_port: int | None = None
-    """The gateway's port; 0 picks a free one. Default: 9000 for `serve`, 0 for `generate`."""
+    grpc_port: int = 9000
+    """The port for gRPC; 0 picks a free one."""
+
+    http_port: int = 8000
+    """The port for OpenAI's API, /health and /metrics; 0 picks a free one."""
+
+    api_key: Annotated[
+        tuple[str, ...], Parameter(json_list=False, allow_leading_hyphen=True, show_default=False)
+    ] = field(default=(), repr=False)
+    """A key that clients must send. May be repeated. SLICEWAY_API_KEY gives one too."""
+
+    api_key_file: str | None = None
+    """A file of keys, one on each line."""
+
+    ssl_certfile: str | None = None
+    """A PEM certificate chain, which puts both ports behind TLS."""
+
+    ssl_keyfile: str | None = None
+    """Its private key. Default: the key is in the same file."""
+
+    ssl_ca_certs: str | None = None
+    """For mutual TLS: clients must show a certificate from one of these authorities."""
+
+    log_requests: bool = True
+    """Log a line for each request, with its id and token counts."""
 
     served_model_name: str | None = None
-    """The model's name in status. Default: MODEL."""
+    """The model's name in requests, status and metrics. Default: MODEL."""
+
+    chat_template: str | None = None
+    """A Jinja file to use instead of the model's own chat template."""
+
+    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = "auto"
+    """How the model writes tool calls. `auto` goes by its chat template."""
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of weights and KV cache. `auto` is float32 for a float32 checkpoint, else bfloat16."""
@@ -108,11 +137,16 @@ class Settings:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             numeric = isinstance(value, int | float) and not isinstance(value, bool)
-            allowed_zero = name in ("grpc_port", "max_recoveries", "drain_timeout") and value == 0
+            allowed_zero = name in _MAY_BE_ZERO and value == 0
             if numeric and not allowed_zero and not 0 < value < math.inf:
                 raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
-        if not 0 <= (self.grpc_port or 0) <= 65535:
-            raise UsageError(f"--grpc-port must be from 0 to 65535, not {self.grpc_port}")
+        for flag, port in (("--grpc-port", self.grpc_port), ("--http-port", self.http_port)):
+            if port > 65535:
+                raise UsageError(f"{flag} must be from 0 to 65535, not {port}")
+        if self.grpc_port == self.http_port != 0:
+            raise UsageError(f"--grpc-port and --http-port cannot both be {self.http_port}")
+        if self.ssl_certfile is None and (self.ssl_keyfile, self.ssl_ca_certs) != (None, None):
+            raise UsageError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
         if self.gpu_memory_utilization > 1:
             raise UsageError(
                 f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization}"

@@ -1,16 +1,20 @@
 """Where the server is in its life, and what it reports about itself."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from orchestrator.cluster.crew import take_pulses
 from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.tracing import trace_hosts
 from orchestrator.engine import Engine
+from orchestrator.gateway import limits
 from orchestrator.gateway.generation import Generator
-from orchestrator.gateway.refusals import unavailable
+from orchestrator.gateway.refusals import invalid, unavailable, unsupported
+from orchestrator.metrics import Metrics, total
 from orchestrator.replica import Replica
 from sliceway.v1 import inference_pb2 as pb
+from workers.errors import ServingError
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +31,10 @@ class ServerState:
         self.replicas: Sequence[Replica] = ()
         self.serving: Serving | None = None  # Set once the server has been ready.
         self.stop_reason: str | None = None
-        self._model_name = model_name
+        self.model_name = model_name
+        self.metrics = Metrics(model_name, self._snapshot)
         self._phase = ""
+        self._profiling = False
 
     def enter_phase(self, phase: str) -> None:
         logger.info("%s", phase[0].upper() + phase[1:])
@@ -55,11 +61,41 @@ class ServerState:
         return self.serving.generator
 
     async def status(self) -> pb.GetStatusResponse:
-        status = pb.GetStatusResponse(model=self._model_name)
-        if self.serving is not None:
+        if self.serving is not None and self.stop_reason is None:
             working = [m for r in self.replicas if r.lane for m in r.pipeline.members]
-            pulses = await take_pulses(working if self.stop_reason is None else [])
-            status.compilations_since_ready = sum(pulse.compilations for pulse in pulses.values())
+            for member, pulse in (await take_pulses(working)).items():
+                member.note(pulse)
+        return self._snapshot()
+
+    async def profile(self, seconds: float) -> AsyncGenerator[pb.ProfileResponse, None]:
+        self.generator()
+        if not 0 < seconds <= limits.PROFILE_SECONDS:
+            raise invalid(f"a trace may last up to {limits.PROFILE_SECONDS} s, not {seconds:g}")
+        if not all(replica.lane for replica in self.replicas):
+            raise unavailable(f"the server is recovering ({self.detail})")
+        if self._profiling:
+            raise unsupported("another trace is being recorded")
+        hosts = {
+            f"replica{r.pipeline.replica}-stage{m.stage}-host{m.rank}": m
+            for r in self.replicas
+            for m in r.pipeline.members
+        }
+        logger.info("Recording a trace of %g s on %d host(s)", seconds, len(hosts))
+        self._profiling = True
+        try:
+            async for file, data in trace_hosts(hosts, seconds):
+                yield pb.ProfileResponse(file=file, data=data)
+        except ServingError as error:
+            raise unavailable(str(error)) from None
+        finally:
+            self._profiling = False
+
+    def _snapshot(self) -> pb.GetStatusResponse:
+        """From what the workers last said, which is a fraction of a second old."""
+        status = pb.GetStatusResponse(model=self.model_name)
+        if self.serving is not None:
+            status.requests.prompt_tokens = total(self.metrics.prompt_tokens)
+            status.requests.generated_tokens = total(self.metrics.generation_tokens)
             _describe_model(self.serving.deployment, status)
             _describe_load(self.serving, len(self.replicas), status)
             status.recoveries = sum(replica.recoveries for replica in self.replicas)
@@ -108,16 +144,20 @@ def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
             worker.kernels = warm.kernels
             worker.programs_compiled = warm.programs_compiled
             worker.programs_from_cache = warm.programs_from_cache
+        if pulse := member.pulse:
+            status.compilations_since_ready += pulse.compilations
+            worker.steps = pulse.finished
+            worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = pulse.time_spent
 
 
 def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse) -> None:
-    limits, kv = serving.deployment.plans[0].limits, status.kv
+    pool, kv = serving.deployment.plans[0].limits, status.kv
     schedulers = [lane.scheduler for lane in serving.engine.lanes]
-    kv.page_size, kv.total_pages = limits.page_size, limits.num_pages * replicas
+    kv.page_size, kv.total_pages = pool.page_size, pool.num_pages * replicas
     kv.cached_pages = sum(scheduler.pages.num_cached for scheduler in schedulers)
     kv.used_pages = sum(scheduler.pages.num_used for scheduler in schedulers)
     # A replica that is recovering will come back with all of its pages free.
-    idle_pages = limits.num_pages * (replicas - len(schedulers))
+    idle_pages = pool.num_pages * (replicas - len(schedulers))
     kv.free_pages = idle_pages + sum(scheduler.pages.num_free for scheduler in schedulers)
     status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
     status.requests.waiting = serving.engine.num_waiting

@@ -33,6 +33,20 @@ async def first_of(*works: Awaitable[object]) -> None:
         await asyncio.wait(tasks)
 
 
+async def all_of(*works: Awaitable[_T]) -> list[_T]:
+    """Their results. If one fails, it raises once the others are cancelled and cleaned up."""
+    if len(works) == 1:
+        return [await works[0]]
+    tasks: list[asyncio.Future[_T]] = []
+    try:
+        with ExitStack() as stack:
+            tasks += (stack.enter_context(background(work)) for work in works)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            return [task.result() for task in tasks if task in done]
+    finally:
+        await asyncio.wait(tasks)
+
+
 async def within(seconds: float, doing: str, work: Awaitable[_T]) -> _T:
     try:
         return await asyncio.wait_for(work, seconds)

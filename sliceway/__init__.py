@@ -1,10 +1,12 @@
 """The Sliceway client. It needs only grpcio and protobuf."""
 
 from sliceway.async_client import AsyncClient
+from sliceway.chats import Message
 from sliceway.client import Client
+from sliceway.credentials import Tls
 from sliceway.errors import SlicewayError
-from sliceway.requests import Message, Options
-from sliceway.results import Candidate, Chunk, Result, TokenLogprobs, Usage
+from sliceway.requests import Options
+from sliceway.results import Candidate, Chunk, Result, TokenLogprobs, ToolCall, Usage
 from sliceway.status import KvStatus, RequestCounts, Status, WorkerStatus
 
 __all__ = [
@@ -19,7 +21,9 @@ __all__ = [
     "Result",
     "SlicewayError",
     "Status",
+    "Tls",
     "TokenLogprobs",
+    "ToolCall",
     "Usage",
     "WorkerStatus",
 ]

@@ -7,25 +7,29 @@ from typing import Any, Self, Unpack
 import grpc
 
 from sliceway import connection, requests
+from sliceway.chats import Messages
 from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
+from sliceway.credentials import Tls
 from sliceway.errors import SlicewayError, translated
 from sliceway.generation import Generation
-from sliceway.requests import Messages, Options, Prompt
+from sliceway.requests import ChatOptions, Options, Prompt
 from sliceway.results import Chunk, Result
 from sliceway.status import Status, read_status
 from sliceway.v1 import inference_pb2 as pb
 
 
 class AsyncClient:
-    """`Client`, with coroutines. It belongs to the event loop that first uses it."""
+    """`Client`, with coroutines but no `profile`. It belongs to the loop that first uses it."""
 
     def __init__(
         self,
         address: str | Sequence[str] = connection.DEFAULT_ADDRESS,
         *,
         resume_timeout: float = connection.RESUME_TIMEOUT_S,
+        api_key: str | None = None,
+        tls: bool | Tls = False,
     ) -> None:
-        self._servers = Servers(address, grpc.aio.insecure_channel, resume_timeout)
+        self._servers = Servers(address, grpc.aio, resume_timeout, api_key, tls)
 
     async def __aenter__(self) -> Self:
         return self
@@ -65,7 +69,7 @@ class AsyncClient:
     ) -> Result:
         """Continues text or token ids, or answers chat messages."""
         return await self._finish(
-            self._servers.begin(requests.prompt_message(prompt), options, timeout)
+            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
         )
 
     async def chat(
@@ -73,20 +77,27 @@ class AsyncClient:
     ) -> Result:
         """The assistant's next message. To stream it, give the messages to `stream`."""
         return await self._finish(
-            self._servers.begin(requests.chat_message(messages), options, timeout)
+            self._servers.begin(requests.chat_message(messages, options), options, timeout)
         )
 
     def stream(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate`, in chunks. Closing or dropping the iterator cancels the work."""
-        return self._follow(self._servers.begin(requests.prompt_message(prompt), options, timeout))
+        return self._follow(
+            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
+        )
 
     async def tokenize(
-        self, prompt: Prompt, *, add_special_tokens: bool = True, timeout: float = QUICK_TIMEOUT_S
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool = True,
+        timeout: float = QUICK_TIMEOUT_S,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        request = requests.tokenize_message(prompt, add_special_tokens)
+        request = requests.tokenize_message(prompt, add_special_tokens, options)
         return list((await self._call("Tokenize", request, timeout)).token_ids)
 
     async def detokenize(
@@ -102,7 +113,9 @@ class AsyncClient:
     async def _call(self, method: str, request: object, timeout: float) -> Any:
         for attempt in self._servers.attempts():
             with attempt as stub:
-                return await getattr(stub, method)(request, timeout=timeout)
+                return await getattr(stub, method)(
+                    request, timeout=timeout, metadata=self._servers.metadata
+                )
 
     async def _finish(self, generation: Generation) -> Result:
         async for _ in self._follow(generation):
@@ -112,7 +125,9 @@ class AsyncClient:
     async def _follow(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         while not generation.finished:
             address, stub = self._servers.current()
-            call = stub.GenerateStream(generation.request, timeout=generation.time_left)
+            call = stub.GenerateStream(
+                generation.request, timeout=generation.time_left, metadata=generation.metadata
+            )
             try:
                 with translated():
                     async for reply in call:

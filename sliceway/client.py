@@ -1,16 +1,19 @@
 """The blocking client."""
 
+import itertools
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from sliceway import connection, requests
+from sliceway.chats import Messages
 from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
+from sliceway.credentials import Tls
 from sliceway.errors import SlicewayError, translated
 from sliceway.generation import Generation
-from sliceway.requests import Messages, Options, Prompt
+from sliceway.requests import ChatOptions, Options, Prompt
 from sliceway.results import Chunk, Result
 from sliceway.status import Status, read_status
 from sliceway.v1 import inference_pb2 as pb
@@ -21,6 +24,7 @@ class Client:
 
     Given several addresses, it uses the first that answers. A generation whose connection breaks
     goes on from the tokens it has, at any of them that answers within `resume_timeout`.
+    `api_key` defaults to the variable SLICEWAY_API_KEY.
     """
 
     def __init__(
@@ -28,8 +32,10 @@ class Client:
         address: str | Sequence[str] = connection.DEFAULT_ADDRESS,
         *,
         resume_timeout: float = connection.RESUME_TIMEOUT_S,
+        api_key: str | None = None,
+        tls: bool | Tls = False,
     ) -> None:
-        self._servers = Servers(address, grpc.insecure_channel, resume_timeout)
+        self._servers = Servers(address, grpc, resume_timeout, api_key, tls)
 
     def __enter__(self) -> Self:
         return self
@@ -68,25 +74,36 @@ class Client:
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """Continues text or token ids, or answers chat messages."""
-        return self._finish(self._servers.begin(requests.prompt_message(prompt), options, timeout))
+        return self._finish(
+            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
+        )
 
     def chat(
         self, messages: Messages, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """The assistant's next message. To stream it, give the messages to `stream`."""
-        return self._finish(self._servers.begin(requests.chat_message(messages), options, timeout))
+        return self._finish(
+            self._servers.begin(requests.chat_message(messages, options), options, timeout)
+        )
 
     def stream(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, in chunks. Closing or dropping the iterator cancels the work."""
-        return self._follow(self._servers.begin(requests.prompt_message(prompt), options, timeout))
+        return self._follow(
+            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
+        )
 
     def tokenize(
-        self, prompt: Prompt, *, add_special_tokens: bool = True, timeout: float = QUICK_TIMEOUT_S
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool = True,
+        timeout: float = QUICK_TIMEOUT_S,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        request = requests.tokenize_message(prompt, add_special_tokens)
+        request = requests.tokenize_message(prompt, add_special_tokens, options)
         return list(self._call("Tokenize", request, timeout).token_ids)
 
     def detokenize(
@@ -99,10 +116,23 @@ class Client:
         request = requests.detokenize_message(token_ids, skip_special_tokens)
         return str(self._call("Detokenize", request, timeout).text)
 
+    def profile(self, seconds: float) -> Iterator[tuple[str, bytes]]:
+        """Records a JAX trace on every host. Gives the files as names and pieces, in order."""
+        request, timeout = pb.ProfileRequest(seconds=seconds), connection.PROFILE_TIMEOUT_S
+        for attempt in self._servers.attempts():
+            with attempt as stub:
+                call = stub.Profile(request, timeout=timeout, metadata=self._servers.metadata)
+                first = next(call)
+                break
+        with translated():
+            yield from ((piece.file, piece.data) for piece in itertools.chain([first], call))
+
     def _call(self, method: str, request: object, timeout: float) -> Any:
         for attempt in self._servers.attempts():
             with attempt as stub:
-                return getattr(stub, method)(request, timeout=timeout)
+                return getattr(stub, method)(
+                    request, timeout=timeout, metadata=self._servers.metadata
+                )
 
     def _finish(self, generation: Generation) -> Result:
         for _ in self._follow(generation):
@@ -112,7 +142,9 @@ class Client:
     def _follow(self, generation: Generation) -> Generator[Chunk, None, None]:
         while not generation.finished:
             address, stub = self._servers.current()
-            call = stub.GenerateStream(generation.request, timeout=generation.time_left)
+            call = stub.GenerateStream(
+                generation.request, timeout=generation.time_left, metadata=generation.metadata
+            )
             try:
                 with translated():
                     for reply in call:

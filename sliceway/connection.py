@@ -1,12 +1,13 @@
 """What the two clients share about talking to a server."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import grpc
 
+from sliceway.credentials import Tls, key_metadata
 from sliceway.errors import SlicewayError, translated
 from sliceway.generation import Generation
 from sliceway.requests import Options
@@ -18,12 +19,13 @@ DEFAULT_ADDRESS = "127.0.0.1:9000"
 GENERATE_TIMEOUT_S = 3600.0
 QUICK_TIMEOUT_S = 30.0
 RESUME_TIMEOUT_S = 120.0
+PROFILE_TIMEOUT_S = 900.0
 POLL_S = 0.1
 
 _THIS_MACHINE = ("127.", "localhost:", "0.0.0.0:", "[::1]:", "[::]:")
 
 
-def channel_options(address: str) -> list[tuple[str, int]]:
+def channel_options(address: str) -> list[tuple[str, int | str]]:
     return [
         ("grpc.max_receive_message_length", -1),
         # Find a server soon after it starts.
@@ -42,14 +44,23 @@ class Servers:
     """The addresses that a client may use, and the one in use. Channels open on first use."""
 
     def __init__(
-        self, addresses: str | Sequence[str], connect: Callable[..., Any], resume_timeout: float
+        self,
+        addresses: str | Sequence[str],
+        library: Any,  # `grpc` or `grpc.aio`
+        resume_timeout: float,
+        api_key: str | None,
+        tls: bool | Tls,
     ) -> None:
         self._addresses = addresses.split(",") if isinstance(addresses, str) else list(addresses)
         self._addresses = list(dict.fromkeys(address.strip() for address in self._addresses))
         if not self._addresses or not all(self._addresses):
             raise SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, "the server's address is empty")
         self.address = self._addresses[0]
-        self._connect, self._resume_timeout = connect, resume_timeout
+        self._library, self._resume_timeout = library, resume_timeout
+        self.metadata = key_metadata(api_key)
+        tls = Tls() if tls is True else tls
+        self._credentials = tls.credentials() if tls else None
+        self._server_name = tls.server_name if tls else None
         self._channels: dict[str, tuple[Any, Any]] = {}
         self._retired = False
 
@@ -59,7 +70,7 @@ class Servers:
             raise SlicewayError(grpc.StatusCode.CANCELLED, "the client is closed")
         address = self.address
         if address not in self._channels:
-            channel = self._connect(address, channel_options(address))
+            channel = self._connect(address)
             self._channels.setdefault(address, (channel, InferenceServiceStub(channel)))
         return address, self._channels[address][1]
 
@@ -84,12 +95,21 @@ class Servers:
         return (attempt(address == self._addresses[-1]) for address in self._addresses)
 
     def begin(self, prompt: pb.Prompt, options: Options, timeout: float) -> Generation:
-        return Generation(prompt, options, timeout, self._resume_timeout, len(self._addresses))
+        servers = len(self._addresses)
+        return Generation(prompt, options, timeout, self._resume_timeout, servers, self.metadata)
 
     def retire(self) -> list[Any]:
         """The channels to close."""
         self._retired = True
         return [channel for channel, _ in self._channels.values()]
+
+    def _connect(self, address: str) -> Any:
+        options = channel_options(address)
+        if self._credentials is None:
+            return self._library.insecure_channel(address, options)
+        if self._server_name is not None:
+            options.append(("grpc.ssl_target_name_override", self._server_name))
+        return self._library.secure_channel(address, self._credentials, options)
 
 
 class ReadyWait:

@@ -1,12 +1,14 @@
 """One generation as the client sees it, across as many connections as it takes."""
 
+import secrets
 import time
 
 from grpc import StatusCode
 
+from sliceway.credentials import Metadata
 from sliceway.errors import SlicewayError
-from sliceway.requests import Options, options_message
-from sliceway.results import Chunk, Result, read_chunk, read_result
+from sliceway.requests import REQUEST_ID, Options, is_request_id, options_message
+from sliceway.results import Chunk, Result, WholeOutput, read_chunk, read_result
 from sliceway.v1 import inference_pb2 as pb
 
 _RETRY_S = 0.2
@@ -23,26 +25,28 @@ class Generation:
         timeout: float,
         resume_timeout: float,
         servers: int,
+        metadata: Metadata,
     ) -> None:
         self.request = pb.GenerateStreamRequest(prompt=prompt, options=options_message(options))
         self._deadline = time.monotonic() + timeout
         self._resume_timeout, self._servers = resume_timeout, servers
-        self._whole = pb.Output()
-        self._texts: list[str] = []
+        self._id = options.get("request_id") or secrets.token_hex(8)
+        if not is_request_id(self._id):
+            raise SlicewayError(
+                StatusCode.INVALID_ARGUMENT, "request_id must be 1 to 128 letters, digits or _.:=-"
+            )
+        self.metadata = (*metadata, (REQUEST_ID, self._id))
+        self.finished = False
+        self._whole = WholeOutput()
         self._failures = 0
         self._first_failure: tuple[float, SlicewayError] | None = None
-
-    @property
-    def finished(self) -> bool:
-        return bool(self._whole.finish_reason)
 
     @property
     def time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
     def result(self) -> Result:
-        self._whole.text = "".join(self._texts)
-        return read_result(self._whole)
+        return read_result(self._whole.joined(), self._id)
 
     def read(self, reply: pb.GenerateStreamResponse) -> Chunk | None:
         request, output = self.request, reply.output
@@ -54,13 +58,13 @@ class Generation:
             request.options.max_tokens = reply.accepted.max_tokens
             request.resume.model.CopyFrom(reply.accepted.model)
             return None
-        if not self._texts:
+        if not request.resume.token_ids:
             request.resume.cached_tokens = reply.cached_tokens
         request.resume.token_ids.extend(output.token_ids)
         request.resume.num_characters += len(output.text)
-        self._whole.MergeFrom(output)
-        self._texts.append(output.text)
-        return read_chunk(output)
+        self._whole.add(output)
+        self.finished = bool(output.finish_reason)
+        return read_chunk(output, self._id)
 
     def pause_after(self, error: SlicewayError) -> float:
         """Seconds to wait before trying the next server. Raises if it is not worth trying."""

@@ -1,25 +1,32 @@
 """What a caller passes in, and its translation into protocol messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import grpc
 
+from sliceway import chats
+from sliceway.chats import Json, Messages
 from sliceway.errors import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
 
+REQUEST_ID = "x-request-id"
 
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-Messages = Sequence[Message | Mapping[str, str]]
 Prompt = str | Sequence[int] | Messages  # Text, token ids, or a chat.
 
 
-class Options(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The keywords that decide how a chat is rendered."""
+
+    tools: Sequence[Json] | None
+    chat_template_kwargs: Json | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+class Options(ChatOptions, total=False):
     """The keywords of `generate`, `stream` and `chat`. None is the same as leaving one out."""
 
     max_tokens: int | None
@@ -36,40 +43,87 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     priority: int | None
+    min_tokens: int | None
+    logit_bias: Mapping[int, float] | None
+    prompt_logprobs: int | None
+    cache_salt: str | None
+    skip_special_tokens: bool | None
+    json_schema: Json | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    request_id: str | None
 
 
-def prompt_message(prompt: Prompt) -> pb.Prompt:
+def _texts(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+# For the keywords whose field does not take the value as it is.
+_WRITERS: dict[str, Callable[[Any], Any]] = {
+    "stop": _texts,
+    "json_schema": chats.json_text,
+    "choice": lambda texts: pb.Choice(texts=_texts(texts)),
+    "tools": chats.write_tools,
+    "tool_choice": chats.write_tool_choice,
+}
+_OF_CHAT = ChatOptions.__annotations__.keys() - {"tools"}
+
+
+def is_request_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w.:=-]{1,128}", text, re.ASCII))
+
+
+def prompt_message(prompt: Prompt, options: ChatOptions) -> pb.Prompt:
     with _blamed_on("prompt"):
-        if isinstance(prompt, str):
-            return pb.Prompt(text=prompt)
         if isinstance(prompt, bytes | Mapping):
             raise TypeError(f"expected text, token ids or messages, not {type(prompt).__name__}")
-        items: list[Any] = list(prompt)
+        items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
         if items and isinstance(items[0], Mapping):
-            return chat_message(items)
+            return chat_message(items, options)
+        if misplaced := [name for name in _OF_CHAT if options.get(name) is not None]:
+            raise ValueError(f"{misplaced[0]} needs chat messages")
+        if isinstance(prompt, str):
+            return pb.Prompt(text=prompt)
         return pb.Prompt(token_ids=pb.TokenIds(ids=items))
 
 
-def chat_message(messages: Messages) -> pb.Prompt:
+def chat_message(messages: Messages, options: ChatOptions) -> pb.Prompt:
+    with _blamed_on("chat options"):
+        chat = pb.Chat(
+            template_kwargs=chats.json_text(options.get("chat_template_kwargs")),
+            add_generation_prompt=options.get("add_generation_prompt"),
+            continue_final_message=bool(options.get("continue_final_message")),
+        )
     with _blamed_on("messages"):
-        return pb.Prompt(chat=pb.Chat(messages=[pb.ChatMessage(**m) for m in messages]))
+        chat.messages.extend(map(chats.write_message, messages))
+    return pb.Prompt(chat=chat)
 
 
 def options_message(options: Options) -> pb.GenerationOptions:
+    _check_names(options, Options)
+    with _blamed_on("options"):
+        if sum(options.get(name) is not None for name in ("json_schema", "regex", "choice")) > 1:
+            raise ValueError("give only one of json_schema, regex and choice")
     message = pb.GenerationOptions()
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"unknown option {name!r}; use {', '.join(Options.__annotations__)}")
-        field: dict[str, Any] = {
-            name: [value] if name == "stop" and isinstance(value, str) else value
-        }
-        with _blamed_on(name):
-            message.MergeFrom(pb.GenerationOptions(**field))
+        if value is not None and name not in _OF_CHAT and name != "request_id":
+            with _blamed_on(name):
+                field: dict[str, Any] = {name: _WRITERS[name](value) if name in _WRITERS else value}
+                message.MergeFrom(pb.GenerationOptions(**field))
     return message
 
 
-def tokenize_message(prompt: Prompt, add_special_tokens: bool) -> pb.TokenizeRequest:
-    return pb.TokenizeRequest(prompt=prompt_message(prompt), add_special_tokens=add_special_tokens)
+def tokenize_message(
+    prompt: Prompt, add_special_tokens: bool, options: ChatOptions
+) -> pb.TokenizeRequest:
+    _check_names(options, ChatOptions)
+    with _blamed_on("tools"):
+        tools = chats.write_tools(options.get("tools") or ())
+    return pb.TokenizeRequest(
+        prompt=prompt_message(prompt, options), add_special_tokens=add_special_tokens, tools=tools
+    )
 
 
 def detokenize_message(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
@@ -77,10 +131,15 @@ def detokenize_message(token_ids: Sequence[int], skip_special_tokens: bool) -> p
         return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
 
 
+def _check_names(options: ChatOptions, kind: type) -> None:
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(kind.__annotations__)}")
+
+
 @contextmanager
 def _blamed_on(name: str) -> Iterator[None]:
     """A value that the protocol cannot even carry is refused as the server would refuse it."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, f"invalid {name}: {error}") from None

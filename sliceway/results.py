@@ -1,15 +1,18 @@
 """What generation returns."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
+from sliceway.chats import Message
 from sliceway.v1 import inference_pb2 as pb
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
-_FINISH_REASONS: dict[int, FinishReason] = {
+FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 
 
@@ -37,6 +40,16 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """In a stream, a call's first part has its id and name, and its parts' arguments join up."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # A JSON object.
+
+
+@dataclass(frozen=True)
 class Result:
     text: str
     token_ids: list[int]
@@ -44,6 +57,17 @@ class Result:
     finish_reason: FinishReason
     seed: int
     usage: Usage
+    prompt_logprobs: list[TokenLogprobs]  # From the prompt's second token on.
+    tool_calls: list[ToolCall]
+    request_id: str = field(compare=False)  # Its name in the server's log.
+
+    @property
+    def message(self) -> Message:
+        """The assistant's turn, to add to a chat."""
+        message = Message(role="assistant", content=self.text)
+        if self.tool_calls:
+            message["tool_calls"] = [call_as_json(call) for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True)
@@ -56,26 +80,73 @@ class Chunk:
     finish_reason: FinishReason | None
     seed: int
     usage: Usage | None
+    prompt_logprobs: list[TokenLogprobs]  # In the first chunk.
+    tool_calls: list[ToolCall]
+    request_id: str = field(compare=False)
 
 
-def read_result(output: pb.Output) -> Result:
-    reason = _FINISH_REASONS[output.finish_reason]
-    tokens = list(output.token_ids)
-    return Result(output.text, tokens, _logprobs(output), reason, output.seed, _usage(output))
+class WholeOutput:
+    """Joins the pieces of a stream."""
+
+    def __init__(self) -> None:
+        self._whole = pb.Output()
+        self._texts: list[str] = []
+
+    def add(self, piece: pb.Output) -> None:
+        self._whole.MergeFrom(piece)
+        self._texts.append(piece.text)
+
+    def joined(self) -> pb.Output:
+        whole = self._whole
+        whole.text = "".join(self._texts)
+        parts: dict[int, list[pb.ToolCall]] = {}
+        for part in whole.tool_calls:
+            parts.setdefault(part.index, []).append(part)
+        calls = [
+            pb.ToolCall(
+                index=index,
+                id=own[0].id,
+                name=own[0].name,
+                arguments="".join(part.arguments for part in own),
+            )
+            for index, own in parts.items()
+        ]
+        del whole.tool_calls[:]
+        whole.tool_calls.extend(calls)
+        return whole
 
 
-def read_chunk(output: pb.Output) -> Chunk:
-    reason = _FINISH_REASONS.get(output.finish_reason)
-    usage = _usage(output) if reason else None
-    return Chunk(output.text, list(output.token_ids), _logprobs(output), reason, output.seed, usage)
+def call_as_json(call: ToolCall | pb.ToolCall) -> dict[str, Any]:
+    """In OpenAI's shape."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def _logprobs(output: pb.Output) -> list[TokenLogprobs]:
+def read_result(output: pb.Output, request_id: str) -> Result:
+    return Result(**vars(read_chunk(output, request_id)))
+
+
+def read_chunk(output: pb.Output, request_id: str) -> Chunk:
+    reason = FINISH_REASONS.get(output.finish_reason)
+    return Chunk(
+        text=output.text,
+        token_ids=list(output.token_ids),
+        logprobs=_logprobs(output.logprobs),
+        finish_reason=reason,
+        seed=output.seed,
+        usage=_usage(output) if reason else None,
+        prompt_logprobs=_logprobs(output.prompt_logprobs),
+        tool_calls=[ToolCall(c.index, c.id, c.name, c.arguments) for c in output.tool_calls],
+        request_id=request_id,
+    )
+
+
+def _logprobs(entries: Iterable[pb.TokenLogprobs]) -> list[TokenLogprobs]:
     return [
         TokenLogprobs(
             own.token_id, own.logprob, [Candidate(c.token_id, c.logprob) for c in own.top]
         )
-        for own in output.logprobs
+        for own in entries
     ]
 
 

@@ -22,6 +22,8 @@ class RequestCounts:
     running: int
     waiting: int
     preemptions: int
+    prompt_tokens: int
+    generated_tokens: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class WorkerStatus:
     kernels: str
     programs_compiled: int
     programs_from_cache: int
+    # Since its pipeline was last formed.
+    steps: int
+    compute_seconds: float
+    transfer_seconds: float
+    idle_seconds: float
 
 
 @dataclass(frozen=True)

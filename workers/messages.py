@@ -112,14 +112,24 @@ class Progress(NamedTuple):
     total: int
 
 
+class TimeSpent(NamedTuple):
+    """Seconds. They add up to the time that has passed."""
+
+    compute: float = 0.0
+    transfer: float = 0.0
+    idle: float = 0.0
+
+
 class Pulse(NamedTuple):
     """A worker's sign of life."""
 
+    number: int  # It goes up with each.
     progress: Progress
     cut_links: tuple[str, ...]  # By the addresses that they led to.
     started: int = 0  # Steps, in this formation.
     finished: int = 0
     compilations: int = 0  # Since it was warm.
+    time_spent: TimeSpent = TimeSpent()  # In this formation.
 
 
 @dataclass(frozen=True)
@@ -146,6 +156,7 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
     frequency_penalty: float = 0.0
     seed: int = 0
     logprobs: int | None = None  # How many of the likeliest tokens to report with each token.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # By token.
 
     @property
     def has_penalties(self) -> bool:
@@ -156,20 +167,29 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
 PENDING_TOKEN = -1
 
 
+class Scoring(msgspec.Struct, array_like=True):
+    """Tokens that are known already, and whose log-probabilities are wanted."""
+
+    token_ids: list[int]  # For the first of a chunk's logit rows.
+    logprobs: int
+
+
 class Chunk(msgspec.Struct, array_like=True):
     """One request's part of a step. It is complete: a worker remembers nothing of a request."""
 
     token_ids: list[int]
     start: int  # The position of the first token. All before it is in the pages already.
     pages: bytes  # int32 page ids, up to the last token's at least.
-    logit_rows: int = 0  # How many of the last tokens get a sample; 0 in the middle of a prompt.
+    logit_rows: int = 0  # How many of the last tokens get logits, to score or to sample from.
     sampling: Sampling = Sampling()
     history: bytes = b""  # For penalties only: the int32 ids of the prompt and the output so far.
     prompt_len: int = 0
-    # Reserved for adapters, recurrent layers and grammars.
+    banned: tuple[int, ...] = ()  # Tokens that may not be sampled.
+    grammar_mask: bytes | None = None  # A bit for each token that may, from the lowest up.
+    scoring: Scoring | None = None
+    # Reserved for adapters and recurrent layers.
     adapter_slot: int | None = None
     state_slot: int | None = None
-    grammar_mask: bytes | None = None
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True):
@@ -184,6 +204,7 @@ class Outcome(msgspec.Struct, array_like=True):
     token_ids: list[int] = []
     logprobs: list[TokenLogprobs] = []
     error: str | None = None
+    scores: list[TokenLogprobs] = []  # For the chunk's `scoring`.
 
 
 class Hello(msgspec.Struct, array_like=True, tag=0):
@@ -215,4 +236,8 @@ class StepResult(msgspec.Struct, array_like=True, tag=3):
     outcomes: list[Outcome]  # One for each chunk, in order.
 
 
-Message = Hello | Step | Activations | StepResult
+class Departure(msgspec.Struct, array_like=True, tag=4):
+    """Goes just ahead of large activations, so that their receiver can time their passage."""
+
+
+Message = Hello | Step | Activations | StepResult | Departure

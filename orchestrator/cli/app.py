@@ -2,18 +2,20 @@
 
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, cast
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from orchestrator.cli import bench as benchmark
-from orchestrator.cli import conversation, status_view
+from orchestrator.cli import conversation, profiling, status_view, watch_view
+from orchestrator.cli.config_file import apply_config
+from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
 from orchestrator.settings import Settings, UsageError
 from sliceway import Client, Options, SlicewayError
-from sliceway.connection import DEFAULT_ADDRESS, RESUME_TIMEOUT_S
 from workers.errors import ServingError
 
 app = App(
@@ -21,10 +23,17 @@ app = App(
     help="Serve one large language model across many hosts.",
     version=lambda: version("sliceway"),
     default_parameter=Parameter(negative_iterable=()),
+    config=apply_config,
 )
 
+_SERVER = Group("Server")
+
 Switch = Annotated[bool, Parameter(negative=())]
-ServeFlags = Annotated[Settings | None, Parameter(group=Group("Server"))]
+ServeFlags = Annotated[Settings | None, Parameter(group=_SERVER)]
+ConfigFile = Annotated[
+    str | None,
+    Parameter(group=_SERVER, help="A YAML file of the server's flags. The command line wins."),
+]
 
 
 @Parameter(name="*", group=Group("Generation"))
@@ -52,6 +61,12 @@ class GenerationFlags:
     """End the text before this string. May be repeated."""
     ignore_eos: Switch = False
     """Go on past end-of-sequence tokens."""
+    json_schema: str | None = None
+    """Answer in JSON that fits this schema, itself given as JSON."""
+    regex: str | None = None
+    """Answer with text that matches this."""
+    choice: Annotated[list[str] | None, Parameter(json_list=False)] = None
+    """Answer with one of these. May be repeated."""
 
 
 def _options(flags: GenerationFlags | None) -> Options:
@@ -59,7 +74,7 @@ def _options(flags: GenerationFlags | None) -> Options:
 
 
 @app.command
-def serve(model: str, /, *, settings: ServeFlags = None) -> None:
+def serve(model: str, /, *, config: ConfigFile = None, settings: ServeFlags = None) -> None:
     """Serve a model until stopped.
 
     Parameters
@@ -77,10 +92,11 @@ def generate(
     prompt: str,
     /,
     *,
-    server: str | None = None,
     model: str | None = None,
     chat: Switch = False,
     flags: GenerationFlags | None = None,
+    address: Address | None = None,
+    config: ConfigFile = None,
     settings: ServeFlags = None,
 ) -> None:
     """Stream one answer, from a running server or from a model started just for it.
@@ -89,83 +105,99 @@ def generate(
     ----------
     prompt
         The text to continue.
-    server
-        HOST:PORT of a running server. Default, without --model: 127.0.0.1:9000.
     model
         A hub name or a folder to start a server for.
     chat
         Send the prompt as a user's message, through the model's chat template.
     """
-    if server is not None and model is not None:
-        raise UsageError("give either --server or --model, not both")
-    if model is None and settings is not None:
+    settings = settings or Settings()
+    if address is not None and model is not None:
+        raise UsageError("give either --server and its TLS flags or --model, not both")
+    if model is None and replace(settings, api_key=()) != Settings():
         raise UsageError("flags that configure a server need --model")
     if not prompt:
         raise UsageError("the prompt is empty")
 
-    def ask(address: str) -> None:
-        # A server of our own never comes back once it has gone.
-        with Client(address, resume_timeout=0 if model else RESUME_TIMEOUT_S) as client:
+    def ask(client: Client) -> None:
+        with client:
             message = [{"role": "user", "content": prompt}] if chat else prompt
             conversation.print_answer(client, message, _options(flags))
 
     if model is None:
-        ask(server or DEFAULT_ADDRESS)
+        key = next(iter(settings.api_key), None)
+        ask(Client(**(address or Address()).keywords(), api_key=key))
     else:
         from orchestrator.cli.serving import serve_for
 
-        serve_for(ask, model, settings or Settings())
+        serve_for(ask, model, settings)
 
 
 @app.command
 def chat(
-    *,
-    server: str = DEFAULT_ADDRESS,
-    system: str | None = None,
-    flags: GenerationFlags | None = None,
+    *, system: str | None = None, flags: GenerationFlags | None = None, remote: Remote | None = None
 ) -> None:
     """Chat with a running server. Ctrl-C stops an answer and Ctrl-D leaves.
 
     Parameters
     ----------
-    server
-        HOST:PORT of the server.
     system
         A system message to begin with.
     """
-    with Client(server) as client:
+    with _connect(remote) as client:
         conversation.chat(client, system, _options(flags))
 
 
 @app.command
-def status(*, server: str = DEFAULT_ADDRESS, json: Switch = False) -> None:
+def status(*, json: Switch = False, watch: Switch = False, remote: Remote | None = None) -> None:
     """Show a server's state, KV cache and workers.
 
     Parameters
     ----------
-    server
-        HOST:PORT of the server.
     json
         Print JSON.
+    watch
+        Draw the pipeline anew every second, until Ctrl-C.
     """
-    with Client(server) as client:
-        status_view.show(client.status(), json)
+    with _connect(remote) as client:
+        if watch:
+            watch_view.watch(client, json)
+        else:
+            status_view.show(client.status(), json)
+
+
+@app.command
+def profile(
+    *, seconds: float = 3, output: Path = Path("traces"), remote: Remote | None = None
+) -> None:
+    """Record a JAX trace on every host of a running server.
+
+    Parameters
+    ----------
+    seconds
+        How long to record, up to 60.
+    output
+        The folder to save the traces in.
+    """
+    with _connect(remote) as client:
+        profiling.save_traces(client, seconds, output)
 
 
 @app.command
 def bench(
-    *, server: str = DEFAULT_ADDRESS, load: benchmark.Load | None = None, json: Switch = False
+    *, load: benchmark.Load | None = None, json: Switch = False, remote: Remote | None = None
 ) -> None:
     """Measure a server's throughput and latency, with prompts of random tokens.
 
     Parameters
     ----------
-    server
-        HOST:PORT of the server.
     json
         Print JSON.
     """
-    benchmark.show(benchmark.run(server, load or benchmark.Load()), json)
+    benchmark.show(benchmark.run(remote or Remote(), load or benchmark.Load()), json)
+
+
+def _connect(remote: Remote | None) -> Client:
+    return Client(**(remote or Remote()).keywords())
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from orchestrator.cli.remote import Remote
 from sliceway import AsyncClient
 
 _POSITIVE = Parameter(validator=validators.Number(gt=0))
@@ -65,15 +66,15 @@ class Report:
     time_between_tokens_ms: Latency | None  # None if each request makes only one token.
 
 
-def run(address: str, load: Load) -> Report:
-    return asyncio.run(_measure(address, load))
+def run(remote: Remote, load: Load) -> Report:
+    return asyncio.run(_measure(remote, load))
 
 
-async def _measure(address: str, load: Load) -> Report:
+async def _measure(remote: Remote, load: Load) -> Report:
     count = load.requests or 2 * load.clients
     firsts: list[float] = []
     gaps: list[float] = []
-    async with AsyncClient(address, resume_timeout=0) as client:
+    async with AsyncClient(**remote.keywords(), resume_timeout=0) as client:
         # This connects, and fails with the reason if the server is not ready.
         await client.generate([0], max_tokens=1)
         vocabulary = range((await client.status()).vocab_size)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Callable
@@ -11,8 +12,10 @@ from dataclasses import replace
 
 from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
+from orchestrator.gateway import request_log
 from orchestrator.server import run_server
 from orchestrator.settings import Settings
+from sliceway import Client
 
 logger = logging.getLogger(__name__)
 
@@ -23,15 +26,34 @@ def serve_until_stopped(model: str, settings: Settings) -> None:
     _run(model, settings, None)
 
 
-def serve_for(task: Callable[[str], None], model: str, settings: Settings) -> None:
-    """Serves just while `task(address)` runs."""
-    if stopped_by := _run(model, replace(settings, grpc_port=settings.grpc_port or 0), task):
+def serve_for(task: Callable[[Client], None], model: str, settings: Settings) -> None:
+    """Serves just while `task` runs, and to nobody else."""
+    key = secrets.token_hex(16)
+    private = replace(
+        settings,
+        host="127.0.0.1",
+        grpc_port=0,
+        http_port=0,
+        log_requests=False,
+        api_key=(key,),
+        api_key_file=None,
+        ssl_certfile=None,
+        ssl_keyfile=None,
+        ssl_ca_certs=None,
+    )
+
+    def use(address: str) -> None:
+        task(Client(address, resume_timeout=0, api_key=key))  # Once gone, it never comes back.
+
+    if stopped_by := _run(model, private, use):
         sys.exit(128 + stopped_by)
 
 
 def _run(model: str, settings: Settings, task: Callable[[str], None] | None) -> int | None:
     """Returns the signal that stopped the server, if one did."""
     start_logging()
+    if not settings.log_requests:
+        request_log.logger.setLevel(logging.WARNING)
     # transformers imports torch if it can, which costs seconds and is of no use to a tokenizer.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

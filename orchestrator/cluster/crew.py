@@ -9,9 +9,10 @@ from typing import Any
 from orchestrator.cluster.members import PULSE_S, Member, PipelineFailure, explained, keep_pulse
 from orchestrator.settings import Settings
 from orchestrator.tasks import background
-from workers.messages import Progress, Pulse
+from workers.messages import Progress, Pulse, TimeSpent
 
 _ANSWER_TIMEOUT_S = 1
+_WITH_PROGRESS = ("loading", "compiling")
 
 ShowProgress = Callable[[str, Progress], None]  # Takes a worker's name.
 Call = Callable[[Member], Awaitable[Any]]
@@ -28,8 +29,6 @@ class Crew:
         self, doing: str, call: Call, patience_s: float | None = None
     ) -> dict[Member, Any]:
         """Each member's answer. Fails when one does, or when none gets on for `patience_s`."""
-        if not self.members:
-            return {}
         patience_s = patience_s or self._settings.startup_timeout
         self._last_progress = time.monotonic()
         with ExitStack() as stack:
@@ -51,11 +50,14 @@ class Crew:
                 for task in [*done, *(task for task in tasks.values() if task.done())]:
                     task.result()
             answers = {m: task.result() for m, task in tasks.items()}
-        for member, last in (await take_pulses(self.members)).items():
+        # Progress that was shown is shown to its end.
+        shown = [m for m in self.members if m.warm is None and doing in _WITH_PROGRESS]
+        for member, last in (await take_pulses(shown)).items():
             self._heard(member, last)
         return answers
 
     def _heard(self, member: Member, pulse: Pulse) -> None:
+        pulse = pulse._replace(number=0, time_spent=TimeSpent())  # These change without progress.
         if pulse != self._pulses.get(member):
             self._pulses[member], self._last_progress = pulse, time.monotonic()
             if pulse.progress.total and member.warm is None:

@@ -31,11 +31,16 @@ class Member:
     rank: int
     host: Reservation
     actor: Any  # Ray's handle to a `Worker`.
-    has_answered: bool = False
     # Each is set when the worker has got that far.
     facts: HostFacts | None = None
     load: LoadReport | None = None
     warm: WarmReport | None = None
+    pulse: Pulse | None = None  # The latest.
+
+    def note(self, pulse: Pulse) -> None:
+        """Pulses may overtake each other, and a counter that fell would look like a restart."""
+        if self.pulse is None or pulse.number > self.pulse.number:
+            self.pulse = pulse
 
 
 class PipelineFailure(ServingError):
@@ -89,7 +94,7 @@ async def keep_pulse(
     """Asks the member for its pulse again and again, and raises when it dies or falls silent."""
     while True:
         silence_s = settings.silence_timeout
-        if not member.has_answered:
+        if member.pulse is None:
             silence_s = settings.startup_timeout  # Ray may be installing its environment.
         elif member.facts is None:
             silence_s *= 4  # Loading JAX's libraries holds up all of its threads.
@@ -105,6 +110,6 @@ async def keep_pulse(
                     "frozen, or its node is lost",
                     [member.stage],
                 )
+            member.note(answer.result())
             heard(member, answer.result())
-            member.has_answered = True
         await asyncio.sleep(PULSE_S)

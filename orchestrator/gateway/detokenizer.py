@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive, in whole characters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from orchestrator.gateway.tokenizer import Tokenizer
 
@@ -14,8 +14,10 @@ class Detokenizer:
     So new tokens are decoded after the last few, whose own text is then cut off again.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]
+    ) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
         self._pending: list[int] = []  # Tokens whose text may still change.
         self._sent = 0  # Characters of their text that have been given out.
         self._context: list[int] = []
@@ -28,8 +30,8 @@ class Detokenizer:
                 break
 
     def push(self, token: int) -> str:
-        """The text that this token completes. Special tokens have none."""
-        if token in self._tokenizer.special_ids:
+        """The text that this token completes. Hidden tokens have none."""
+        if token in self._hidden:
             return ""
         self._pending.append(token)
         text = self._pending_text()

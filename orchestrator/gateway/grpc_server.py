@@ -1,8 +1,6 @@
 """The gRPC port, with the standard health and reflection services."""
 
 import asyncio
-import errno
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -12,7 +10,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from orchestrator.gateway.grpc_service import MAX_DETAILS, Backend, InferenceService
+from orchestrator.gateway import limits
+from orchestrator.gateway.access import Access, ApiKeys
+from orchestrator.gateway.backend import Backend
+from orchestrator.gateway.grpc_guard import Guard
+from orchestrator.gateway.grpc_service import MAX_DETAILS, InferenceService, header
+from orchestrator.gateway.ports import GRACE_S, listen
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from workers.errors import ServingError
@@ -20,11 +23,10 @@ from workers.runtime.links import join_address
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-_GRACE_S = 2  # For the last replies to get out.
 _OPTIONS = (
     # By default a second server would share the port, and get half of the connections.
     ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     # Notice clients that vanish without closing, and let clients do the same for us.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -35,9 +37,9 @@ _OPTIONS = (
 class Health(health.aio.HealthServicer):
     """The standard reply has no room for a cause, so that goes in the trailer, percent-encoded."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, keys: ApiKeys) -> None:
         super().__init__()
-        self._backend = backend
+        self._backend, self._keys = backend, keys
 
     async def refresh(self) -> None:
         answers = health_pb2.HealthCheckResponse
@@ -47,12 +49,13 @@ class Health(health.aio.HealthServicer):
             )
 
     async def Check(self, request: Any, context: Any) -> Any:
-        if detail := self._backend.detail[:MAX_DETAILS]:
+        trusted = self._keys.admit(header(context.invocation_metadata(), "authorization"))
+        if trusted and (detail := self._backend.detail[:MAX_DETAILS]):
             context.set_trailing_metadata([("sliceway-detail", quote(detail, safe=" (),:;"))])
         return await super().Check(request, context)
 
 
-class Gateway:
+class GrpcPort:
     def __init__(self, address: str, checks: Health) -> None:
         self.address = address
         self._checks = checks
@@ -65,36 +68,27 @@ class Gateway:
 
 
 @asynccontextmanager
-async def open_gateway(host: str, port: int, backend: Backend) -> AsyncIterator[Gateway]:
-    """Listens at once, and answers NOT_SERVING until the backend is healthy."""
-    host = host.strip("[]")
-    _check_bindable(host, port)
-    server, checks = grpc.aio.server(options=_OPTIONS), Health(backend)
+async def open_grpc(
+    host: str, port: int, access: Access, backend: Backend
+) -> AsyncIterator[GrpcPort]:
+    listen(host, port, "--grpc-port").close()  # gRPC does not say why it cannot bind.
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[Guard(access.keys, backend.metrics)])
+    checks = Health(backend, access.keys)
     add_InferenceServiceServicer_to_server(InferenceService(backend), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
+    address = join_address(host, port)
     try:
-        port = server.add_insecure_port(join_address(host, port))
+        if access.tls is None:
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(address, access.tls.for_grpc)
     except RuntimeError as error:
-        raise ServingError(f"cannot listen on {join_address(host, port)}") from error
-    gateway = Gateway(join_address(host, port), checks)
+        raise ServingError(f"cannot listen on {address}") from error
     await checks.refresh()
     await server.start()
     try:
-        yield gateway
+        yield GrpcPort(join_address(host, port), checks)
     finally:
-        await server.stop(_GRACE_S)
-
-
-def _check_bindable(host: str, port: int) -> None:
-    """gRPC does not say why it cannot bind."""
-    try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        socket.create_server((host, port), family=family).close()
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise ServingError(
-                f"port {port} on {host} is already in use; choose another with --grpc-port"
-            ) from error
-        raise ServingError(f"cannot listen on {join_address(host, port)}: {error}") from error
+        await server.stop(GRACE_S)

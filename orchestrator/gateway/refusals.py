@@ -26,3 +26,9 @@ def overloaded(message: str) -> SlicewayError:
 
 def unavailable(message: str) -> SlicewayError:
     return SlicewayError(StatusCode.UNAVAILABLE, message)
+
+
+def unauthenticated() -> SlicewayError:
+    return SlicewayError(
+        StatusCode.UNAUTHENTICATED, "the API key is missing or wrong; send it as a bearer token"
+    )

@@ -11,13 +11,13 @@ class StopMatcher:
         self._held = ""
         self.matched = False
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_match: bool = True) -> str:
         """The text that is now safe to send."""
         if not self._stops:
             return text
         text = self._held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
+        if found and may_match:
             self.matched, self._held = True, ""
             return text[: min(found)[1]]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)

@@ -8,46 +8,56 @@ from orchestrator.gateway.detokenizer import Detokenizer
 from orchestrator.gateway.refusals import invalid
 from orchestrator.gateway.stop_strings import StopMatcher
 from orchestrator.gateway.tokenizer import Tokenizer
+from orchestrator.gateway.tools.parser import CallParser
+from orchestrator.gateway.tools.toolbox import Toolbox
 from orchestrator.scheduling.request import Request, Update
 from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
+from workers.messages import TokenLogprobs
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 class OutputStreamer:
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, stops: Sequence[str]) -> None:
+    """Tokens become text, which is cut at a stop string, and then has its tool calls taken out."""
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        options: pb.GenerationOptions,
+        toolbox: Toolbox | None = None,
+    ) -> None:
         self._request = request
-        self._detokenizer = Detokenizer(tokenizer, request.token_ids) if tokenizer else None
-        self._stops = StopMatcher(stops)
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer, request.token_ids, _hidden_ids(tokenizer, options, toolbox)
+        )
+        self._stops = StopMatcher(list(options.stop))
+        self._calls = (
+            CallParser(toolbox.format, {t.name for t in toolbox.callable}) if toolbox else None
+        )
         self._num_tokens = 0
+        self.owes_scores = request.prompt_logprobs is not None
         self.cached_tokens = 0
 
     def push(self, updates: Sequence[Update]) -> pb.Output:
         """The next piece. One with a finish reason is the last; tokens after a stop are dropped."""
         output = pb.Output(seed=self._request.sampling.seed)
+        reason = None
         for update in updates:
-            self.cached_tokens = min(
-                update.request.num_cached_tokens or 0, self._request.prompt_len
+            if reason := self._add(update, output):
+                break
+        if self._calls is not None:
+            output.text, calls = self._calls.push(output.text, last=reason is not None)
+            output.tool_calls.extend(calls)
+        if reason is not None:
+            called = reason == "stop" and self._calls is not None and self._calls.num_calls
+            output.finish_reason = (
+                pb.FINISH_REASON_TOOL_CALLS if called else _FINISH_REASONS[reason]
             )
-            if update.error:
-                raise SlicewayError(StatusCode.INTERNAL, update.error)
-            for number, token in enumerate(update.token_ids):
-                self._num_tokens += 1
-                output.token_ids.append(token)
-                if update.logprobs:
-                    own = update.logprobs[number]
-                    entry = output.logprobs.add(token_id=token, logprob=own.logprob)
-                    for candidate, logprob in zip(own.top_ids, own.top_logprobs, strict=True):
-                        entry.top.add(token_id=candidate, logprob=logprob)
-                if self._detokenizer and token not in self._request.stop_ids:
-                    output.text += self._stops.push(self._detokenizer.push(token))
-                if self._stops.matched:
-                    return self._finish(output, "stop")
-            if update.finish_reason:
-                if self._detokenizer:
-                    output.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-                return self._finish(output, "stop" if self._stops.matched else update.finish_reason)
+            output.usage.prompt_tokens = self._request.prompt_len
+            output.usage.completion_tokens = self._num_tokens
+            output.usage.cached_tokens = self.cached_tokens
         return output
 
     def replay(self, resume: pb.Resume) -> pb.Output:
@@ -69,11 +79,51 @@ class OutputStreamer:
             )
         output.text = output.text[resume.num_characters :]
         output.ClearField("token_ids")
+        output.ClearField("tool_calls")
         return output
 
-    def _finish(self, output: pb.Output, reason: str) -> pb.Output:
-        output.finish_reason = _FINISH_REASONS[reason]
-        output.usage.prompt_tokens = self._request.prompt_len
-        output.usage.completion_tokens = self._num_tokens
-        output.usage.cached_tokens = self.cached_tokens
-        return output
+    def _add(self, update: Update, output: pb.Output) -> str | None:
+        """Returns the finish reason, if this is the end."""
+        request, stops = update.request, self._stops
+        self.cached_tokens = min(request.num_cached_tokens or 0, request.prompt_len)
+        if update.error:
+            raise SlicewayError(StatusCode.INTERNAL, update.error)
+        if request.guide is not None and request.guide.error:
+            raise invalid(f"the grammar could not be followed to the end: {request.guide.error}")
+        if self.owes_scores:
+            self.owes_scores = False
+            output.prompt_logprobs.extend(map(_entry, request.token_ids[1:], request.scores))
+        # A request for scores alone still ends by making a token.
+        for number, token in enumerate(update.token_ids[: request.max_tokens]):
+            self._num_tokens += 1
+            output.token_ids.append(token)
+            if update.logprobs:
+                output.logprobs.append(_entry(token, update.logprobs[number]))
+            if self._detokenizer and token not in request.stop_ids:
+                text = self._detokenizer.push(token)
+                output.text += stops.push(text, may_match=self._num_tokens >= request.min_tokens)
+            if stops.matched:
+                return "stop"
+        if update.finish_reason and self._detokenizer:
+            output.text += stops.push(self._detokenizer.flush()) + stops.flush()
+        if update.finish_reason and not request.max_tokens:
+            return "length"
+        return "stop" if stops.matched else update.finish_reason
+
+
+def _entry(token: int, own: TokenLogprobs) -> pb.TokenLogprobs:
+    entry = pb.TokenLogprobs(token_id=token, logprob=own.logprob)
+    for candidate, logprob in zip(own.top_ids, own.top_logprobs, strict=True):
+        entry.top.add(token_id=candidate, logprob=logprob)
+    return entry
+
+
+def _hidden_ids(
+    tokenizer: Tokenizer, options: pb.GenerationOptions, toolbox: Toolbox | None
+) -> frozenset[int]:
+    if options.HasField("skip_special_tokens") and not options.skip_special_tokens:
+        return frozenset()
+    if toolbox is None:
+        return tokenizer.special_ids
+    tags = toolbox.format.opening, toolbox.format.closing
+    return tokenizer.special_ids - {tokenizer.added_ids.get(tag) for tag in tags}

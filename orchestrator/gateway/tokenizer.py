@@ -1,10 +1,10 @@
-"""Text to token ids and back, with the model's own tokenizer and chat template."""
+"""Text to token ids and back, with the model's own tokenizer."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.gateway.refusals import invalid, unsupported
+from orchestrator.gateway.refusals import invalid
 from workers.checkpoint.headers import refuse_lfs_pointer
 from workers.checkpoint.sources import Source, read_local_start
 from workers.errors import CheckpointError
@@ -24,8 +24,7 @@ _OTHER_FILES = {
 class Tokenizer:
     """Threads may share it."""
 
-    def __init__(self, pretrained: Any, context: int) -> None:
-        self._pretrained = pretrained
+    def __init__(self, pretrained: Any, context: int = 0) -> None:
         # Well over the context, so that clients can measure a text before they shorten it.
         self._max_tokens = max(2 * context, 1 << 18)
         self._backend = pretrained.backend_tokenizer
@@ -33,8 +32,9 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        self.digest = hashlib.sha256(self._backend.to_str().encode()).hexdigest()[:32]
-        self.eos_id: int | None = pretrained.eos_token_id
+        self.added_ids = {entry.content: token for token, entry in added.items()}
+        self.size: int = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
+        self.digest = hashlib.sha256(self.to_json().encode()).hexdigest()[:32]
         self._bos_id: int | None = pretrained.bos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -47,38 +47,32 @@ class Tokenizer:
             return ids[1:]
         return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if not self._pretrained.chat_template:
-            raise unsupported(
-                "this model has no chat template, in tokenizer_config.json or chat_template.jinja; "
-                "send text instead of messages"
-            )
-        try:
-            text = self._pretrained.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise invalid(f"the chat template refused the messages: {error}") from error
-        return self.encode(text, add_special_tokens=False)  # The template writes its own.
-
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        if len(token_ids) > _PIECE // 16:  # Only this form lets other threads run meanwhile.
+            return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def check_count(self, tokens: int) -> None:
+        if tokens > self._max_tokens:
+            raise invalid(f"the prompt is too long: it has over {self._max_tokens} tokens")
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def _check_length(self, text: str) -> None:
         """Encoding takes hundreds of bytes a token, so a huge text is first counted in pieces."""
         count = 0
         for start in range(0, len(text), _PIECE):
             count += len(self._encode(text[start : start + _PIECE], False))
-            if count > self._max_tokens:
-                raise invalid(f"the prompt is too long: it has over {self._max_tokens} tokens")
+            self.check_count(count)
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         # Unlike the backend's `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
-def load_tokenizer(source: Source, context: int = 0) -> Tokenizer | None:
-    """None if the checkpoint comes without one. Such a model can still serve token ids."""
+def load_pretrained(source: Source) -> Any:
+    """transformers' tokenizer; None if the checkpoint comes without one."""
     files = source.files()
     if not files & _VOCABULARY_FILES:
         return None
@@ -90,8 +84,10 @@ def load_tokenizer(source: Source, context: int = 0) -> Tokenizer | None:
     from transformers import AutoTokenizer  # Slow to import, so it overlaps with starting Ray.
 
     try:
-        return Tokenizer(
-            AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False), context
-        )
+        pretrained = AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False)
     except Exception as error:
-        raise CheckpointError(f"cannot load the tokenizer of {source.name}: {error}") from error
+        cause = "it needs remote code, which is never run" if "remote_code" in str(error) else error
+        raise CheckpointError(f"cannot load the tokenizer of {source.name}: {cause}") from error
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise CheckpointError(f"cannot load the tokenizer of {source.name}: add a tokenizer.json")
+    return pretrained

@@ -1,19 +1,17 @@
 """Checks what a client sent, and makes a request for the scheduler out of it."""
 
+import hashlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.gateway import limits
 from orchestrator.gateway.refusals import invalid, unsupported
 from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
 from sliceway.v1 import inference_pb2 as pb
 from workers.messages import MAX_TOP_LOGPROBS, Sampling
-
-# Matching runs on the event loop after each token, so its cost has to be bounded.
-MAX_STOP_STRINGS = 256
-MAX_STOP_LENGTH = 1024
 
 _COLDEST = 1e-5  # Any lower temperature is greedy.
 _RANGES = {
@@ -24,6 +22,7 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
 }
 
 
@@ -43,15 +42,35 @@ class RequestRules:
                     f"0 to {self.vocab_size - 1}"
                 )
 
+    def check_length(self, prompt_len: int, reserved: int = 0) -> None:
+        if prompt_len + reserved > self.max_model_len:
+            raise invalid(
+                f"the prompt is too long: it has {prompt_len} tokens, and the context of "
+                f"{self.max_model_len} (--max-model-len) must hold the output too"
+            )
+
     def make_request(self, prompt: Sequence[int], options: pb.GenerationOptions) -> Request:
         max_tokens = self._max_tokens(len(prompt), options)
+        if not 0 <= options.min_tokens <= max_tokens:
+            raise invalid(
+                f"min_tokens must be from 0 to max_tokens, {max_tokens}, not {options.min_tokens}"
+            )
         self.check_ids("the prompt", prompt)
-        self.check_ids("stop_token_ids", options.stop_token_ids)
         _check_stop_strings(options.stop)
-        stop_ids = frozenset(options.stop_token_ids).union(
-            () if options.ignore_eos else self.eos_ids
+        limits.check("the length of cache_salt", len(options.cache_salt), limits.CACHE_SALT_LENGTH)
+        # Hashed, or a salt could be made to look like a page of somebody else's prompt.
+        scope = hashlib.sha256(options.cache_salt.encode()).digest()
+        scored = options.prompt_logprobs if options.HasField("prompt_logprobs") else None
+        return Request(
+            prompt,
+            self._sampling(options),
+            max_tokens,
+            self._stop_ids(options),
+            options.priority,
+            scope,
+            min_tokens=options.min_tokens,
+            prompt_logprobs=scored,
         )
-        return Request(prompt, self._sampling(options), max_tokens, stop_ids, options.priority)
 
     def check_resume(self, request: pb.GenerateStreamRequest) -> None:
         if not (request.prompt.HasField("token_ids") and request.options.HasField("seed")):
@@ -66,17 +85,30 @@ class RequestRules:
                     f"cannot resume on a different model: the stream began with {field.name} "
                     f"{theirs[:64]!r}, and this server has {ours!r}"
                 )
+        limits.check(
+            "the number of tokens to resume from", len(request.resume.token_ids), self.max_model_len
+        )
+        if request.resume.cached_tokens < 0:
+            raise invalid("cannot resume: cached_tokens is negative")
         self.check_ids("the tokens to resume from", request.resume.token_ids)
+
+    def _stop_ids(self, options: pb.GenerationOptions) -> frozenset[int]:
+        given = options.stop_token_ids
+        limits.check("the number of stop_token_ids", len(given), limits.STOP_TOKEN_IDS)
+        self.check_ids("stop_token_ids", given)
+        stop_ids = frozenset(given).union(() if options.ignore_eos else self.eos_ids)
+        if options.min_tokens and len(stop_ids) >= self.vocab_size:
+            raise invalid("min_tokens cannot be reached, since every token is a stop token")
+        return stop_ids
 
     def _max_tokens(self, prompt_len: int, options: pb.GenerationOptions) -> int:
         room = self.max_model_len - prompt_len
         if prompt_len == 0:
             raise invalid("the prompt is empty")
-        if room < 1:
-            raise invalid(
-                f"the prompt is too long: it has {prompt_len} tokens, and the context of "
-                f"{self.max_model_len} (--max-model-len) must hold the output too"
-            )
+        only_scores = options.HasField("prompt_logprobs") and options.HasField("max_tokens")
+        if only_scores and options.max_tokens == 0 <= room:
+            return 0
+        self.check_length(prompt_len, reserved=1)
         if not options.HasField("max_tokens"):
             return room
         if options.max_tokens < 1:
@@ -111,14 +143,21 @@ class RequestRules:
             frequency_penalty=options.frequency_penalty,
             seed=given.get("seed", secrets.randbits(53)),  # 53 bits survive any JSON parser.
             logprobs=given.get("logprobs"),
+            logit_bias=self._logit_bias(options),
         )
+
+    def _logit_bias(self, options: pb.GenerationOptions) -> tuple[tuple[int, float], ...]:
+        limits.check("the size of logit_bias", len(options.logit_bias), limits.LOGIT_BIASES)
+        self.check_ids("logit_bias", list(options.logit_bias))
+        for bias in options.logit_bias.values():
+            if not -100 <= bias <= 100:
+                raise invalid(f"a bias in logit_bias must be from -100 to 100, not {bias}")
+        return tuple(options.logit_bias.items())
 
 
 def _check_stop_strings(stops: Sequence[str]) -> None:
-    if len(stops) > MAX_STOP_STRINGS:
-        raise invalid(f"there are {len(stops)} stop strings; the limit is {MAX_STOP_STRINGS}")
+    limits.check("the number of stop strings", len(stops), limits.STOP_STRINGS)
     for stop in stops:
-        if not 0 < len(stop) <= MAX_STOP_LENGTH:
-            raise invalid(
-                f"a stop string must have from 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}"
-            )
+        if not stop:
+            raise invalid("a stop string must have at least one character")
+        limits.check("the length of a stop string", len(stop), limits.STOP_STRING_LENGTH)

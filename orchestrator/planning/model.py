@@ -42,6 +42,10 @@ class Model:
     defaults: GenerationDefaults
 
     @property
+    def eos_ids(self) -> list[int]:
+        return [token for token in self.defaults.eos_ids if 0 <= token < self.config.vocab_size]
+
+    @property
     def config_digest(self) -> str:
         """Of what decides the output, apart from the weights and the tokenizer."""
         return hashlib.sha256(repr((self.config, self.defaults)).encode()).hexdigest()[:32]

@@ -2,13 +2,14 @@
 
 import copy
 import itertools
+import time
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 from orchestrator.scheduling.pages import page_key
-from workers.messages import Sampling, TokenLogprobs
+from workers.messages import Chunk, Sampling, Scoring, TokenLogprobs
 
 FinishReason = Literal["stop", "length"]
 
@@ -17,6 +18,17 @@ FinishReason = Literal["stop", "length"]
 STRIKES_TO_ISOLATE, STRIKES_TO_FAIL = 2, 4
 
 _arrivals = itertools.count()
+
+
+class Guide(Protocol):
+    """Says which tokens a grammar allows next. It follows a request wherever that moves."""
+
+    mask: bytes | None  # As in `Chunk.grammar_mask`; None while it is being worked out.
+    on_ready: Callable[[], None]
+    error: str  # Why the grammar cannot be followed any further.
+
+    def advance(self, token_ids: Sequence[int]) -> Awaitable[None]:
+        """Starts to work out the mask that comes after these tokens."""
 
 
 class Request:
@@ -30,15 +42,24 @@ class Request:
         stop_ids: frozenset[int] = frozenset(),
         priority: int = 0,
         cache_scope: bytes = b"",
+        *,
+        min_tokens: int = 0,
+        prompt_logprobs: int | None = None,
     ) -> None:
         self.token_ids = array("i", prompt)  # The prompt, then the output.
         self.prompt_len = len(prompt)
         self.sampling = sampling
         self.max_tokens = max_tokens
+        self.min_tokens = min_tokens
         self.stop_ids = stop_ids
+        self.guide: Guide | None = None
+        self.prompt_logprobs = prompt_logprobs  # As `Sampling.logprobs`.
+        self.scores: list[TokenLogprobs] = []  # Of the prompt, from its second token on.
         self.rank = (priority, next(_arrivals))  # The lowest is served first.
         self.finished = False
         self.num_cached_tokens: int | None = None  # Of the prompt, when it was first admitted.
+        self.created_at = time.monotonic()
+        self.admitted_at: float | None = None
 
         self.strikes = 0  # Failures of the pipeline with it in flight, since it last decoded.
         # Requests share pages only within a scope. The first key is the scope's own.
@@ -56,7 +77,7 @@ class Request:
         """The same request as far as it has got, for a scheduler that has never seen it."""
         twin = copy.copy(self)
         twin.token_ids, twin._keys = self.token_ids[:], self._keys[:]
-        twin.finished = False
+        twin.scores, twin.finished = self.scores[:], False
         twin._forget_pages()
         return twin
 
@@ -67,12 +88,41 @@ class Request:
     def num_unscheduled(self) -> int:
         return len(self.token_ids) - self.num_scheduled
 
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.scores) < self.prompt_len - 1
+
+    @property
+    def first_logit_row(self) -> int:
+        """The first position whose logits are still needed, so that it has to be computed."""
+        return len(self.scores) if self.is_scoring else len(self.token_ids) - 1
+
     def page_key(self, number: int, page_size: int) -> bytes:
         """The prefix cache's name for the page of that number, which must be full."""
         while (known := len(self._keys) - 1) <= number:
             tokens = self.token_ids[known * page_size : (known + 1) * page_size]
             self._keys.append(page_key(self._keys[-1], tokens))
         return self._keys[number + 1]
+
+    def take_chunk(self, count: int) -> Chunk:
+        """Puts its next `count` tokens in a step."""
+        start = self.num_scheduled
+        end = self.num_scheduled = start + count
+        self.steps_in_flight += 1
+        chunk = Chunk(self.token_ids[start:end].tolist(), start, self.pages.tobytes())
+        first = max(start, self.first_logit_row)
+        chunk.logit_rows = max(end - first, 0)
+        if self.prompt_logprobs is not None and (known := self.token_ids[first + 1 : end + 1]):
+            chunk.scoring = Scoring(known.tolist(), self.prompt_logprobs)
+        if end == len(self.token_ids):
+            chunk.sampling, chunk.prompt_len = self.sampling, self.prompt_len
+            if self.sampling.has_penalties:
+                chunk.history = self.token_ids.tobytes()
+            if end - self.prompt_len < self.min_tokens:
+                chunk.banned = tuple(self.stop_ids)
+            if self.guide is not None:
+                chunk.grammar_mask = self.guide.mask
+        return chunk
 
     def append(self, token: int) -> FinishReason | None:
         self.token_ids.append(token)
@@ -93,3 +143,4 @@ class Update:
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None = None
     error: str | None = None
+    at: float = field(default_factory=time.monotonic)

@@ -2,13 +2,14 @@
 
 import bisect
 import heapq
+import time
 from collections import deque
 from typing import NamedTuple
 
 from orchestrator.scheduling.pages import PageAllocator
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from workers.errors import ServingError
-from workers.messages import Chunk, Outcome, Step, StepLimits, StepResult
+from workers.messages import Outcome, Step, StepLimits, StepResult
 from workers.specs.layout import ceil_div
 
 
@@ -77,7 +78,7 @@ class Scheduler:
         picks = self._pick()
         if not picks:
             return None
-        step = Step(self._next_step, [self._chunk(request, count) for request, count in picks])
+        step = Step(self._next_step, [request.take_chunk(count) for request, count in picks])
         self._next_step += 1
         self._in_flight.append(_InFlight(step, [request for request, _ in picks]))
         return step
@@ -90,6 +91,7 @@ class Scheduler:
         updates = []
         for request, chunk, outcome in zip(requests, step.chunks, result.outcomes, strict=True):
             request.steps_in_flight -= 1
+            request.scores += outcome.scores
             if outcome.error is None:
                 self._publish(request, chunk.start + len(chunk.token_ids))
             if not request.finished and (outcome.token_ids or outcome.error):
@@ -144,8 +146,7 @@ class Scheduler:
 
     def _cached_prefix(self, request: Request) -> list[int]:
         page_size = self._limits.page_size
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(request.token_ids) - 1) // page_size if self._prefix_caching else 0
+        reusable = request.first_logit_row // page_size if self._prefix_caching else 0
         return self.pages.lookup(request.page_key(n, page_size) for n in range(reusable))
 
     def _take_pages(self, request: Request) -> bool:
@@ -156,6 +157,7 @@ class Scheduler:
             return False
         request.pages.extend(pages)
         request.num_published, request.num_scheduled = len(shared), len(shared) * page_size
+        request.admitted_at = request.admitted_at or time.monotonic()
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_scheduled
         return True
@@ -198,6 +200,8 @@ class Scheduler:
         decodes, prefills = [], []
         for request in self._may_run():
             count = min(len(request.token_ids), len(request.pages) * page_size)
+            if request.guide is not None and request.guide.mask is None:
+                count = min(count, len(request.token_ids) - 1)  # It cannot be sampled for yet.
             count -= request.num_scheduled
             if count > 1:
                 prefills.append((request, count))
@@ -206,11 +210,18 @@ class Scheduler:
         # A decode has one step in flight at most, so they are spread to give every stage work.
         picks = decodes[: ceil_div(len(self._running) - len(prefills), self._depth)]
         budget = self._limits.max_num_batched_tokens - len(picks)
+        # Each request has one of the step's rows of logits. Those being scored share the rest.
+        spare_rows = self._limits.max_num_seqs - len(picks) - len(prefills)
         for request, count in prefills:
             if budget == 0:
                 break
-            picks.append((request, min(count, budget)))
-            budget -= picks[-1][1]
+            count = min(count, budget)
+            if request.is_scoring:
+                for_one_row = max(request.first_logit_row - request.num_scheduled, 0) + 1
+                count = min(count, for_one_row + spare_rows)
+                spare_rows -= max(count - for_one_row, 0)
+            picks.append((request, count))
+            budget -= count
         return picks
 
     def _may_run(self) -> list[Request]:
@@ -227,18 +238,6 @@ class Scheduler:
             return self._running
         suspect = max(suspects, key=lambda request: request.strikes)
         return [suspect] if all(flight.requests == [suspect] for flight in self._in_flight) else []
-
-    def _chunk(self, request: Request, count: int) -> Chunk:
-        start = request.num_scheduled
-        request.num_scheduled += count
-        request.steps_in_flight += 1
-        tokens = request.token_ids[start : start + count].tolist()
-        if request.num_unscheduled:
-            return Chunk(tokens, start, request.pages.tobytes())
-        history = request.token_ids.tobytes() if request.sampling.has_penalties else b""
-        return Chunk(
-            tokens, start, request.pages.tobytes(), 1, request.sampling, history, request.prompt_len
-        )
 
     def _advance(self, request: Request, outcome: Outcome) -> Update:
         update = Update(request, [], [], error=outcome.error)

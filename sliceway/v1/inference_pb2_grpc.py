@@ -32,6 +32,9 @@ class InferenceServiceStub:
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     def __init__(self, channel):
@@ -65,6 +68,11 @@ class InferenceServiceStub:
                 request_serializer=sliceway_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=sliceway_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_stream(
+                '/sliceway.v1.InferenceService/Profile',
+                request_serializer=sliceway_dot_v1_dot_inference__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=sliceway_dot_v1_dot_inference__pb2.ProfileResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -74,6 +82,9 @@ class InferenceServiceServicer:
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     def Generate(self, request, context):
@@ -109,6 +120,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Records a JAX trace on every host at once, and returns the files in pieces.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -137,6 +155,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=sliceway_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
                     response_serializer=sliceway_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
             ),
+            'Profile': grpc.unary_stream_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=sliceway_dot_v1_dot_inference__pb2.ProfileRequest.FromString,
+                    response_serializer=sliceway_dot_v1_dot_inference__pb2.ProfileResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'sliceway.v1.InferenceService', rpc_method_handlers)
@@ -152,6 +175,9 @@ class InferenceService:
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     @staticmethod
@@ -279,6 +305,33 @@ class InferenceService:
             '/sliceway.v1.InferenceService/GetStatus',
             sliceway_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
             sliceway_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sliceway.v1.InferenceService/Profile',
+            sliceway_dot_v1_dot_inference__pb2.ProfileRequest.SerializeToString,
+            sliceway_dot_v1_dot_inference__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,9 @@ class InferenceServiceStub:
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     @_typing.overload
@@ -47,6 +50,8 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
     """Answers from the moment that the port is open."""
+    Profile: _grpc.UnaryStreamMultiCallable[_inference_pb2.ProfileRequest, _inference_pb2.ProfileResponse]
+    """Records a JAX trace on every host at once, and returns the files in pieces."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -56,6 +61,9 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -67,6 +75,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Answers from the moment that the port is open."""
+    Profile: _aio.UnaryStreamMultiCallable[_inference_pb2.ProfileRequest, _inference_pb2.ProfileResponse]  # type: ignore[assignment]
+    """Records a JAX trace on every host at once, and returns the files in pieces."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text with the one model that the server holds.
@@ -75,6 +85,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     lacks gets FAILED_PRECONDITION. A server that is starting, stopping or broken answers UNAVAILABLE.
     One whose queue is full answers RESOURCE_EXHAUSTED, with grpc-retry-pushback-ms in the trailer.
     A deadline or a disconnect cancels the work.
+
+    A server with API keys wants the metadata "authorization: Bearer KEY", and otherwise answers
+    UNAUTHENTICATED. The metadata x-request-id names a request in the server's log.
     """
 
     @_abc_1.abstractmethod
@@ -114,5 +127,13 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]:
         """Answers from the moment that the port is open."""
+
+    @_abc_1.abstractmethod
+    def Profile(
+        self,
+        request: _inference_pb2.ProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ProfileResponse], _abc.AsyncIterator[_inference_pb2.ProfileResponse]]:
+        """Records a JAX trace on every host at once, and returns the files in pieces."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,7 +9,7 @@ from tests.support import plans, reference
 from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json
 from tests.support.clients import assert_becomes_idle, assert_matches_reference, concurrently
 from tests.support.local import LocalPipeline
-from tests.support.processes import SMALL, run, wait_until
+from tests.support.processes import ANY_PORTS, SMALL, run, wait_until
 from tests.support.ray_cluster import ray_cluster
 from workers.messages import Sampling
 
@@ -115,7 +115,7 @@ def test_l3_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
 
 
 def test_f6_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):
-    flags = ["--ray-address", cluster.address, "--placement-timeout", 2, "--grpc-port", 0]
+    flags = ["--ray-address", cluster.address, "--placement-timeout", 2, *ANY_PORTS]
     done = run("serve", smollm, "-pp", 5, *flags, env=cluster.env)
     assert done.returncode == 1
     assert "wanted 5 (5 stages of 1) with 1 CPU free on each, but got 4 in 2 s" in done.stderr

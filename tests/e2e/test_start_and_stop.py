@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from tests.support import hub, reference
 from tests.support.checkpoints import SMOLLM, copy_of, edit_json
 from tests.support.clients import assert_matches_reference
-from tests.support.processes import SMALL, Server, free_port, run, wait_until
+from tests.support.processes import ANY_PORTS, SMALL, Server, free_port, run, wait_until
 
 
 def test_generate_starts_a_pipeline_answers_and_leaves_nothing(smollm, tmp_path):
@@ -39,8 +39,8 @@ def test_l3_a_gated_model_loads_by_token_and_restarts_offline_from_the_caches(ti
     with hub.gated_hub(folder) as (url, downloads):
         env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN": ""}
-        assert "is gated" in run("serve", hub.NAME, "--grpc-port", 0, env=env).stderr
-        assert "nor a model on the hub" in run("serve", "a/typo", "--grpc-port", 0, env=env).stderr
+        assert "is gated" in run("serve", hub.NAME, *ANY_PORTS, env=env).stderr
+        assert "nor a model on the hub" in run("serve", "a/typo", *ANY_PORTS, env=env).stderr
 
         env["HF_TOKEN"] = hub.TOKEN
         with Server(hub.NAME, *flags, env=env) as server:
@@ -74,7 +74,7 @@ def test_a_signal_during_start_up_leaves_nothing(tiny, phase):
 def test_a_port_that_is_not_rays_is_given_up_on(tiny):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
-        flags = ["--ray-address", address, "--placement-timeout", 2, "--grpc-port", 0]
+        flags = ["--ray-address", address, "--placement-timeout", 2, *ANY_PORTS]
         done = run("serve", tiny("llama"), *flags, env={"RAY_AUTH_TOKEN": "0" * 64})
     assert done.returncode == 1
     assert f"the Ray cluster at {address} did not answer in 2 s" in done.stderr
@@ -83,7 +83,7 @@ def test_a_port_that_is_not_rays_is_given_up_on(tiny):
 def test_an_unknown_architecture_is_refused_before_ray_starts(tiny, tmp_path):
     folder = copy_of(tiny("llama"), tmp_path)
     edit_json(folder / "config.json", architectures=["FalconForCausalLM"])
-    done = run("serve", folder, "--grpc-port", 0)
+    done = run("serve", folder, *ANY_PORTS)
     assert done.returncode == 1
     assert "unknown architecture ['FalconForCausalLM']" in done.stderr
     assert "Ray" not in done.stderr
@@ -92,11 +92,19 @@ def test_an_unknown_architecture_is_refused_before_ray_starts(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("command", "code", "message"),
     [
-        ("serve {model} --grpc-port 0 -pp 5", 1, "more than the model's 4 layers"),
+        ("serve {model} --grpc-port 0 --http-port 0 -pp 5", 1, "more than the model's 4 layers"),
         ("serve {model} -tp 4 --devices-per-host 3", 2, "not a multiple of --devices-per-host"),
-        ("serve {model} --grpc-port 0 --ray-address {closed}", 1, "no Ray cluster answers at"),
-        ("serve {model} --grpc-port 0 --ray-address 127.0..1:1", 1, "no Ray cluster answers at"),
-        ("serve ~nobody-at-all/model --grpc-port 0", 1, "does not exist"),
+        (
+            "serve {model} --grpc-port 0 --http-port 0 --ray-address {closed}",
+            1,
+            "no Ray cluster answers at",
+        ),
+        (
+            "serve {model} --grpc-port 0 --http-port 0 --ray-address 127.0..1:1",
+            1,
+            "no Ray cluster answers at",
+        ),
+        ("serve ~nobody-at-all/model --grpc-port 0 --http-port 0", 1, "does not exist"),
         ("serve {model} --dtype float16", 2, "float16"),
         ("serve {model} --pipeline-size 2", 2, "--pipeline-size"),
         ("generate Hi --server {closed}", 1, "UNAVAILABLE"),

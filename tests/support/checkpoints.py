@@ -56,6 +56,13 @@ def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **c
     return folder
 
 
+def with_tokenizer(folder, source, destination):
+    """A copy of a checkpoint that has the tokenizer of another."""
+    shutil.copytree(folder, destination)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(destination)
+    return destination
+
+
 def copy_of(folder, tmp_path):
     return Path(shutil.copytree(folder, tmp_path / "model"))
 

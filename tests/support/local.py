@@ -36,12 +36,17 @@ class LocalPipeline:
         """A new scheduler, with an empty prefix cache and perhaps tighter limits."""
         self.scheduler = Scheduler(limits or self.plans[0].limits, len(self.plans), True)
 
-    def run(self, requests):
-        answers = {request: Answer() for request in requests}
+    def run(self, requests, later=None):
+        """`later` has further requests, by the number of steps after which they arrive."""
+        later = dict(later or {})
+        answers = {request: Answer() for request in [*requests, *later.values()]}
         for request in requests:
             self.scheduler.add(request)
-        steps = []
-        while not all(request.finished for request in requests):
+        steps, done = [], 0
+        while not all(request.finished for request in answers):
+            if done in later:
+                self.scheduler.add(later[done])
+            done += 1
             steps += iter(self.scheduler.schedule, None)
             step, output = steps.pop(0), {}
             for runner in self.runners:

@@ -16,13 +16,19 @@ import psutil
 from sliceway import Client, SlicewayError
 
 SLICEWAY = str(Path(sys.executable).with_name("sliceway"))
+ANY_PORTS = ["--grpc-port", "0", "--http-port", "0"]
 # Few shapes to compile.
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--kv-cache-tokens", "256"]
 
 
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def wait_until(condition, timeout=60):
@@ -73,18 +79,21 @@ def run(*arguments, program=SLICEWAY, env=None, **options):
 class Server:
     """`sliceway serve`, as a context manager. Entering it does not wait for it to be ready."""
 
-    def __init__(self, model, *flags, env=None):
-        self.port = free_port()
+    def __init__(self, model, *flags, env=None, **client_options):
+        self.port, self.http_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.http_port}"
         self.address = f"127.0.0.1:{self.port}"
         self.family = Family(**env or {})
-        self._command = [SLICEWAY, "serve", *map(str, [model, "--grpc-port", self.port, *flags])]
+        ports = ["--grpc-port", self.port, "--http-port", self.http_port]
+        self._command = [SLICEWAY, "serve", *map(str, [model, *ports, *flags])]
+        self._client_options = client_options
 
     def __enter__(self):
         self._log = tempfile.NamedTemporaryFile("w+")
         self.process = subprocess.Popen(
             self._command, env=self.family.env, stdout=self._log, stderr=subprocess.STDOUT
         )
-        self.client = Client(self.address, resume_timeout=0)
+        self.client = Client(self.address, resume_timeout=0, **self._client_options)
         return self
 
     def __exit__(self, *exception):

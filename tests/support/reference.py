@@ -32,6 +32,8 @@ def logprobs(folder, prompt, output, dtype=torch.float32):
 @torch.no_grad()
 def _greedy(folder, prompt, count, **options):
     ids = torch.tensor([prompt])
+    if "sequence_bias" in options:  # It came as pairs, which can be hashed.
+        options["sequence_bias"] = dict(options["sequence_bias"])
     output = _model(folder, torch.float32).generate(
         ids,
         attention_mask=torch.ones_like(ids),

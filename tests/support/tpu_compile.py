@@ -46,7 +46,7 @@ def main():
                 "temporaries": memory.temp_size_in_bytes,
             }
         )
-    for lower in (programs.head, programs.penalize, programs.sample):
+    for lower in (programs.head, programs.penalize, programs.mask, programs.sample):
         lower(programs.row_sizes[0]).compile()
     arrays = plan.layout.arrays(plan.layers)
     weights = sum(array.nbytes for key, array in arrays.items() if key not in programs.head_keys)

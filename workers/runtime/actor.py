@@ -3,6 +3,7 @@
 The controller imports this module, so it must not import JAX until it runs on a worker.
 """
 
+import itertools
 import os
 import socket
 import threading
@@ -29,13 +30,14 @@ if TYPE_CHECKING:
 class Worker:
     """It is loaded once. Each formation then calls `listen`, `connect`, `begin` and `settle`.
 
-    `pulse` and `watch` may be called while another method runs.
+    `pulse`, `watch` and the methods for traces may be called while another method runs.
     """
 
     _host: "Host"
 
     def __init__(self) -> None:
         self._progress = Progress("starting", 0, 0)
+        self._pulses = itertools.count()
         self._inbox: Inbox | None = None
         self._links: dict[str, Link] = {}
         self._outputs: list[Link] = []
@@ -109,11 +111,20 @@ class Worker:
             self._serving = None
 
     def pulse(self) -> Pulse:
+        number = next(self._pulses)
         cut = tuple(address for address, link in self._links.items() if link.was_cut())
         if not (serving := self._serving):
-            return Pulse(self._progress, cut)
+            return Pulse(number, self._progress, cut)
         loop, compilations = serving[0], self._host.compilations_since_warm()
-        return Pulse(self._progress, cut, loop.started, loop.finished, compilations)
+        spent = loop.timesheet.read()
+        return Pulse(number, self._progress, cut, loop.started, loop.finished, compilations, spent)
+
+    def trace(self, seconds: float) -> dict[str, int]:
+        """Records a JAX trace. Returns the size of each of its files, by suffix."""
+        return self._host.tracer.record(seconds)
+
+    def read_trace(self, suffix: str, start: int, size: int) -> bytes:
+        return self._host.tracer.read(suffix, start, size)
 
     def _note_progress(self, activity: str, done: int, total: int) -> None:
         self._progress = Progress(activity, done, total)

@@ -18,6 +18,7 @@ from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link
 from workers.runtime.runner import StageRunner
 from workers.runtime.step_loop import StepLoop
+from workers.runtime.tracer import Tracer
 
 
 class Host:
@@ -29,6 +30,7 @@ class Host:
         self._programs = CompileCounter()
         self._built_when_warm: int | None = None
         self._mesh = start_jax(setup)
+        self.tracer = Tracer()
 
     def facts(self) -> HostFacts:
         native = self._setup.platform == "cpu" and bool(available_instruction_sets())

@@ -21,10 +21,11 @@ import zmq.asyncio
 from numpy.typing import NDArray
 
 from workers.errors import ServingError
-from workers.messages import Activations, Hello, Message, TensorHeader
+from workers.messages import Activations, Departure, Hello, Message, TensorHeader
 
 logger = logging.getLogger(__name__)
 
+_ANNOUNCED_BYTES = 1 << 16  # Less than this arrives about as soon as word of it would.
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
@@ -75,6 +76,8 @@ class Link:
     def send_activations(self, number: int, tensors: Mapping[str, NDArray[Any]]) -> None:
         headers = [TensorHeader(name, t.dtype.name, t.shape) for name, t in tensors.items()]
         frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
+        if sum(frame.nbytes for frame in frames) >= _ANNOUNCED_BYTES:
+            self.send(Departure())
         header = encode(Activations(number, headers))
         self._socket.send_multipart([self._epoch, header, *frames], copy=False)
 
@@ -124,11 +127,16 @@ class _Receiver:
 class Inbox(_Receiver):
     _context = zmq.Context
 
-    def receive(self, timeout_s: float) -> Envelope | None:
-        """The next message; None if none came in time or it was not ours."""
-        if not self._socket.poll(int(timeout_s * 1000)):
-            return None
+    def wait(self, timeout_s: float) -> bool:
+        """Whether a message has come."""
+        return bool(self._socket.poll(int(timeout_s * 1000)))
+
+    def take(self) -> Envelope | None:
+        """The message that has come; None if it was not ours."""
         return self._open(self._socket.recv_multipart())
+
+    def receive(self, timeout_s: float) -> Envelope | None:
+        return self.take() if self.wait(timeout_s) else None
 
     def await_senders(self, senders: Collection[str], timeout_s: float) -> list[str]:
         """Waits for each sender's greeting. Returns those from whom none came."""

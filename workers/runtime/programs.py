@@ -16,7 +16,7 @@ from workers.messages import StagePlan
 from workers.models.blocks import Weights
 from workers.models.decoder import Decoder, Head
 from workers.runtime.batching import BatchShape, ladder
-from workers.specs.layout import LocalArray
+from workers.specs.layout import LocalArray, ceil_div
 
 Tensors = dict[str, jax.Array]
 
@@ -48,6 +48,14 @@ class StagePrograms:
         arrays = layout.arrays(plan.layers)
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
         self.head_keys = ("final_norm", "head" if "head" in arrays else "embedding")
+
+    def every(self) -> list[tuple[Callable[[int], Lowered], int]]:
+        """Each program that the stage needs, as a method of this class and a size."""
+        by_rows = (self.head, self.penalize, self.mask, self.sample)
+        return [
+            *((self.layers, size) for size in self.token_sizes),
+            *((lower, size) for size in self.row_sizes for lower in by_rows),
+        ]
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
         """What the stage takes from the one before it."""
@@ -97,6 +105,17 @@ class StagePrograms:
 
         lists = [self._everywhere((2, PENALTIES_PER_CALL), kind) for kind in ("int32", "float32")]
         return self._lower(run_penalize, (self._logits(rows), *lists))
+
+    def mask(self, rows: int) -> Lowered:
+        """(logits, a bit for each token that is allowed) -> logits"""
+
+        def run_mask(logits: jax.Array, words: jax.Array) -> jax.Array:
+            bits = words[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+            return jnp.where(bits.reshape(rows, -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+        logits = self._logits(rows)
+        words = self._everywhere((rows, ceil_div(logits.shape[1], 32)), "uint32")
+        return self._lower(run_mask, (logits, words))
 
     def sample(self, rows: int) -> Lowered:
         """(raw logits, penalized logits, settings, live rows) -> Samples"""

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
@@ -36,11 +36,7 @@ class StageRunner:
         self._compiled: dict[tuple[str, int], Compiled] = {}
 
     def compile(self, on_progress: OnProgress = ignore_progress) -> None:
-        programs = self._programs
-        wanted: list[tuple[Callable[[int], Lowered], int]]
-        wanted = [(programs.layers, size) for size in programs.token_sizes]
-        for size in programs.row_sizes:
-            wanted += [(programs.head, size), (programs.penalize, size), (programs.sample, size)]
+        wanted = self._programs.every()
         for done, (lower, size) in enumerate(wanted):
             on_progress("compiling", done, len(wanted))
             self._compiled[lower.__name__, size] = lower(size).compile()
@@ -53,8 +49,9 @@ class StageRunner:
         length = min(limits.max_num_batched_tokens // seqs, limits.max_model_len)
         pages = np.zeros(ceil_div(length, limits.page_size), np.int32).tobytes()
         everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
-        chunks = [Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)] * seqs
-        self.launch(chunks, self.blank_inputs(), at_least=self._programs.token_sizes[-1])()
+        chunk = Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)
+        chunk.grammar_mask = b"\xff" * 4 * ceil_div(self._plan.layout.config.vocab_size, 32)
+        self.launch([chunk] * seqs, self.blank_inputs(), at_least=self._programs.token_sizes[-1])()
 
     def blank_inputs(self) -> HostTensors:
         """Inputs that padding turns into zeros, for a step whose result nobody wants."""
@@ -87,6 +84,8 @@ class StageRunner:
         logits = raw = self._compiled["head", size](self._head_weights, hidden, live)
         for places, penalties in sampler.penalty_lists(rows, size):
             logits = self._compiled["penalize", size](logits, places, penalties)
+        if (masks := sampler.row_masks(rows, size, logits.shape[1])) is not None:
+            logits = self._compiled["mask", size](logits, masks)
         settings = sampler.row_settings(rows, size)
         samples: Samples = self._compiled["sample", size](raw, logits, settings, live)
         return samples

@@ -1,6 +1,7 @@
-"""The host's side of sampling: each row's settings, noise and penalties, and reading results."""
+"""The host's side of sampling: each row's settings, noise, penalties and mask, and the results."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,20 +10,33 @@ from numpy.typing import NDArray
 from workers.kernels.batch import Samples
 from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.digests import scramble
-from workers.messages import Chunk, Outcome, TokenLogprobs
+from workers.messages import Chunk, Outcome, Sampling, TokenLogprobs
 from workers.runtime.programs import PENALTIES_PER_CALL
+from workers.specs.layout import ceil_div
 
 NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
-Row = tuple[Chunk, int]  # A chunk, and the position of a token to sample for it.
+
+class Row(NamedTuple):
+    """A row of logits. A known token is scored by sampling under a mask that allows only it."""
+
+    chunk: Chunk
+    position: int  # Of the token that it gives.
+    sampling: Sampling
+    known_token: int | None = None
 
 
 def logit_rows(chunks: Sequence[Chunk]) -> list[Row]:
-    return [
-        (chunk, chunk.start + len(chunk.token_ids) - back)
-        for chunk in chunks
-        for back in reversed(range(chunk.logit_rows))
-    ]
+    rows: list[Row] = []
+    for chunk in chunks:
+        end = chunk.start + len(chunk.token_ids) + 1
+        first = end - chunk.logit_rows
+        if scoring := chunk.scoring:
+            plain = Sampling(logprobs=scoring.logprobs)
+            rows += (Row(chunk, at, plain, t) for at, t in enumerate(scoring.token_ids, first))
+            first += len(scoring.token_ids)
+        rows += (Row(chunk, position, chunk.sampling) for position in range(first, end))
+    return rows
 
 
 def noise(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:
@@ -36,8 +50,8 @@ def row_settings(rows: Sequence[Row], size: int) -> NDArray[np.float32]:
     """[size, len(SETTINGS)]. Padding rows are greedy and ask for nothing."""
     settings = np.empty((size, len(SETTINGS)), np.float32)
     settings[len(rows) :] = (0, 0, 1, 0, 0, -1)
-    own = [chunk.sampling for chunk, _ in rows]
-    draws = noise([s.seed for s in own], [position for _, position in rows]).tolist()
+    own = [row.sampling for row in rows]
+    draws = noise([s.seed for s in own], [row.position for row in rows]).tolist()
     settings[: len(rows)] = [
         (s.temperature, s.top_k, s.top_p, s.min_p, draw, -1 if s.logprobs is None else s.logprobs)
         for s, draw in zip(own, draws, strict=True)
@@ -48,22 +62,14 @@ def row_settings(rows: Sequence[Row], size: int) -> NDArray[np.float32]:
 def penalty_lists(
     rows: Sequence[Row], size: int
 ) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float32]]]:
-    """Arguments for the penalize program, one entry for each distinct token in a row's past.
-
-    The repetition penalty counts the prompt too; presence and frequency count only the output.
-    """
+    """Arguments for the penalize program, with one entry for each token whose logit changes."""
     places, penalties = [], []
-    for row, (chunk, position) in enumerate(rows):
-        own = chunk.sampling
-        if not own.has_penalties:
-            continue
-        past = np.frombuffer(chunk.history, np.int32)[:position]
-        output = past[chunk.prompt_len :]
-        tokens = np.unique(past if own.repetition_penalty != 1 else output)
-        counts = np.bincount(np.searchsorted(tokens, output), minlength=len(tokens))
-        amounts = counts * own.frequency_penalty + (counts > 0) * own.presence_penalty
-        places.append([np.full(len(tokens), row), tokens])
-        penalties.append([np.full(len(tokens), own.repetition_penalty), amounts])
+    for number, row in enumerate(rows):
+        own = row.sampling
+        if row.known_token is None and (own.has_penalties or own.logit_bias or row.chunk.banned):
+            tokens, repetitions, amounts = _penalties(row)
+            places.append([np.full(len(tokens), number), tokens])
+            penalties.append([repetitions, amounts])
     if not places:
         return
     every_place, every_penalty = np.hstack(places), np.hstack(penalties)
@@ -77,24 +83,61 @@ def penalty_lists(
         )
 
 
+def _penalties(row: Row) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.float64]]:
+    """The repetition penalty counts the prompt too; presence and frequency only the output."""
+    chunk, own = row.chunk, row.sampling
+    past = np.frombuffer(chunk.history, np.int32)[: row.position]
+    output = past[chunk.prompt_len :]
+    repeated = past if own.repetition_penalty != 1 else output
+    biased = np.array([token for token, _ in own.logit_bias], np.int32)
+    banned = np.array(chunk.banned, np.int32)
+    tokens = np.unique(np.concatenate([repeated, biased, banned]))
+
+    repetitions = np.ones(len(tokens))
+    repetitions[np.searchsorted(tokens, repeated)] = own.repetition_penalty
+    counts = np.bincount(np.searchsorted(tokens, output), minlength=len(tokens))
+    amounts = counts * float(own.frequency_penalty) + (counts > 0) * own.presence_penalty
+    amounts[np.searchsorted(tokens, biased)] -= [bias for _, bias in own.logit_bias]
+    amounts[np.searchsorted(tokens, banned)] = np.inf
+    return tokens, repetitions, amounts
+
+
+def row_masks(rows: Sequence[Row], size: int, vocab_size: int) -> NDArray[np.uint32] | None:
+    """The argument for the mask program; None if every row allows every token."""
+    if all(row.known_token is None and row.chunk.grammar_mask is None for row in rows):
+        return None
+    masks = np.full((size, ceil_div(vocab_size, 32)), 0xFFFF_FFFF, np.uint32)
+    for mask, row in zip(masks, rows, strict=False):
+        if row.known_token is not None:
+            mask[:] = 0
+            mask[row.known_token // 32] = 1 << row.known_token % 32
+        elif row.chunk.grammar_mask is not None:
+            mask[:] = np.frombuffer(row.chunk.grammar_mask, "<u4", len(mask))
+    return masks
+
+
 def read_outcomes(chunks: Sequence[Chunk], samples: Samples | None) -> list[Outcome]:
     """Waits for the device. Only token ids cross to the host, unless log-probabilities are due."""
     outcomes = [Outcome() for _ in chunks]
     if samples is None:
         return outcomes
     tokens = np.asarray(samples.tokens).tolist()
-    if any(chunk.sampling.logprobs is not None for chunk in chunks):
+    if any(chunk.scoring or chunk.sampling.logprobs is not None for chunk in chunks):
         logprobs, top_ids, top_logprobs = (a.tolist() for a in jax.device_get(samples[1:]))
+
+    def report(rows: range, top: int) -> list[TokenLogprobs]:
+        return [TokenLogprobs(logprobs[r], top_ids[r][:top], top_logprobs[r][:top]) for r in rows]
+
     end = 0
     for chunk, outcome in zip(chunks, outcomes, strict=True):
         start, end = end, end + chunk.logit_rows
         if -1 in tokens[start:end]:
             outcome.error = NOT_FINITE
             continue
+        if scoring := chunk.scoring:
+            scored = range(start, start + len(scoring.token_ids))
+            outcome.scores, start = report(scored, scoring.logprobs), scored.stop
         outcome.token_ids = tokens[start:end]
-        if (top := chunk.sampling.logprobs) is not None:
-            outcome.logprobs = [
-                TokenLogprobs(logprobs[row], top_ids[row][:top], top_logprobs[row][:top])
-                for row in range(start, end)
-            ]
+        if chunk.sampling.logprobs is not None:
+            outcome.logprobs = report(range(start, end), chunk.sampling.logprobs)
     return outcomes

@@ -4,10 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from jax.profiler import StepTraceAnnotation
+
 from workers.errors import ServingError
-from workers.messages import Activations, Step, StepResult
+from workers.messages import Activations, Departure, Step, StepResult
 from workers.runtime.links import Envelope, Inbox, Link
 from workers.runtime.runner import Collect, HostTensors, StageRunner
+from workers.runtime.timesheet import Timesheet
 
 _POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
 
@@ -22,6 +25,8 @@ class StepLoop:
         self._steps: deque[Step] = deque()
         self._arrivals: deque[tuple[int, HostTensors]] = deque()
         self._stop_at: int | None = None
+        self._under_way = False  # Activations have been announced.
+        self.timesheet = Timesheet()
         self.started = 0
         self.finished = 0
 
@@ -40,7 +45,9 @@ class StepLoop:
                 if self._steps and (self._first or self._arrivals or self._stop_at is not None):
                     step, inputs = self._take()
                     self.started += 1
-                    collect = self._runner.launch(step.chunks, inputs)
+                    self.timesheet.note(computing=+1)
+                    with StepTraceAnnotation("step", step_num=step.number):
+                        collect = self._runner.launch(step.chunks, inputs)
                     deliveries.append(courier.submit(self._deliver, step.number, collect))
                 else:
                     self._receive()
@@ -50,11 +57,19 @@ class StepLoop:
             delivery.result()
 
     def _receive(self) -> None:
-        match self._inbox.receive(_POLL_S):
+        if not self._inbox.wait(_POLL_S):
+            return
+        was_under_way = self._under_way
+        self.timesheet.note(transferring=+1)
+        match self._inbox.take():
             case Envelope(Step() as step):
                 self._steps.append(step)
             case Envelope(Activations(number), tensors):
                 self._arrivals.append((number, tensors))
+                self._under_way = False
+            case Envelope(Departure()):
+                self._under_way = True
+        self.timesheet.note(transferring=self._under_way - was_under_way - 1)
 
     def _take(self) -> tuple[Step, HostTensors]:
         step = self._steps.popleft()
@@ -69,10 +84,12 @@ class StepLoop:
 
     def _deliver(self, number: int, collect: Collect) -> None:
         output = collect()
+        self.timesheet.note(computing=-1, transferring=+1)
         # After a stop, the output may have come from blank inputs.
         for link in self._links if self._stop_at is None else ():
             if isinstance(output, list):
                 link.send(StepResult(number, output))
             else:
                 link.send_activations(number, output)
+        self.timesheet.note(transferring=-1)
         self.finished += 1

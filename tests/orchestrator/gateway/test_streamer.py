@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from orchestrator.gateway.stop_strings import StopMatcher
 from orchestrator.gateway.streamer import OutputStreamer
-from orchestrator.gateway.tokenizer import load_tokenizer
+from orchestrator.gateway.tokenizer import Tokenizer, load_pretrained
 from orchestrator.scheduling.request import Request, Update
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.sources import Folder
@@ -20,13 +20,13 @@ TEXTS = st.lists(
 def pair(request):
     """Our tokenizer, and transformers' own."""
     folder = request.getfixturevalue(request.param)
-    return load_tokenizer(Folder(folder)), AutoTokenizer.from_pretrained(folder)
+    return Tokenizer(load_pretrained(Folder(folder))), AutoTokenizer.from_pretrained(folder)
 
 
 def stream(tokenizer, prompt, tokens, stops=(), at_once=1):
     """The pieces for an output of these tokens that ends at its length limit."""
     request = Request(prompt, Sampling(), len(tokens))
-    streamer, pieces = OutputStreamer(request, tokenizer, stops), []
+    streamer, pieces = OutputStreamer(request, tokenizer, pb.GenerationOptions(stop=stops)), []
     updates = [Update(request, [token], [], request.append(token)) for token in tokens]
     while not (pieces and pieces[-1].finish_reason):
         pieces.append(streamer.push(updates[:at_once]))
@@ -108,4 +108,4 @@ def test_any_tokens_give_the_text_that_transformers_gives(smollm_pair, tokens):
 
 @pytest.fixture(scope="module")
 def smollm_pair(smollm):
-    return load_tokenizer(Folder(smollm)), AutoTokenizer.from_pretrained(smollm)
+    return Tokenizer(load_pretrained(Folder(smollm))), AutoTokenizer.from_pretrained(smollm)

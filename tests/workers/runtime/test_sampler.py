@@ -73,3 +73,44 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path, kern
     # These get the pages that the bad request left full of NaN.
     pipeline.restart()
     assert pipeline.run([Request(PROMPT, Sampling(), 12)])[0].token_ids == expected
+
+
+def test_logit_bias_matches_transformers(pipeline):
+    plain = reference.greedy(pipeline.folder, PROMPT, 40)
+    bias = ((plain[0], -100.0), (plain[5], -1.5), (7, 3.0))
+    by_sequence = tuple(((token,), amount) for token, amount in bias)
+    expected = reference.greedy(pipeline.folder, PROMPT, 40, sequence_bias=by_sequence)
+    (answer,) = pipeline.run([Request(PROMPT, Sampling(logit_bias=bias), 40)])
+    assert answer.token_ids == expected != plain
+
+
+def test_min_tokens_holds_back_the_stop_tokens_for_just_that_long(pipeline):
+    urged = Sampling(logit_bias=((7, 100.0),), repetition_penalty=1.2)
+    requests = [Request(PROMPT, urged, 40, frozenset([7]), min_tokens=n) for n in (0, 1, 9)]
+    expected = reference.greedy(
+        pipeline.folder, PROMPT, 9, suppress_tokens=(7,), repetition_penalty=1.2
+    )
+    answers = pipeline.run(requests)
+    assert [answer.token_ids for answer in answers] == [[*expected[:n], 7] for n in (0, 1, 9)]
+
+
+@pytest.mark.parametrize(("stages", "kernels"), [(1, "jax"), (3, "auto")])
+def test_prompt_logprobs_match_transformers_through_cache_hits_and_preemption(
+    tiny, stages, kernels
+):
+    folder = tiny("llama")
+    pipeline = LocalPipeline(folder, stages, kernels=kernels)
+    prompts = reference.prompts([1, 2, 70, 48, 33])
+    pipeline.run([Request(prompts[2], Sampling(), 1)])  # It is in the prefix cache from now on.
+    biased = Sampling(logit_bias=((5, -100.0),), repetition_penalty=1.3)
+    requests = [Request(prompt, biased, 30, prompt_logprobs=3) for prompt in prompts]
+    urgent = Request(reference.prompts([200], seed=1)[0], Sampling(), 2, priority=-1)
+    answers = pipeline.run(requests, later={4: urgent})
+    assert pipeline.scheduler.preemptions
+    for prompt, request, answer in zip(prompts, requests, answers, strict=False):
+        options = {"suppress_tokens": (5,), "repetition_penalty": 1.3}
+        assert answer.token_ids == reference.greedy(folder, prompt, 30, **options)
+        rows = reference.logprobs(folder, prompt[:1], prompt[1:])[: len(prompt) - 1]
+        for token, own, row in zip(prompt[1:], request.scores, rows, strict=True):
+            assert own.logprob == pytest.approx(row[token], abs=1e-3)
+            assert own.top_ids == row.argsort()[:-4:-1].tolist()

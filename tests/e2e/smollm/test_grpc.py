@@ -1,4 +1,4 @@
-"""The real model at two stages on embedded Ray, through the SDK, plain gRPC and the command."""
+"""The real model through the SDK, plain gRPC and the command."""
 
 import asyncio
 import json
@@ -13,7 +13,6 @@ from grpc import StatusCode
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from transformers import AutoTokenizer
 
 from sliceway import AsyncClient, Client, SlicewayError
 from sliceway.v1 import inference_pb2 as pb
@@ -26,35 +25,11 @@ from tests.support.clients import (
     concurrently,
     health,
 )
-from tests.support.processes import Server, run, wait_until
+from tests.support.processes import run, wait_until
 from tests.support.relay import Relay
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}  # Minutes of work, unless it is cancelled.
-
-
-@pytest.fixture(scope="module")
-def server(smollm):
-    with Server(SMOLLM, "-pp", 2, "--dtype", "float32", "--kv-cache-tokens", 8192) as server:
-        assert health(server.address)[0] == "NOT_SERVING"
-        assert server.client.status().state == "starting"
-        with pytest.raises(SlicewayError, match="UNAVAILABLE: the server is still starting"):
-            server.client.generate("Hi")
-        server.ready()
-        yield server
-        assert server.client.status().compilations_since_ready == 0
-        assert server.stop() == 0
-
-
-@pytest.fixture
-def client(server):
-    yield server.client
-    assert_becomes_idle(server.client)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(smollm):
-    return AutoTokenizer.from_pretrained(smollm)
 
 
 def test_token_ids_match_the_reference(client, smollm):
@@ -375,7 +350,8 @@ def test_the_bench_command(server):
 
 
 def test_a_second_server_cannot_take_the_port(server, client):
-    done = run("serve", SMOLLM, "--grpc-port", server.port)
-    assert done.returncode == 1
-    assert f"port {server.port} on 127.0.0.1 is already in use" in done.stderr
+    for flag, other, port in (("grpc", "http", server.port), ("http", "grpc", server.http_port)):
+        done = run("serve", SMOLLM, f"--{flag}-port", port, f"--{other}-port", 0)
+        assert done.returncode == 1
+        assert f"{port} on 127.0.0.1 is already in use; choose another with --{flag}" in done.stderr
     assert client.generate("Hi", max_tokens=1).token_ids

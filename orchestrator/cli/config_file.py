@@ -1,0 +1,97 @@
+"""--config: a YAML file of flags. Its values are read as text, exactly as on the command line."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from cyclopts import ArgumentCollection, Token
+
+from orchestrator.settings import Settings, UsageError
+
+_KEYS = {"model", *(field.name.replace("_", "-") for field in fields(Settings))}
+_SHORT = {
+    "pp": "pipeline-parallel-size",
+    "tp": "tensor-parallel-size",
+    "dp": "data-parallel-size",
+}
+_SWITCHES = {field.name.replace("_", "-") for field in fields(Settings) if field.type is bool}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_LISTS = {"api-key"}
+# Left empty by a slip, these would leave the server open.
+_GUARDS = {"api-key", "api-key-file", "ssl-certfile", "ssl-ca-certs"}
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Only this one allows tabs as spaces.
+
+
+def apply_config(app: object, commands: object, arguments: ArgumentCollection) -> None:
+    """Fills in the flags that the command line left out."""
+    by_name = {argument.field_info.name.replace("_", "-"): argument for argument in arguments}
+    if "config" not in by_name or not by_name["config"].tokens:
+        return
+    path = by_name["config"].tokens[-1].value
+    for key, values in read_config(path).items():
+        if not by_name[key].tokens:
+            for index, value in enumerate(values):
+                by_name[key].append(Token(keyword=key, value=value, source=path, index=index))
+
+
+def read_config(path: str) -> dict[str, list[str]]:
+    """Each flag's name, without the dashes before it, and its values."""
+    found: dict[str, list[str]] = {}
+    for name, value in _entries(path):
+        where = f"{path}, line {name.start_mark.line + 1}"
+        key = str(name.value).strip().lower().replace("_", "-").lstrip("-")
+        negated = key.startswith("no-") and key[3:] in _SWITCHES
+        key = key[3:] if negated else _SHORT.get(key, key)
+        if key not in _KEYS:
+            raise UsageError(f"{where}: {_unknown(key)}")
+        if key in found:
+            raise UsageError(f"{where}: {key} is given twice")
+        found[key] = _values(where, key, value)
+        if key in _SWITCHES and found[key]:
+            if (truth := _TRUTH.get(found[key][0].lower())) is None:
+                raise UsageError(f"{where}: {key} must be true or false, not {found[key][0]!r}")
+            found[key] = [str(truth != negated)]
+    return found
+
+
+def _entries(path: str) -> Iterator[tuple[Any, Any]]:
+    try:
+        documents = list(yaml.compose_all(Path(os.path.expanduser(path)).read_bytes(), _LOADER))
+    except OSError as error:
+        raise UsageError(f"cannot read --config {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # Its own message would quote the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
+    documents = [document for document in documents if not _is_null(document)]
+    if len(documents) > 1 or not all(isinstance(d, yaml.MappingNode) for d in documents):
+        raise UsageError(f"{path} must hold one list of `flag: value` lines")
+    for document in documents:
+        yield from document.value
+
+
+def _values(where: str, key: str, node: Any) -> list[str]:
+    items = node.value if isinstance(node, yaml.SequenceNode) and key in _LISTS else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise UsageError(f"{where}: {key} takes a plain value, not a list or further keys")
+    values = [item.value.strip() for item in items if not _is_null(item)]
+    if key in _GUARDS and not values:
+        raise UsageError(f"{where}: {key} has no value; give one, or remove the line")
+    return values
+
+
+def _is_null(node: Any) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")
+
+
+def _unknown(key: str) -> str:
+    key = key.partition(":")[0][:80]  # Without a space after the colon, it holds its value too.
+    near = ["http-port"] if key == "port" else difflib.get_close_matches(key, _KEYS, 1)
+    return f"unknown key {key!r}" + (f"; did you mean {near[0]}?" if near else "")

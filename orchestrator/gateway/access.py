@@ -1,0 +1,116 @@
+"""Who may use the gateway: API keys, TLS and client certificates. Both ports share them."""
+
+import hashlib
+import hmac
+import os
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+from orchestrator.settings import Settings, UsageError
+from sliceway.credentials import API_KEY_VARIABLE, is_api_key
+
+
+class ApiKeys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
+    def admit(self, authorization: str) -> bool:
+        """Takes the header's value. The time taken says nothing of any key, not even its length."""
+        scheme, _, key = authorization.strip().partition(" ")
+        digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
+        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        return not self or (matches > 0 and scheme.lower() == "bearer")
+
+
+@dataclass(frozen=True)
+class Tls:
+    for_http: ssl.SSLContext
+    for_grpc: grpc.ServerCredentials = field(repr=False)
+    is_mutual: bool
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: ApiKeys
+    tls: Tls | None
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.keys or (self.tls and self.tls.is_mutual))
+
+
+def load_access(settings: Settings) -> Access:
+    return Access(ApiKeys(_read_keys(settings)), _load_tls(settings))
+
+
+def _read_keys(settings: Settings) -> list[str]:
+    """A source that is given but empty is an error, so that a slip never opens the server."""
+    found = [("--api-key", key) for key in settings.api_key]
+    if API_KEY_VARIABLE in os.environ:
+        found.append((API_KEY_VARIABLE, os.environ[API_KEY_VARIABLE]))
+    if settings.api_key_file is not None:
+        data = _read("--api-key-file", settings.api_key_file)
+        wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        lines = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+        listed = [
+            (f"line {number} of {settings.api_key_file}", line)
+            for number, line in enumerate(lines, 1)
+            if line.strip() and not line.lstrip().startswith("#")
+        ]
+        if not listed:
+            raise UsageError(f"--api-key-file {settings.api_key_file} holds no key")
+        found += listed
+    for source, key in found:
+        if not is_api_key(key.strip()):
+            raise UsageError(
+                f"{source} is not an API key: one is printable ASCII, without spaces, and not empty"
+            )
+    return [key.strip() for _, key in found]
+
+
+def _load_tls(settings: Settings) -> Tls | None:
+    if settings.ssl_certfile is None:
+        return None
+    key_file = settings.ssl_keyfile or settings.ssl_certfile
+    chain, key = _read("--ssl-certfile", settings.ssl_certfile), _read("--ssl-keyfile", key_file)
+
+    def no_password() -> NoReturn:
+        raise UsageError(f"the key in {key_file} is encrypted; give one without a password")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        paths = map(os.path.expanduser, (settings.ssl_certfile, key_file))
+        context.load_cert_chain(*paths, password=no_password)  # type: ignore[misc]
+    except ssl.SSLError as error:
+        raise UsageError(
+            f"--ssl-certfile {settings.ssl_certfile} and --ssl-keyfile {key_file} are not a PEM "
+            f"certificate and its key ({error.reason or 'cannot parse them'})"
+        ) from None
+    authorities = None
+    if settings.ssl_ca_certs is not None:
+        authorities = _read("--ssl-ca-certs", settings.ssl_ca_certs)
+        try:
+            context.load_verify_locations(os.path.expanduser(settings.ssl_ca_certs))
+        except ssl.SSLError:
+            raise UsageError(
+                f"--ssl-ca-certs {settings.ssl_ca_certs} holds no PEM certificate"
+            ) from None
+        context.verify_mode = ssl.CERT_REQUIRED
+    mutual = authorities is not None
+    return Tls(context, grpc.ssl_server_credentials([(key, chain)], authorities, mutual), mutual)
+
+
+def _read(flag: str, path: str) -> bytes:
+    try:
+        return Path(os.path.expanduser(path)).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {flag} {path}: {error.strerror}") from None

@@ -1,0 +1,44 @@
+"""Follows one request's output through its grammar."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+
+from llguidance import LLMatcher
+
+_EXPLANATIONS = {"NoExtensionBias": "no text can satisfy it from here"}
+
+
+def explain(matcher: LLMatcher) -> str:
+    """llguidance's error, without its excerpts from a grammar that the user never saw."""
+    error = matcher.get_error().removesuffix("\n<non-verbose/>")
+    if error.startswith("at "):
+        error = error.partition(": ")[2]
+    lines = [line.strip() for line in error.splitlines()]
+    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    cause = (causes or lines or [""])[0].partition(". Enable")[0][:300]
+    return _EXPLANATIONS.get(cause, cause)
+
+
+class GrammarGuide:
+    """Masks are worked out on `threads`, so a slow one holds up only its own request."""
+
+    def __init__(self, matcher: LLMatcher, mask: bytes, threads: Executor) -> None:
+        self._matcher, self._threads = matcher, threads
+        self.mask: bytes | None = mask
+        self.on_ready: Callable[[], None] = lambda: None
+        # Once this is set, the mask allows only the end of the output.
+        self.error = ""
+
+    def advance(self, token_ids: Sequence[int]) -> asyncio.Future[None]:
+        def work() -> None:
+            self._matcher.consume_tokens(list(token_ids))
+            mask = self._matcher.compute_bitmask()
+            if self._matcher.is_error():
+                self.error = explain(self._matcher)
+            self.mask = mask
+
+        self.mask = None
+        future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        future.add_done_callback(lambda _: self.on_ready())
+        return future

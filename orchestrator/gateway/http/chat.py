@@ -1,0 +1,83 @@
+"""/v1/chat/completions"""
+
+from typing import Any
+
+from orchestrator.gateway import limits
+from orchestrator.gateway.generation import Generator
+from orchestrator.gateway.http.body import Body
+from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, finite, token_bytes, token_name
+from orchestrator.gateway.http.errors import BadRequest
+from orchestrator.gateway.http.parameters import read_delivery, read_options
+from sliceway.requests import chat_message, options_message
+from sliceway.results import call_as_json
+from sliceway.v1 import inference_pb2 as pb
+
+
+def _read(body: Body, generator: Generator) -> Job:
+    delivery, options = read_delivery(body), read_options(body)
+    messages = body.need("messages", list[Any])
+    limits.check("the number of messages", len(messages), limits.CHAT_MESSAGES)
+    options["max_tokens"] = body.take("max_completion_tokens", int, body.take("max_tokens", int))
+    top = body.take("top_logprobs", int, 0)
+    if body.take("logprobs", bool, False):
+        options["logprobs"] = top
+    elif top:
+        raise BadRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+    options["tools"] = tools = body.take("tools", list[Any], [])
+    limits.check("the number of tools", len(tools), limits.TOOLS)
+    options["tool_choice"] = body.take("tool_choice", str | dict[str, Any])
+    options["parallel_tool_calls"] = body.take("parallel_tool_calls", bool)
+    options["chat_template_kwargs"] = body.take("chat_template_kwargs", dict[str, Any])
+    options["add_generation_prompt"] = body.take("add_generation_prompt", bool)
+    options["continue_final_message"] = body.take("continue_final_message", bool)
+    if body.take("add_special_tokens", bool, False):
+        raise BadRequest("a chat's template adds its own special tokens", "add_special_tokens")
+    body.finish()
+    asked = options_message(options)
+
+    def begin_choice(*_: object) -> Any:
+        return _Choice(generator, asked.HasField("logprobs"), delivery.stream).write
+
+    return Job(delivery, [chat_message(messages, options)], asked, begin_choice)
+
+
+class _Choice:
+    def __init__(self, generator: Generator, logprobs: bool, stream: bool) -> None:
+        self._generator, self._logprobs, self._stream = generator, logprobs, stream
+        self._begun = False
+
+    def write(self, output: pb.Output) -> Json:
+        logprobs = None
+        if self._logprobs:
+            content = [
+                self._token(entry) | {"top_logprobs": [self._token(each) for each in entry.top]}
+                for entry in output.logprobs
+            ]
+            logprobs = {"content": content, "refusal": None}
+        if self._stream:
+            return {"delta": self._delta(output), "logprobs": logprobs}
+        message: Json = {"role": "assistant", "content": output.text, "refusal": None}
+        if output.tool_calls:
+            message["content"] = output.text or None
+            message["tool_calls"] = [call_as_json(call) for call in output.tool_calls]
+        return {"message": message, "logprobs": logprobs}
+
+    def _delta(self, output: pb.Output) -> Json:
+        delta: Json = {} if self._begun else {"role": "assistant"}
+        self._begun = True
+        if output.tool_calls:
+            delta["tool_calls"] = [
+                {"index": part.index}
+                | (call_as_json(part) if part.id else {"function": {"arguments": part.arguments}})
+                for part in output.tool_calls
+            ]
+        if output.text or not output.tool_calls:
+            delta["content"] = output.text
+        return delta
+
+    def _token(self, entry: pb.TokenLogprobs | pb.Candidate) -> Json:
+        data = token_bytes(self._generator, entry.token_id)
+        return {"token": token_name(data), "logprob": finite(entry.logprob), "bytes": list(data)}
+
+
+CHAT = Endpoint("chatcmpl", "chat.completion", "chat.completion.chunk", _read)

@@ -1,0 +1,38 @@
+"""All that the gateway needs in order to deal in text, loaded once from the model's files."""
+
+from dataclasses import dataclass
+
+from orchestrator.gateway.chat_template import ChatTemplate, read_template
+from orchestrator.gateway.grammars.compiler import GrammarCompiler, load_compiler
+from orchestrator.gateway.tokenizer import Tokenizer, load_pretrained
+from orchestrator.planning.model import Model
+from orchestrator.settings import Settings
+
+
+@dataclass(frozen=True)
+class Language:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    grammars: GrammarCompiler | None
+    eos_ids: frozenset[int]
+
+    def token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        if self.grammars is not None and token < self.tokenizer.size:
+            return self.grammars.token_bytes(token)
+        return self.tokenizer.decode([token]).encode()
+
+
+def load_language(model: Model, settings: Settings) -> Language | None:
+    """None if the checkpoint has no tokenizer. Such a model can still serve token ids."""
+    pretrained = load_pretrained(model.source)
+    if pretrained is None:
+        return None
+    if settings.chat_template is not None:
+        pretrained.chat_template = read_template(settings.chat_template)
+    tokenizer = Tokenizer(pretrained, settings.max_model_len or model.config.max_positions)
+    fallback = [] if pretrained.eos_token_id is None else [pretrained.eos_token_id]
+    vocab_size = model.config.vocab_size
+    eos_ids = frozenset(t for t in model.eos_ids or fallback if t < vocab_size)
+    template = ChatTemplate(pretrained, settings.tool_call_parser)
+    return Language(tokenizer, template, load_compiler(tokenizer, vocab_size, eos_ids), eos_ids)

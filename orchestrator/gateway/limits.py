@@ -1,0 +1,36 @@
+"""The limits on one request. Each is far above real use, and a refusal names the one it passed."""
+
+from orchestrator.gateway.refusals import invalid
+
+MESSAGE_BYTES = 16 << 20  # A gRPC message or an HTTP body.
+BODY_ITEMS = 1 << 21  # Values in an HTTP body, such as token ids. Parsing holds up all threads.
+HEADER_BYTES = 64 << 10
+UPLOAD_SECONDS = 60  # For an HTTP request to arrive in full.
+
+CHAT_MESSAGES = 16_384
+TEMPLATE_SECONDS = 10
+TEMPLATE_KWARGS_BYTES = 1 << 20
+
+# These are gone through for each token, so their cost has to be bounded.
+STOP_STRINGS = 256
+STOP_STRING_LENGTH = 1024
+STOP_TOKEN_IDS = 1024
+LOGIT_BIASES = 1024
+CACHE_SALT_LENGTH = 1024
+
+SAMPLES = 128  # `n`
+CHOICES = 1024  # Prompts times `n`.
+
+# Also of a regex or a list of choices. It bounds how deep the grammar compiler can recurse.
+SCHEMA_BYTES = 256 << 10
+SCHEMA_DEPTH = 64  # JSON objects and arrays, one within the other.
+GRAMMAR_SECONDS = 10
+TOOLS = 512
+TOOLS_BYTES = 2 << 20
+
+PROFILE_SECONDS = 60
+
+
+def check(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise invalid(f"{what} is {amount}; the limit is {limit}")

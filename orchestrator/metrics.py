@@ -1,0 +1,120 @@
+"""The Prometheus metrics. Those that mean the same as one of vLLM's have its name."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sliceway.v1 import inference_pb2 as pb
+
+_SECONDS = [
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+]
+_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+
+class Metrics:
+    """Requests are counted here as they go. The rest is read from `status` at each scrape."""
+
+    def __init__(self, model_name: str, status: Callable[[], pb.GetStatusResponse]) -> None:
+        disable_created_metrics()  # They would double the series, and nothing reads them.
+        self.registry, self._model = CollectorRegistry(), model_name
+        self.registry.register(_StatusCollector(status))
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return self._counter(f"vllm:{name}", meaning).labels(model_name)
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(
+                f"vllm:{name}", meaning, ["model_name"], buckets=buckets, registry=self.registry
+            ).labels(model_name)
+
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts that were answered.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up.")
+        self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
+        self.inter_token = histogram("inter_token_latency_seconds", "Between two tokens.")
+        self.per_output_token = histogram(
+            "request_time_per_output_token_seconds", "A request's mean time between tokens."
+        )
+        self.end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the end.")
+        self.queue_time = histogram("request_queue_time_seconds", "Waiting to be admitted.")
+        self.prefill_time = histogram("request_prefill_time_seconds", "From admission to a token.")
+        self.decode_time = histogram("request_decode_time_seconds", "From first token to last.")
+        self.inference_time = histogram(
+            "request_inference_time_seconds", "From admission to the last token."
+        )
+        self.request_prompt_tokens = histogram("request_prompt_tokens", "Prompt lengths.", _TOKENS)
+        self.request_generation_tokens = histogram(
+            "request_generation_tokens", "Output lengths.", _TOKENS
+        )
+        self._finished = self._counter("vllm:request_success", "Requests ended.", "finished_reason")
+        self._errors = self._counter("sliceway:request_errors", "Refusals and failures.", "code")
+        for reason in ("stop", "length", "abort"):
+            self.finished(reason)
+
+    def finished(self, reason: str) -> Counter:
+        return self._finished.labels(self._model, reason)
+
+    def errors(self, code: str) -> Counter:
+        return self._errors.labels(self._model, code)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, ["model_name", *labels], registry=self.registry)
+
+
+def total(counter: Counter) -> int:
+    (family,) = counter.collect()
+    return int(family.samples[0].value)
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        kv, requests, model = status.kv, status.requests, status.model
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        usage, late = kv.used_pages / max(kv.total_pages, 1), status.compilations_since_ready
+        for kind, name, meaning, value in (
+            (gauge, "vllm:num_requests_running", "Requests with pages.", requests.running),
+            (gauge, "vllm:num_requests_waiting", "Requests in the queue.", requests.waiting),
+            (gauge, "vllm:kv_cache_usage_perc", "The share of pages in use, up to 1.", usage),
+            (counter, "vllm:num_preemptions", "Requests preempted.", requests.preemptions),
+            (counter, "sliceway:recoveries", "Pipelines formed again.", status.recoveries),
+            (gauge, "sliceway:ready_replicas", "Replicas serving.", status.ready_replicas),
+            (gauge, "sliceway:kv_cached_pages", "Pages kept for a prefix.", kv.cached_pages),
+            (gauge, "sliceway:compilations_since_ready", "It should stay 0.", late),
+        ):
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([model], value)
+            yield family
+
+        shape = gauge(
+            "vllm:cache_config_info", "The KV cache.", labels=["block_size", "num_gpu_blocks"]
+        )
+        if kv.total_pages:
+            shape.add_metric([str(kv.page_size), str(kv.total_pages)], 1)
+        place = ["model_name", "replica", "stage"]
+        steps = counter("sliceway:stage_steps", "Steps that a stage has run.", labels=place)
+        times = counter(
+            "sliceway:stage_seconds", "Where a stage's time goes.", labels=[*place, "activity"]
+        )
+        for worker in status.workers:
+            if worker.rank == 0:  # A stage's hosts move in step.
+                labels = [model, str(worker.replica), str(worker.stage)]
+                steps.add_metric(labels, worker.steps)
+                for activity in ("compute", "transfer", "idle"):
+                    times.add_metric([*labels, activity], getattr(worker, f"{activity}_seconds"))
+        yield from (shape, steps, times)

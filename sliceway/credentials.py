@@ -1,0 +1,57 @@
+"""How a client proves who it is, and checks whom it talks to."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from sliceway.errors import SlicewayError
+
+API_KEY_VARIABLE = "SLICEWAY_API_KEY"
+
+Metadata = tuple[tuple[str, str], ...]
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Files in PEM format. Without `ca_file`, the usual public authorities are trusted."""
+
+    ca_file: File | None = None
+    cert_file: File | None = None  # The client's own, for mutual TLS.
+    key_file: File | None = None  # Default: the key is in `cert_file`.
+    server_name: str | None = None  # Default: the host in the address.
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if self.key_file is not None and self.cert_file is None:
+            raise _invalid("a TLS key needs its certificate too")
+        files = self.ca_file, self.key_file or self.cert_file, self.cert_file
+        return grpc.ssl_channel_credentials(*(None if f is None else _read(f) for f in files))
+
+
+def is_api_key(text: str) -> bool:
+    """Whether it can travel in a header."""
+    return bool(re.fullmatch(r"[!-~]+", text))
+
+
+def key_metadata(api_key: str | None) -> Metadata:
+    key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
+    if key and not is_api_key(key):
+        raise _invalid("the API key must be printable ASCII, without spaces")
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def _read(file: File) -> bytes:
+    try:
+        data = Path(os.path.expanduser(file)).read_bytes()
+    except OSError as error:
+        raise _invalid(f"cannot read {file}: {error.strerror}") from None
+    if b"-----BEGIN " not in data:
+        raise _invalid(f"{file} is not in PEM format")
+    return data
+
+
+def _invalid(message: str) -> SlicewayError:
+    return SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, message)
