@@ -18,7 +18,7 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's. An explicit null lifts it.
 
 def _read(body: Body, generator: Generator) -> Job:
     delivery, options = read_delivery(body), read_options(body)
-    prompts = _list_prompts(body.need("prompt", str | list[Any]))
+    prompts = _list_prompts(body.need("prompt", str | list[Any]), generator)
     limits.check("the number of prompts times n", len(prompts) * delivery.n, limits.CHOICES)
     default = None if body.has("max_tokens") else _DEFAULT_MAX_TOKENS
     options["max_tokens"] = body.take("max_tokens", int, default)
@@ -36,9 +36,13 @@ def _read(body: Body, generator: Generator) -> Job:
     return Job(delivery, [prompt_message(p, {}) for p in prompts], asked, begin_choice, special)
 
 
-def _list_prompts(given: Any) -> list[Any]:
+def _list_prompts(given: Any, generator: Generator) -> list[Any]:
     def are_ids(items: Any) -> bool:
-        return isinstance(items, list) and set(map(type, items)) <= {int}
+        if not isinstance(items, list):
+            return False
+        if items and isinstance(items[0], int):
+            generator.rules.check_length(len(items))  # Before going through millions.
+        return set(map(type, items)) <= {int}
 
     if isinstance(given, str) or are_ids(given):
         return [given]

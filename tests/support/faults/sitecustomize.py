@@ -14,10 +14,10 @@ def _install():
     from workers.messages import Step
     from workers.runtime.links import Inbox
 
-    receive = Inbox.receive
+    take = Inbox.take
 
-    def faulty_receive(inbox, timeout_s):
-        envelope = receive(inbox, timeout_s)
+    def faulty_take(inbox):
+        envelope = take(inbox)
         if not (envelope and isinstance(envelope.message, Step)):
             return envelope
         starts = [chunk.token_ids[0] for chunk in envelope.message.chunks if chunk.start == 0]
@@ -29,7 +29,7 @@ def _install():
             return None  # The stage's other hosts run the step without this one.
         return envelope
 
-    Inbox.receive = faulty_receive
+    Inbox.take = faulty_take
 
 
 def _delay_next_launch():
