@@ -24,7 +24,7 @@ class Message(TypedDict):
 Messages = Sequence[Message | Json]
 
 # Replies have these, and are often sent back as they came. They mean nothing to a model.
-_ECHOED = {"annotations", "parsed", "refusal", "cache_control"}
+_ECHOED = {"annotations", "parsed", "refusal", "cache_control", "provider_specific_fields"}
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
@@ -32,6 +32,8 @@ def write_message(message: Message | Json) -> pb.ChatMessage:
     given = {
         key: value for key, value in _object("a message", message).items() if value is not None
     }
+    if "reasoning" in given:  # vLLM's newer name for it.
+        given.setdefault("reasoning_content", given.pop("reasoning"))
     if unknown := given.keys() - Message.__annotations__.keys() - _ECHOED:
         raise ValueError(f"{min(unknown)[:100]!r} is not supported in a message")
     content = given.get("content", "")

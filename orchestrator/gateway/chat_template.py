@@ -13,8 +13,8 @@ from typing import Any
 from orchestrator.gateway import limits
 from orchestrator.gateway.json_objects import read_object
 from orchestrator.gateway.refusals import invalid, unsupported
-from orchestrator.gateway.tools.formats import FORMATS, HERMES, detect_format, knows_tools
-from orchestrator.gateway.tools.prompting import Message, spell_out
+from orchestrator.gateway.tools.formats import FORMATS, HERMES, LLAMA3, detect_format, knows_tools
+from orchestrator.gateway.tools.prompting import Message, one_call_a_turn, spell_out
 from orchestrator.gateway.tools.toolbox import Tool
 from orchestrator.settings import UsageError
 from sliceway.v1 import inference_pb2 as pb
@@ -52,6 +52,8 @@ class ChatTemplate:
         described = [tool.for_template() for tool in tools]
         if not self._knows_tools:
             messages, described = spell_out(messages, described, self.call_format or HERMES), []
+        elif self.call_format is LLAMA3:
+            messages = one_call_a_turn(messages)  # Its templates refuse more.
         variables = self._variables(chat.template_kwargs)
         try:
             with _deadline(limits.TEMPLATE_SECONDS):

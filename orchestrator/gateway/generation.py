@@ -14,6 +14,7 @@ from orchestrator.gateway.tools.toolbox import Tool, Toolbox, open_toolbox, read
 from orchestrator.gateway.validation import RequestRules
 from orchestrator.metrics import Metrics
 from orchestrator.scheduling.request import Request
+from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
 
 Pieces = AsyncGenerator[pb.GenerateStreamResponse, None]
@@ -146,7 +147,13 @@ class Generator:
                 "ignore_eos and min_tokens cannot go with structured output or enforced tool "
                 "calls, which end when they are complete"
             )
-        return await compiler.guide(grammar, options.cache_salt, asked.resume.token_ids)
+        try:
+            return await compiler.guide(grammar, options.cache_salt, asked.resume.token_ids)
+        except SlicewayError as error:
+            # Only a strict tool is refused for a schema that cannot be enforced.
+            if error.retry_after or toolbox is None or (looser := toolbox.loosened()) == toolbox:
+                raise
+        return await self._guide(asked, looser)
 
     def _need_language(self, what: str) -> Language:
         if self.language is None:

@@ -51,7 +51,7 @@ class OutputStreamer:
             output.text, calls = self._calls.push(output.text, last=reason is not None)
             output.tool_calls.extend(calls)
         if reason is not None:
-            called = reason == "stop" and self._calls is not None and self._calls.num_calls
+            called = reason == "stop" and self._calls is not None and self._calls.has_called
             output.finish_reason = (
                 pb.FINISH_REASON_TOOL_CALLS if called else _FINISH_REASONS[reason]
             )

@@ -8,7 +8,7 @@ def record(**properties):
 
 WORD = {"type": "string", "maxLength": 12}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
-TREE = record(value=DIGIT, next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/tree"}]})
+TREE = record(value=DIGIT, next={"$ref": "#/$defs/tree"}) | {"required": ["value"]}
 
 SCHEMAS = [
     {"type": "boolean"},

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _STACK_BYTES = 256 << 20
 _THREADS = 4
 _CACHED_GRAMMARS = 32
+# Text that must come next would be tokenized for the model, even into tokens that it may not use.
+_PREAMBLE = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -65,7 +67,7 @@ class GrammarCompiler:
             ) from None
 
     def _compile(self, grammar: str, salt: str) -> tuple[LLMatcher, bytes]:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, _PREAMBLE + grammar, log_level=0, limits=_LIMITS)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise invalid(f"the schema, regex or tools cannot be enforced: {explain(matcher)}")

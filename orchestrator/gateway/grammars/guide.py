@@ -6,7 +6,10 @@ from concurrent.futures import Executor
 
 from llguidance import LLMatcher
 
-_EXPLANATIONS = {"NoExtensionBias": "no text can satisfy it from here"}
+_EXPLANATIONS = {
+    "NoExtensionBias": "no text can satisfy it from here",
+    "symbols.len()": "the grammar is too large; the limit is about 65,000 symbols",
+}
 
 
 def explain(matcher: LLMatcher) -> str:
@@ -17,7 +20,7 @@ def explain(matcher: LLMatcher) -> str:
     lines = [line.strip() for line in error.splitlines()]
     causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     cause = (causes or lines or [""])[0].partition(". Enable")[0][:300]
-    return _EXPLANATIONS.get(cause, cause)
+    return next((plain for sign, plain in _EXPLANATIONS.items() if sign in cause), cause)
 
 
 class GrammarGuide:

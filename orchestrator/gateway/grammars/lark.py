@@ -37,8 +37,11 @@ def write_grammar(
     again = "*" if toolbox.parallel else ""
     rules = [f"arguments_{n}: {_arguments(tool)}" for n, tool in enumerate(toolbox.callable)]
     for n, tool in enumerate(toolbox.callable):
-        head = f'{{"name": "{tool.name}", "{form.arguments_key}": '
-        rules.append(f'call_{n}: {_literal(head)} arguments_{n} "}}"')
+        # In the pieces that JSON has, or the lexer would commit to a call at an answer's first key.
+        name, value, key = (
+            _literal(f'"{text}"') for text in ("name", tool.name, form.arguments_key)
+        )
+        rules.append(f'call_{n}: "{{" {name} /: ?/ {value} /, ?/ {key} /: ?/ arguments_{n} "}}"')
     if form.opening:
         rules.append(f'opened: "\\n" ({calls}) "\\n" {tag(form.closing)}')
         rules.append(f"call: {tag(form.opening)} opened")

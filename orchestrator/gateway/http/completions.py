@@ -18,10 +18,16 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's. An explicit null lifts it.
 
 def _read(body: Body, generator: Generator) -> Job:
     delivery, options = read_delivery(body), read_options(body)
-    prompts = _list_prompts(body.need("prompt", str | list[Any]), generator)
+    prompts = body.need("prompt", str | list[Any])
+    if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+        prompts = [prompts]
     limits.check("the number of prompts times n", len(prompts) * delivery.n, limits.CHOICES)
+    for prompt in prompts:
+        _check_prompt(prompt, generator)
     default = None if body.has("max_tokens") else _DEFAULT_MAX_TOKENS
-    options["max_tokens"] = body.take("max_tokens", int, default)
+    options["max_tokens"] = body.take(
+        "max_completion_tokens", int, body.take("max_tokens", int, default)
+    )
     options["logprobs"] = logprobs = body.take("logprobs", int)
     echo = body.take("echo", bool, False)
     if echo and (logprobs is not None or options["max_tokens"] == 0):
@@ -36,19 +42,13 @@ def _read(body: Body, generator: Generator) -> Job:
     return Job(delivery, [prompt_message(p, {}) for p in prompts], asked, begin_choice, special)
 
 
-def _list_prompts(given: Any, generator: Generator) -> list[Any]:
-    def are_ids(items: Any) -> bool:
-        if not isinstance(items, list):
-            return False
-        if items and isinstance(items[0], int):
-            generator.rules.check_length(len(items))  # Before going through millions.
-        return set(map(type, items)) <= {int}
-
-    if isinstance(given, str) or are_ids(given):
-        return [given]
-    if all(isinstance(each, str) or are_ids(each) for each in given):
-        return list(given)
-    raise BadRequest("prompt must be text, a list of token ids, or a list of those", "prompt")
+def _check_prompt(prompt: Any, generator: Generator) -> None:
+    if isinstance(prompt, list):
+        generator.rules.check_length(len(prompt))  # Before going through millions.
+    if not (
+        isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} <= {int})
+    ):
+        raise BadRequest("prompt must be text, a list of token ids, or a list of those", "prompt")
 
 
 class _Choice:

@@ -89,6 +89,10 @@ def read_delivery(body: Body) -> Delivery:
 
 def read_options(body: Body) -> Options:
     options = {name: body.take(name, kind) for name, kind in _OPTIONS.items()}
+    # OpenAI takes these two, for the likeliest token and for no stop string.
+    if options["top_p"] == 0:
+        options["top_p"], options["top_k"] = None, 1
+    options["stop"] = options["stop"] or None
     return cast(Options, options | _read_structure(body))
 
 

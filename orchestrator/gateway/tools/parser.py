@@ -34,7 +34,8 @@ class CallParser:
     """It goes a character at a time, so how the text is split up changes nothing.
 
     A call that begins with its name streams its arguments. Any other comes whole. What turns out
-    not to be a call to a known tool stays in the text; whitespace around calls is dropped.
+    not to be a call to a known tool stays in the text; so does one that the model only thinks of.
+    Whitespace around calls is dropped.
     """
 
     def __init__(self, form: CallFormat, names: Collection[str]) -> None:
@@ -43,10 +44,16 @@ class CallParser:
         self._held = ""
         self._object: list[str] = []  # Held too, until it is known to be a call.
         self._nesting = _Nesting()
-        self._head_tried = False
+        self._head_tried = self._in_call = False
         self._text: list[str] = []
         self._parts: list[tuple[pb.ToolCall, list[str]]] = []
+        self._recent, self._thinking = "", False
         self.num_calls = 0
+
+    @property
+    def has_called(self) -> bool:
+        """Whether there are calls, and none of them was cut short."""
+        return self.num_calls > 0 and not self._in_call
 
     def push(self, text: str, last: bool = False) -> tuple[str, list[pb.ToolCall]]:
         """The text and the parts of calls that are now certain."""
@@ -64,8 +71,12 @@ class CallParser:
         return found
 
     def _in_text(self, char: str) -> None:
-        if not (opening := self._form.opening):
-            self._text.append(char)
+        self._recent = self._recent[-7:] + char
+        if self._recent.endswith(("<think>", "</think>")):
+            self._thinking = "/" not in self._recent[-7:]
+        if self._thinking or not (opening := self._form.opening):
+            self._text.append(self._held + char)
+            self._held = ""
             return
         self._held += char
         while len(self._held) > _MOST_HELD or not opening.startswith(self._held.lstrip()):
@@ -92,7 +103,7 @@ class CallParser:
             head = _HEAD.fullmatch("".join(self._object))
             if head and head[1] in self._names:
                 self._begin_call(head[1], "{")
-                self._state = self._in_arguments
+                self._state, self._in_call = self._in_arguments, True
         elif self._nesting.depth == 0:
             if call := self._whole_call():
                 self._begin_call(*call)
@@ -106,7 +117,7 @@ class CallParser:
         self._parts[-1][1].append(char)
         self._nesting.feed(char)
         if self._nesting.depth == 1:
-            self._state = self._after_arguments
+            self._state, self._in_call = self._after_arguments, False
 
     def _after_arguments(self, char: str) -> None:
         if char == "<" and not self._nesting.in_string:  # The model left out the last brace.

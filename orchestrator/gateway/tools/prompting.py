@@ -1,6 +1,7 @@
-"""Puts tools, calls and results into plain messages, for a chat template that knows of none."""
+"""Rewrites a chat with tools for a template that could not render it as it is."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ Message = dict[str, Any]
 
 
 def spell_out(messages: Sequence[Message], tools: Sequence[Any], form: CallFormat) -> list[Message]:
+    """Puts tools, calls and results into plain messages."""
     plain: list[Message] = []
     follows_result = False
     for message in messages:
@@ -36,6 +38,22 @@ def spell_out(messages: Sequence[Message], tools: Sequence[Any], form: CallForma
     if plain[0]["role"] == "system":
         advice = f"{plain.pop(0)['content']}\n\n{advice}"
     return [{"role": "system", "content": advice}, *plain]
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each of several calls a turn of its own, followed by its result."""
+    turns: list[Message] = []
+    later: deque[Message] = deque()
+    for message in messages:
+        if message["role"] != "tool":
+            turns += later
+            later.clear()
+        elif later and turns[-1]["role"] == "tool":
+            turns.append(later.popleft())
+        first, *others = message.get("tool_calls") or [None]
+        turns.append(message | {"tool_calls": [first]} if others else message)
+        later += (message | {"content": "", "tool_calls": [call]} for call in others)
+    return [*turns, *later]
 
 
 def _call(form: CallFormat, name: str, arguments: Any) -> str:

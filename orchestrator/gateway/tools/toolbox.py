@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.gateway import limits
@@ -37,6 +37,11 @@ class Toolbox:
     callable: Sequence[Tool]
     required: bool
     parallel: bool
+
+    def loosened(self) -> "Toolbox":
+        """Those that are not strict take any arguments."""
+        tools = [tool if tool.strict else replace(tool, parameters={}) for tool in self.callable]
+        return replace(self, callable=tools)
 
 
 def read_tools(given: Sequence[pb.Tool]) -> list[Tool]:

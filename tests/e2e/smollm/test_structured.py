@@ -118,6 +118,16 @@ def test_a_tool_is_called_and_answered(api, tokenizer):
         api.chat.completions.create(**job | {"tools": TOOLS[1:]}, tool_choice=named)
 
 
+def test_only_a_strict_tool_is_refused_for_its_schema(client):
+    address = {"type": "object", "properties": {"to": {"type": "string", "pattern": "^(?!x)"}}}
+    tool = {"type": "function", "function": {"name": "mail", "parameters": address}}
+    options = {"tools": [tool], "tool_choice": "required", "max_tokens": 40, "temperature": 0}
+    assert client.chat(WEATHER, **options).tool_calls[0].name == "mail"
+    tool["function"]["strict"] = True
+    with pytest.raises(SlicewayError, match=r"INVALID_ARGUMENT.*look-around"):
+        client.chat(WEATHER, **options)
+
+
 def test_without_a_choice_of_tool_the_model_is_not_told_of_any(client):
     options = {"max_tokens": 5, "temperature": 0, "seed": 0, "cache_salt": "none"}
     unused = client.chat(WEATHER, tools=TOOLS, tool_choice="none", **options)

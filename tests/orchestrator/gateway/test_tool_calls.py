@@ -17,6 +17,7 @@ from orchestrator.gateway.streamer import OutputStreamer
 from orchestrator.gateway.tokenizer import Tokenizer
 from orchestrator.gateway.tools.formats import HERMES, LLAMA3, detect_format
 from orchestrator.gateway.tools.parser import CallParser
+from orchestrator.gateway.tools.prompting import one_call_a_turn
 from orchestrator.gateway.tools.toolbox import open_toolbox
 from orchestrator.scheduling.request import Request, Update
 from sliceway import SlicewayError
@@ -41,6 +42,7 @@ NOT_CALLS = [
     (HERMES, tagged('{"name": "unknown", "arguments": {}}')),
     (HERMES, tagged('{"name": ["f"], "arguments": 3,}')),
     (HERMES, '<tool_call>\n{"name": "f'),
+    (HERMES, f"<think>\nPerhaps {tagged(G)}? No.\n</think>\nHi."),
     (LLAMA3, f"For example: {L}"),
     (LLAMA3, ' {"name": "f", "age": 3} is a person'),
     (LLAMA3, "  "),
@@ -53,6 +55,7 @@ CASES = [
         "Let me see.",
         [("f", TRICKY), ("g", "{}")],
     ),
+    (HERMES, f"<think>\n</think>\n\n{tagged(G)}", "<think>\n</think>", [("g", "{}")]),
     (HERMES, f"{tagged(G)} Done.", " Done.", [("g", "{}")]),
     (HERMES, f"<tool_call>{G}<tool_call>{G}", "", [("g", "{}")] * 2),
     (HERMES, tagged(G[:-1]) + "Oh.", "Oh.", [("g", "{}")]),
@@ -76,6 +79,7 @@ def test_calls_are_read_the_same_however_the_text_is_split(form, written, text, 
     output = whole.joined()
     assert (output.text, [(c.name, c.arguments) for c in output.tool_calls]) == (text, calls)
     assert len({call.id for call in output.tool_calls}) == len(calls)
+    assert parser.has_called == (bool(calls) and not written.endswith("cut"))
 
 
 def test_the_format_follows_from_the_template():
@@ -159,7 +163,7 @@ def test_strict_tools_leave_the_model_free_until_it_calls(model):
     for bad in (model.call("get_weather", {"city": "Oslo"}), model.call("other", {}), good[:-3]):
         assert not model.may_write(bad, tools=strict)
     if model.form.opening:
-        assert model.may_write(f"<think> Hm. <think>\nSo:\n{two}", tools=strict)
+        assert model.may_write(f"<think> Hm. </think>\nSo:\n{two}", tools=strict)
     assert model.may_write(good, tools=TOOLS, parallel_tool_calls=False)
     assert not model.may_write(two, tools=TOOLS, parallel_tool_calls=False)
     either = {"tools": TOOLS, "json_schema": {"type": "boolean"}}
@@ -168,3 +172,22 @@ def test_strict_tools_leave_the_model_free_until_it_calls(model):
         True,
         False,
     ]
+    for key in ("answer", "name"):
+        either["json_schema"] = {"type": "object", "properties": {key: {"type": "string"}}}
+        assert model.may_write(json.dumps({key: "Four"}), **either)
+
+
+def test_a_grammar_may_spell_an_added_token(model):
+    options = options_message({"choice": ["<think>!"]})
+    assert asyncio.run(model.babble(options, random.Random(0))).text == "<think>!"
+
+
+def test_llamas_template_gets_parallel_calls_one_by_one():
+    def asking(*calls):
+        return {"role": "assistant", "content": "", "tool_calls": list(calls)}
+
+    a, b, user = (
+        {"role": r, "content": c} for r, c in (("tool", "a"), ("tool", "b"), ("user", ""))
+    )
+    given = [user, asking(1, 2, 3), a, b, user, asking(4)]
+    assert one_call_a_turn(given) == [user, asking(1), a, asking(2), b, asking(3), user, asking(4)]
