@@ -48,6 +48,10 @@ class Engine:
         self._idle.set()
 
     @property
+    def open_lanes(self) -> list[Lane]:
+        return [lane for lane in self.lanes if not lane.retiring]
+
+    @property
     def num_waiting(self) -> int:
         return len(self._parked) + sum(lane.scheduler.num_waiting for lane in self.lanes)
 
@@ -130,9 +134,6 @@ class Engine:
                 self._move(ticket)
         return found_culprit
 
-    def has_other_than(self, lane: Lane) -> bool:
-        return any(other is not lane for other in self.lanes)
-
     def deliver(self, update: Update) -> None:
         ticket = self._tickets[update.request]
         ticket.unread.append(update)
@@ -153,10 +154,10 @@ class Engine:
             load = _LOAD_TOKENS * (scheduler.num_running + scheduler.num_waiting)
             return load - scheduler.num_cached_tokens(ticket.request)
 
-        if not self.lanes:
+        if not (lanes := self.open_lanes):
             self._parked[ticket] = None
             return
-        lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
+        lane = min(lanes, key=cost) if len(lanes) > 1 else lanes[0]
         unproven_s = lane.attached_at + _PROOF_S - time.monotonic()
         if ticket.request.strikes == STRIKES_TO_FAIL - 1 and unproven_s > 0:
             self._parked[ticket] = None

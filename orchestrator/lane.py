@@ -27,6 +27,7 @@ class Lane:
         self.scheduler, self._channel, self.replica = scheduler, channel, replica
         self.attached_at = 0.0
         self.tokens_made = 0
+        self.retiring = False  # It gets no new requests.
         self._closed = False
         self._held = False  # Or the first mask to be ready would get a step to itself.
         self._dispatch_due = False

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from orchestrator.cluster.channel import Channel
 from orchestrator.cluster.deployment import Deployment
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _STABLE_S = 60  # A pipeline that lasted this long was sound, even if it had nothing to do.
 _LONGEST_BACKOFF_S = 30
+_POLL_S = 0.05
 
 
 class Replica:
@@ -46,6 +48,10 @@ class Replica:
         self.given_up = False  # It still tries, for as long as some other replica has not.
         self.has_served = asyncio.Event()
         self._failures_in_a_row = 0
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.lane is not None and not self.lane.retiring
 
     async def run(self) -> None:
         """The pipeline must be staffed. Raises if it cannot start, or if recovery gives up."""
@@ -91,7 +97,7 @@ class Replica:
         began = time.monotonic()
         watch = Watch(self.pipeline.stages, channel, settings)
         try:
-            await first_of(watch.run(lambda: self._engine.has_other_than(lane)), work())
+            await first_of(watch.run(partial(self._wind_down, lane)), work())
         except ServingError as error:
             if self.lane is not None:
                 self.lane, self._down_since = None, time.monotonic()
@@ -103,6 +109,17 @@ class Replica:
             raise
         finally:
             lane.close()
+
+    async def _wind_down(self, lane: Lane, cause: str) -> None:
+        """Unless another replica can take them over, open requests get time to finish here."""
+        lane.retiring = True
+        self.failure, self.failed_at = cause, time.monotonic()
+        self._enter("finishing open requests")
+        deadline, scheduler = self.failed_at + self._settings.drain_timeout, lane.scheduler
+        while not self._engine.open_lanes and time.monotonic() < deadline:
+            if not (scheduler.num_running or scheduler.num_waiting):
+                return
+            await asyncio.sleep(_POLL_S)
 
     async def _back_off(self, error: ServingError) -> None:
         self.failure, self.failed_at = str(error), time.monotonic()

@@ -6,13 +6,16 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
+from typing import NamedTuple
 
 from orchestrator.cluster.connection import ray_session
 from orchestrator.cluster.crew import ShowProgress
 from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop
 from orchestrator.cluster.formation import Pipeline
 from orchestrator.cluster.placement import HostPool
 from orchestrator.engine import Engine
+from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.doors import open_gateway
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.language import Language, load_language
@@ -31,13 +34,22 @@ logger = logging.getLogger(__name__)
 _STOPPING = "the server is shutting down"
 
 
-async def run_server(
-    model_name: str, settings: Settings, show: ShowProgress, use: Callable[[str], Awaitable[None]]
-) -> None:
-    """Serves for as long as `use(address)` runs, which begins once it is ready; then drains.
+class Evicted(ServingError):
+    """An error, because a job that ends well is never started again."""
 
-    Raises `ServingError` if start-up or recovery fails. Either way, or if it is cancelled, open
-    requests are told why, and all that was taken is released.
+
+class Ready(NamedTuple):
+    grpc_address: str
+    backend: Backend
+
+
+async def run_server(
+    model_name: str, settings: Settings, show: ShowProgress, use: Callable[[Ready], Awaitable[None]]
+) -> None:
+    """Serves for as long as `use` runs, which begins once it is ready; then drains.
+
+    Raises `ServingError` if start-up or recovery fails, or after draining because this node is
+    going. Either way, or if it is cancelled, open requests are told why, and all that was taken is released.
     """
     began = time.monotonic()
     state = ServerState(settings.served_model_name or model_name)
@@ -71,14 +83,26 @@ async def run_server(
                 gateway.grpc_address,
                 gateway.http_url,
             )
-            await use(gateway.grpc_address)
+            warn_of_short_stop(settings.drain_timeout)
+            await use(Ready(gateway.grpc_address, state))
+            await drain()
+
+        async def drain() -> None:
             state.stop_reason = _STOPPING
             gateway.refresh_health()
             await first_of(engine.drained(), asyncio.sleep(settings.drain_timeout))
 
+        async def evict() -> None:
+            await until_evicted()
+            logger.info("This node is going; draining for up to %g s", settings.drain_timeout)
+            await drain()
+            raise Evicted("the controller's node is going, so the server has stopped")
+
         reason = _STOPPING
         try:
-            await first_of(*(replica.run() for replica in replicas), serve())
+            await first_of(*(replica.run() for replica in replicas), serve(), evict())
+        except Evicted:
+            raise
         except ServingError as error:
             reason = f"the pipeline failed: {error}"
             raise

@@ -33,6 +33,15 @@ class Settings:
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """What to run on. `auto` takes the cluster's TPUs, else its GPUs, else its CPUs."""
 
+    tpu: str | None = None
+    """The kind of TPU slice, such as v6e:4x4. Default: the kind that the cluster has."""
+
+    slices: int | None = None
+    """TPU slices to use. Default: what the layout needs."""
+
+    placement_group: str | None = None
+    """The name or id of a Ray placement group to run in, with a bundle for each worker."""
+
     ray_address: str | None = None
     """A running Ray cluster. Default: that of the Ray job we run in, else an embedded one."""
 

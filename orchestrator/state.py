@@ -43,7 +43,7 @@ class ServerState:
     @property
     def healthy(self) -> bool:
         """Whether a request sent now would be worked on now."""
-        return self.stop_reason is None and bool(self.serving and self.serving.engine.lanes)
+        return self.stop_reason is None and bool(self.serving and self.serving.engine.open_lanes)
 
     @property
     def detail(self) -> str:
@@ -51,7 +51,9 @@ class ServerState:
             return self.stop_reason
         if self.serving is None:
             return self.replicas[0].phase if self.replicas else self._phase
-        return "; ".join(f"{r.phase}, after {r.failure}" for r in self.replicas if r.lane is None)
+        return "; ".join(
+            f"{r.phase}, after {r.failure}" for r in self.replicas if not r.takes_requests
+        )
 
     def generator(self) -> Generator:
         if self.stop_reason is not None:
@@ -103,7 +105,7 @@ class ServerState:
         for replica in self.replicas:
             _describe_workers(replica, status)
         if self.healthy:
-            status.ready_replicas = sum(replica.lane is not None for replica in self.replicas)
+            status.ready_replicas = sum(replica.takes_requests for replica in self.replicas)
         status.state, status.detail = self._state(), self.detail
         return status
 
@@ -112,7 +114,9 @@ class ServerState:
             return pb.STATE_DRAINING
         if self.serving is None:
             return pb.STATE_STARTING
-        return pb.STATE_READY if all(r.lane for r in self.replicas) else pb.STATE_RECOVERING
+        return (
+            pb.STATE_READY if all(r.takes_requests for r in self.replicas) else pb.STATE_RECOVERING
+        )
 
 
 def _describe_model(deployment: Deployment, status: pb.GetStatusResponse) -> None:

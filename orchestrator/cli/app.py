@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from orchestrator.cli import bench as benchmark
 from orchestrator.cli import conversation, profiling, status_view, watch_view
 from orchestrator.cli.config_file import apply_config
+from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
 from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
 from orchestrator.settings import Settings, UsageError
@@ -25,15 +26,6 @@ app = App(
     default_parameter=Parameter(negative_iterable=()),
     config=apply_config,
 )
-
-_SERVER = Group("Server")
-
-Switch = Annotated[bool, Parameter(negative=())]
-ServeFlags = Annotated[Settings | None, Parameter(group=_SERVER)]
-ConfigFile = Annotated[
-    str | None,
-    Parameter(group=_SERVER, help="A YAML file of the server's flags. The command line wins."),
-]
 
 
 @Parameter(name="*", group=Group("Generation"))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
 from orchestrator.gateway import request_log
-from orchestrator.server import run_server
+from orchestrator.server import Ready, run_server
 from orchestrator.settings import Settings
 from sliceway import Client
 
@@ -69,10 +69,10 @@ async def _serve(
     ready, drain = asyncio.Event(), asyncio.Event()
     received: list[int] = []
 
-    async def use(address: str) -> None:
+    async def use(server: Ready) -> None:
         display.close()
         ready.set()
-        await (drain.wait() if task is None else asyncio.to_thread(task, address))
+        await (drain.wait() if task is None else asyncio.to_thread(task, server.grpc_address))
 
     def stop(number: int) -> None:
         """SIGTERM drains. Ctrl-C, or a second signal, does not. One more does not even clean up."""

@@ -28,10 +28,13 @@ _EXIT_TIMEOUT_S = 3
 _OBJECT_STORE_BYTES = 100 << 20  # Near Ray's minimum. Nothing large travels through it.
 
 
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def cluster_address(settings: Settings) -> str | None:
     """The cluster to join, or None to embed one."""
-    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    return settings.ray_address or ("auto" if in_job else None)
+    return settings.ray_address or ("auto" if in_ray_job() else None)
 
 
 @contextlib.asynccontextmanager

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-import ray._private.state
 from ray.util.placement_group import (
     PlacementGroup,
     placement_group,
@@ -144,11 +143,6 @@ class HostPool:
             ". Add nodes or use fewer, or wait longer with --placement-timeout (at start) or "
             "--recovery-timeout."
         )
-
-
-def draining_nodes() -> set[str]:
-    """Those that Ray has been told are about to go, as on a preemption notice."""
-    return set(ray._private.state.state.get_draining_nodes())
 
 
 def _node_of(group: PlacementGroup) -> dict[str, Any] | None:

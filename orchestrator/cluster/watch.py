@@ -1,9 +1,10 @@
 """Notices when a serving pipeline breaks, whether it is busy or idle, and says where and how."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from orchestrator.cluster.channel import CONTROLLER, Channel
+from orchestrator.cluster.eviction import until_draining
 from orchestrator.cluster.members import (
     PULSE_S,
     Member,
@@ -12,14 +13,12 @@ from orchestrator.cluster.members import (
     explained,
     keep_pulse,
 )
-from orchestrator.cluster.placement import draining_nodes
 from orchestrator.settings import Settings
 from orchestrator.tasks import first_of
 from workers.messages import Pulse
 
 # A dying worker's links close a moment before Ray reports it, which is the better account.
 _CUT_GRACE_S = 0.5
-_DRAIN_POLL_S = 0.5
 
 
 class Watch:
@@ -30,15 +29,15 @@ class Watch:
         self._members = [member for stage in stages for member in stage]
         self._pulses: dict[Member, Pulse] = {}
 
-    async def run(self, can_leave: Callable[[], bool]) -> None:
-        """Raises `PipelineFailure`. A draining node counts as one once `can_leave()`."""
+    async def run(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
+        """Raises `PipelineFailure`. A draining node counts as one after `wind_down(cause)`."""
         heard = self._pulses.__setitem__
         await first_of(
             *(explained(m, "serving", m.actor.watch.remote()) for m in self._members),
             *(keep_pulse(m, "serving", self._settings, heard) for m in self._members),
             self._watch_links(),
             self._watch_steps(),
-            self._watch_nodes(can_leave),
+            self._watch_nodes(wind_down),
         )
         raise PipelineFailure("a worker stopped running steps")
 
@@ -79,13 +78,9 @@ class Watch:
                 cause = f"step {channel.received} was lost between the hosts"
             raise PipelineFailure(cause, [member.stage for member in busy])
 
-    async def _watch_nodes(self, can_leave: Callable[[], bool]) -> None:
-        while True:
-            await asyncio.sleep(_DRAIN_POLL_S)
-            if not can_leave():
-                continue
-            draining = await asyncio.to_thread(draining_nodes)
-            if leaving := [m for m in self._members if m.host.node_id in draining]:
-                cause = f"the node of {leaving[0].name} is draining"
-                if can_leave():  # Another replica may have left in the meantime.
-                    raise NodeDraining(cause, [member.stage for member in leaving])
+    async def _watch_nodes(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
+        nodes = await until_draining({member.host.node_id for member in self._members})
+        leaving = [member for member in self._members if member.host.node_id in nodes]
+        cause = f"the node of {leaving[0].name} is draining"
+        await wind_down(cause)
+        raise NodeDraining(cause, [member.stage for member in leaving])
