@@ -1,0 +1,37 @@
+# From the repository's root, with BuildKit:
+#   docker build -f deploy/Dockerfile --target cpu -t sliceway:0.1.0-cpu .
+#   docker build -f deploy/Dockerfile --target tpu -t sliceway:0.1.0-tpu .
+
+# Its bash, 5.2, hands its process over to the last command of `bash -c "ulimit ...; ray start"`.
+# That is how KubeRay starts a pod, and otherwise SIGTERM would never reach Ray.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS wheel
+RUN apt-get update && apt-get install --yes --no-install-recommends g++
+WORKDIR /src
+COPY . .
+# The build carries on if the CPU kernels fail to compile, so look for them.
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
+    && python -m zipfile --list /wheel/*.whl | grep 'workers/kernels/_native.*\.so' \
+    && cp constraints.txt /wheel/
+
+FROM ${BASE} AS base
+# Some of the commands that KubeRay generates wait for Ray with wget.
+RUN apt-get update && apt-get install --yes --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --user-group --create-home sliceway
+ENV PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1
+# No virtual environment: KubeRay may use a login shell, which resets PATH.
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir --constraint /wheel/constraints.txt /wheel/*.whl
+WORKDIR /home/sliceway
+EXPOSE 8000 9000
+CMD ["sliceway", "--help"]
+
+FROM base AS tpu
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[tpu]"
+USER 1000:1000
+
+FROM base AS cpu
+USER 1000:1000

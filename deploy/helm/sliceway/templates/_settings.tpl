@@ -1,0 +1,109 @@
+{{/* What follows from the values. Helm reads numbers as floats, so each goes through `int`. */}}
+
+{{- define "sliceway.chipsPerSlice" -}}
+{{- $chips := 1 -}}
+{{- range splitList "x" .Values.tpu.topology }}{{ $chips = mul $chips (atoi .) }}{{ end -}}
+{{- $chips -}}
+{{- end -}}
+
+{{- define "sliceway.chipsPerHost" -}}
+{{- div (include "sliceway.chipsPerSlice" .) (int .Values.tpu.hostsPerSlice) -}}
+{{- end -}}
+
+{{/* The server drains first, then Ray gives up on it, and only then does Kubernetes kill. */}}
+{{- define "sliceway.rayGrace" -}}
+{{- add (int (ceil (get .Values.server "drain-timeout"))) 10 -}}
+{{- end -}}
+
+{{- define "sliceway.podGrace" -}}
+{{- add (include "sliceway.rayGrace" .) 15 -}}
+{{- end -}}
+
+{{/* The file for `sliceway serve --config`. No value ever reaches a shell. */}}
+{{- define "sliceway.config" -}}
+{{- $tpu := .Values.tpu -}}
+{{- $config := dict "host" "0.0.0.0" "compile-cache-dir" "/cache/programs" -}}
+{{- $fixed := dict "model" .Values.model "device" "cpu" -}}
+{{- if $tpu.generation -}}
+  {{- $_ := set $fixed "device" "tpu" -}}
+  {{- $_ = set $fixed "tpu" (printf "%s:%s" $tpu.generation $tpu.topology) -}}
+  {{- $_ = set $fixed "slices" (int $tpu.slices) -}}
+  {{- if eq (include "sliceway.chipsPerHost" .) "8" -}}
+    {{- $_ = set $config "devices-per-host" 8 -}}
+  {{- end -}}
+{{- end -}}
+{{- range $key, $value := .Values.server -}}
+  {{- if not (kindIs "invalid" $value) -}}
+    {{- if and (has $key (list "model" "device" "tpu" "slices")) (ne (toString $value) (toString (get $fixed $key))) -}}
+      {{- fail (printf "server.%s is %v, which contradicts `model` or `tpu`; remove it" $key $value) -}}
+    {{- end -}}
+    {{- $_ := set $config $key $value -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml (merge $config $fixed) -}}
+{{- end -}}
+
+{{/* The checks that a JSON schema cannot make. */}}
+{{- define "sliceway.check" -}}
+{{- $tpu := .Values.tpu -}}
+{{- $server := .Values.server -}}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) -}}
+  {{- fail (printf "KubeRay cannot use the release name %s; give up to 40 letters, digits and dashes, a letter first" .Release.Name) -}}
+{{- end -}}
+{{- if hasKey $server "api-key" -}}
+  {{- fail "server.api-key would be readable in a ConfigMap; use secrets.apiKey" -}}
+{{- end -}}
+{{- if hasKey $server "ray-address" -}}
+  {{- fail "server.ray-address would leave this release's own cluster idle; remove it" -}}
+{{- end -}}
+{{- if eq (int (get $server "http-port")) (int (get $server "grpc-port")) -}}
+  {{- fail (printf "server.http-port and server.grpc-port cannot both be %d" (int (get $server "http-port"))) -}}
+{{- end -}}
+{{- range .Values.env -}}
+  {{- if has .name (list "RAY_JOB_STOP_WAIT_TIME_S" "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S") -}}
+    {{- fail (printf "%s follows from server.drain-timeout; set that instead" .name) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $stages := mul (get $server "pipeline-parallel-size" | default 1) (get $server "data-parallel-size" | default 1) -}}
+{{- $width := get $server "tensor-parallel-size" | default 1 | int -}}
+{{- if $tpu.generation -}}
+  {{- $chips := include "sliceway.chipsPerSlice" . | int -}}
+  {{- if and (gt $chips 8) (ne $chips (mul 4 $tpu.hostsPerSlice | int)) -}}
+    {{- fail (printf "tpu.hostsPerSlice is %d, but a %s slice has %d hosts" (int $tpu.hostsPerSlice) $tpu.topology (div $chips 4)) -}}
+  {{- end -}}
+  {{- $devices := mul $chips $tpu.slices (ternary 2 1 (eq $tpu.generation "tpu7x")) -}}
+  {{- if gt (mul $stages $width) $devices -}}
+    {{- fail (printf "the layout in `server` needs %d devices, but `tpu` gives %d" (mul $stages $width) $devices) -}}
+  {{- end -}}
+{{- else -}}
+  {{- $hosts := mul $stages (div $width (get $server "devices-per-host" | default $width)) -}}
+  {{- if gt $hosts (int64 .Values.cpu.workers) -}}
+    {{- fail (printf "the layout in `server` needs %d workers, but cpu.workers is %d" $hosts (int .Values.cpu.workers)) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/*
+Never app.kubernetes.io/name: KubeRay gives that to its pods, and GKE's TPU webhook passes over
+a pod on which it has been replaced.
+*/}}
+{{- define "sliceway.labels" -}}
+app.kubernetes.io/part-of: sliceway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "sliceway.headLabels" -}}
+{{ include "sliceway.labels" . }}
+app.kubernetes.io/component: head
+{{- end -}}
+
+{{/* Takes the root and a key of `secrets`. */}}
+{{- define "sliceway.secretName" -}}
+{{- $root := first . -}}
+{{- (get $root.Values.secrets (last .)).existingSecret | default (printf "%s-%s" $root.Release.Name (kebabcase (last .))) -}}
+{{- end -}}
+
+{{- define "sliceway.entrypoint" -}}
+sliceway serve --config /etc/sliceway/server.yaml
+{{- end -}}

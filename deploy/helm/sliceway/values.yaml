@@ -1,0 +1,128 @@
+# A hub name, or a folder that `volumes` gives to every pod. Required.
+model: ""
+
+# A RayJob runs the server. A RayCluster waits for `ray job submit`.
+kind: RayJob
+
+tpu:
+  # v5e, v5p, v6e or tpu7x. Without one, the cluster is of CPUs.
+  generation: ""
+  # Such as 4x4 or 2x2x4. It needs hostsPerSlice beside it.
+  topology: ""
+  slices: 1
+  # The name of the node pool's workload policy, for tpu7x with several hosts a slice.
+  placementPolicy: ""
+
+cpu:
+  workers: 2
+
+# Keys of `sliceway serve --config`, with dashes. The grace periods follow from drain-timeout.
+server:
+  drain-timeout: 25
+  http-port: 8000
+  grpc-port: 9000
+
+image:
+  repository: sliceway
+  # Default: the chart's appVersion, then -tpu or -cpu.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+  # The version of Ray in the image.
+  rayVersion: 2.61.0
+
+# Give each a value, or the name of a Secret that has the key shown.
+secrets:
+  # Key `api-key`. Default: a random one.
+  apiKey: {value: "", existingSecret: ""}
+  # Key `auth_token`. Default: a random one.
+  rayToken: {value: "", existingSecret: ""}
+  # Key `token`. Default: none.
+  hubToken: {value: "", existingSecret: ""}
+
+# Where each worker keeps the shard files that it downloads. Default: its node's own disk.
+modelCache:
+  size: ""
+  # Gives each worker a volume of this class and that size, which lasts as long as its pod.
+  storageClassName: ""
+  # A ReadWriteMany claim for all workers, which outlasts them.
+  existingClaim: ""
+
+# Where workers keep compiled programs. Default: a folder that lasts as long as the pod.
+compileCache:
+  size: 10Gi
+  # Makes a ReadWriteMany claim of this class and that size, for all workers.
+  storageClassName: ""
+  existingClaim: ""
+
+job:
+  # New clusters to start after failures, over the job's whole life.
+  retries: 20
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# Each list holds NetworkPolicy peers. An empty one admits nobody.
+networkPolicy:
+  enabled: true
+  # To the gateway. Default: the pods of this namespace.
+  clients:
+    - podSelector: {}
+  # To Ray's job API. The operator needs it to follow a RayJob.
+  rayClients:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+  # To the HTTP port, if the PodMonitor is on.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+podMonitor:
+  enabled: false
+  labels: {}
+  # More fields of its endpoint, such as tlsConfig.
+  endpoint: {interval: 15s}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+head:
+  resources:
+    requests: {cpu: 2, memory: 8Gi}
+    limits: {memory: 8Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+worker:
+  # Default: 4 cores and 8Gi on CPU; on TPU, requests of 4 cores and 24Gi for each chip.
+  # The chart adds the chips and the model cache.
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  annotations: {}
+
+# For the head and the workers.
+env: []
+volumes: []
+volumeMounts: []
+
+# For all pods.
+serviceAccountName: ""
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

@@ -1,0 +1,393 @@
+"""The Helm chart, through real Helm, a real API server and the server's own parser."""
+
+import base64
+import copy
+import functools
+import json
+import shlex
+import tomllib
+from dataclasses import fields
+
+import pytest
+import yaml
+
+from orchestrator.cli.app import app
+from orchestrator.settings import Settings
+from tests.deploy.helm import (
+    CHART,
+    EXAMPLES,
+    Refused,
+    cluster_spec,
+    one,
+    pod_templates,
+    render,
+    server_config,
+)
+from tests.deploy.kubernetes import api_server
+from tests.deploy.programs import ROOT
+
+KINDS = ("RayJob", "RayCluster")
+TRIAL, LLAMA = EXAMPLES["cpu-trial"], EXAMPLES["llama-70b-v6e"]
+OPTIONS = {
+    "tpu": {"placementPolicy": "ring"},
+    "image": {"pullSecrets": ["pull"]},
+    "secrets": {"hubToken": {"value": "hf_secret"}, "apiKey": {"value": "key_secret"}},
+    "modelCache": {"storageClassName": "fast"},
+    "compileCache": {"storageClassName": "files"},
+    "service": {"type": "LoadBalancer", "annotations": {"team": "a"}},
+    "dashboard": {"enabled": True},
+    "head": {"nodeSelector": {"pool": "small"}, "tolerations": [{"operator": "Exists"}]},
+    "worker": {"resources": {"limits": {"memory": "300Gi"}}, "annotations": {"team": "a"}},
+    "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+    "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+    "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "serviceAccountName": "reader",
+}
+
+
+@functools.cache
+def example(name, kind="RayJob"):
+    return render(EXAMPLES[name], kind=kind)
+
+
+def on_tpu(generation, topology, hosts, **values):
+    tpu = {"generation": generation, "topology": topology, "hostsPerSlice": hosts}
+    return render(model="m", tpu=tpu, **values)
+
+
+def container(template):
+    (only,) = template["spec"]["containers"]
+    return only
+
+
+def environment(template):
+    return {
+        each["name"]: each.get("value") or each["valueFrom"]["secretKeyRef"]
+        for each in container(template).get("env", [])
+    }
+
+
+def mounted_at(template, path):
+    (name,) = (m["name"] for m in container(template)["volumeMounts"] if m["mountPath"] == path)
+    (volume,) = (volume for volume in template["spec"]["volumes"] if volume["name"] == name)
+    return volume
+
+
+def selected(objects, labels):
+    templates = pod_templates(objects).items()
+    return {role for role, pod in templates if labels.items() <= pod["metadata"]["labels"].items()}
+
+
+def as_pods(objects):
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": role, **template["metadata"]},
+            "spec": template["spec"],
+        }
+        for role, template in pod_templates(objects).items()
+    ]
+
+
+@pytest.fixture
+def parse(tmp_path):
+    """Gives the model and the settings that a RayJob's entrypoint would serve with."""
+
+    def parsed(objects):
+        program, *arguments, path = shlex.split(one(objects, "RayJob")["spec"]["entrypoint"])
+        folder, name = path.rsplit("/", 1)
+        source = mounted_at(pod_templates(objects)["head"], folder)["configMap"]["name"]
+        (config,) = (each for each in objects if each["metadata"]["name"] == source)
+        (tmp_path / name).write_text(config["data"][name])
+        command, bound, _ = app.parse_args([*arguments, str(tmp_path / name)], exit_on_error=False)
+        assert (program, command.__name__) == ("sliceway", "serve")
+        return bound.arguments["model"], bound.arguments["settings"]
+
+    return parsed
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        yield server
+
+
+def assert_accepted(kubernetes, objects):
+    everything = objects + as_pods(objects)
+    done = kubernetes.validate(everything)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(done.stdout.split()) == len(everything)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_api_server_accepts_every_example(kubernetes, name, kind):
+    assert_accepted(kubernetes, example(name, kind))
+
+
+def test_the_api_server_accepts_the_options(kubernetes):
+    assert_accepted(kubernetes, render(LLAMA, **OPTIONS))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_api_server_refuses_a_misspelt_field(kubernetes, kind):
+    objects = copy.deepcopy(example("llama-70b-v6e", kind))
+    (group,) = cluster_spec(objects)["workerGroupSpecs"]
+    group["numOfHost"] = group.pop("numOfHosts")
+    done = kubernetes.validate([one(objects, kind)])
+    assert done.returncode == 1
+    assert "unknown field" in done.stderr and "numOfHost" in done.stderr
+
+
+def test_the_api_server_refuses_pods_that_the_crds_let_through(kubernetes):
+    objects = copy.deepcopy(example("llama-70b-v6e"))
+    pods = pod_templates(objects)
+    container(pods["worker"])["resources"]["limits"]["google.com/tpu"] = 8
+    pods["head"]["spec"]["securityContext"]["runAsUser"] = 0
+    assert kubernetes.validate([one(objects, "RayJob")]).returncode == 0
+    complaints = kubernetes.validate(as_pods(objects)).stderr
+    assert "must be equal to google.com/tpu limit" in complaints
+    assert "violates PodSecurity" in complaints
+
+
+def test_an_upgrade_replaces_the_job_and_keeps_the_secrets(kubernetes):
+    def install(*flags):
+        kubernetes.run("helm", "upgrade", "--install", "live", CHART, "-f", TRIAL, *flags)
+        ours = "--selector=app.kubernetes.io/instance=live"
+        found = json.loads(kubernetes.run("kubectl", "get", "rayjob,secret", ours, "-ojson"))
+        secrets = [each["data"] for each in found["items"] if each["kind"] == "Secret"]
+        return one(found["items"], "RayJob")["metadata"]["name"], secrets
+
+    first_job, first_secrets = install()
+    second_job, second_secrets = install("--set", "server.max-model-len=1024")
+    assert first_job != second_job
+    assert first_secrets == second_secrets and len(first_secrets) == 2
+
+
+def test_a_change_outside_the_pods_keeps_the_job():
+    changed = render(TRIAL, dashboard={"enabled": True}, service={"type": "NodePort"})
+    assert one(changed, "RayJob") == one(example("cpu-trial"), "RayJob")
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "tpu", "slices", "pp", "tp", "replicas", "hosts"),
+    [
+        ("cpu-trial", "cpu", None, None, 2, None, 2, 1),
+        ("llama-70b-v6e", "tpu", "v6e:4x4", 1, 1, 16, 1, 4),
+        ("llama-405b-multislice", "tpu", "v6e:4x8", 2, 2, 32, 2, 8),
+    ],
+)
+def test_the_server_is_told_of_the_cluster_that_it_gets(
+    parse, name, device, tpu, slices, pp, tp, replicas, hosts
+):
+    model, settings = parse(example(name))
+    assert model == yaml.safe_load(EXAMPLES[name].read_text())["model"]
+    assert (settings.device, settings.tpu, settings.slices) == (device, tpu, slices)
+    assert (settings.host, settings.pipeline_parallel_size) == ("0.0.0.0", pp)
+    assert settings.tensor_parallel_size == (tp or Settings().tensor_parallel_size)
+    (group,) = cluster_spec(example(name))["workerGroupSpecs"]
+    assert (group["replicas"], group["numOfHosts"]) == (replicas, hosts)
+    assert server_config(example(name, "RayCluster")) == server_config(example(name))
+
+
+@pytest.mark.parametrize(
+    ("generation", "topology", "hosts", "chips", "accelerator"),
+    [
+        ("v5e", "1x1", 1, 1, "tpu-v5-lite-podslice"),
+        ("v5e", "2x4", 1, 8, "tpu-v5-lite-podslice"),
+        ("v6e", "2x2", 1, 4, "tpu-v6e-slice"),
+        ("v6e", "2x4", 2, 4, "tpu-v6e-slice"),
+        ("v6e", "16x16", 64, 4, "tpu-v6e-slice"),
+        ("v5p", "2x2x2", 2, 4, "tpu-v5p-slice"),
+        ("v5p", "4x4x12", 48, 4, "tpu-v5p-slice"),
+        ("tpu7x", "2x2x1", 1, 4, "tpu7x"),
+    ],
+)
+def test_a_worker_asks_for_one_host_of_the_slice(generation, topology, hosts, chips, accelerator):
+    objects = on_tpu(generation, topology, hosts)
+    worker = pod_templates(objects)["worker"]
+    assert worker["spec"]["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": accelerator,
+        "cloud.google.com/gke-tpu-topology": topology,
+    }
+    resources = container(worker)["resources"]
+    assert resources["requests"]["google.com/tpu"] == resources["limits"]["google.com/tpu"] == chips
+    config = yaml.safe_load(server_config(objects))
+    assert config.get("devices-per-host") == (8 if chips == 8 else None)
+    assert not {"pipeline-parallel-size", "tensor-parallel-size"} & set(config)
+
+
+@pytest.mark.parametrize(
+    ("generation", "topology", "hosts", "complaint"),
+    [
+        ("v6e", "4x4", 2, "schema.*hostsPerSlice"),
+        ("v6e", "2x4", 4, "schema.*hostsPerSlice"),
+        ("tpu7x", "2x2x2", 1, "schema.*hostsPerSlice"),
+        ("v6e", "4x4", None, "schema.*hostsPerSlice"),
+        ("v5p", "4x4x12", 12, "a 4x4x12 slice has 48 hosts"),
+        ("v6e", "2x2x2", 2, "schema.*topology"),
+        ("v5p", "4x4x6", 24, "schema.*topology"),
+        ("", "4x4", 4, "schema.*topology"),
+    ],
+)
+def test_a_slice_that_cannot_exist_is_refused(generation, topology, hosts, complaint):
+    with pytest.raises(Refused, match=f"(?s){complaint}"):
+        on_tpu(generation, topology, hosts)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"model": ""}, "model"),
+        ({"modelcache": {"size": "1Gi"}}, "modelcache"),
+        ({"server": {"max-model-length": 9}}, "max-model-length"),
+        ({"server": {"api-key": "k"}}, "use secrets.apiKey"),
+        ({"server": {"device": "tpu"}}, "server.device is tpu"),
+        ({"server": {"http-port": 8265}}, "http-port"),
+        ({"server": {"http-port": 9000}}, "cannot both be 9000"),
+        ({"server": {"data-parallel-size": 2}}, "needs 4 workers, but cpu.workers is 2"),
+        ({"secrets": {"apiKey": {"value": "k", "existingSecret": "s"}}}, "apiKey"),
+        ({"env": [{"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "1"}]}, "drain-timeout"),
+        ({"release": "x" * 41}, "up to 40"),
+    ],
+)
+def test_values_that_could_not_work_are_refused(values, complaint):
+    with pytest.raises(Refused, match=complaint):
+        render(TRIAL, **values)
+
+
+def test_a_layout_must_fit_the_devices():
+    layout = {"tensor-parallel-size": 8}
+    assert "tensor-parallel-size: 8" in server_config(on_tpu("tpu7x", "2x2x1", 1, server=layout))
+    with pytest.raises(Refused, match="needs 8 devices, but `tpu` gives 4"):
+        on_tpu("v5p", "2x2x1", 1, server=layout)
+
+
+def test_values_reach_the_server_as_they_were_written(parse):
+    text = "a b'\"; echo $(id) `id` {{ .Values }} #: é\nhttp-port: 1"
+    server = {
+        "served-model-name": text,
+        "kv-cache-tokens": 12_000_000,
+        "gpu-memory-utilization": 0.85,
+        "enable-prefix-caching": False,
+        "max-recoveries": 0,
+    }
+    objects = render(TRIAL, model=text, server=server)
+    model, settings = parse(objects)
+    assert model == text
+    assert {key: getattr(settings, key.replace("-", "_")) for key in server} == server
+    assert "echo" not in json.dumps(one(objects, "RayJob"))
+
+
+@pytest.mark.parametrize("drain", [0, 25, 90.5, 2_000_000])
+def test_each_grace_period_outlasts_the_one_inside_it(parse, drain):
+    objects = render(LLAMA, server={"drain-timeout": drain})
+    assert parse(objects)[1].drain_timeout == drain
+    pods = pod_templates(objects)
+    for role, name in [
+        ("head", "RAY_JOB_STOP_WAIT_TIME_S"),
+        ("head", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"),
+        ("worker", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"),
+    ]:
+        killed = pods[role]["spec"]["terminationGracePeriodSeconds"]
+        assert drain < int(environment(pods[role])[name]) < killed
+
+
+def test_the_pods_suit_kuberay():
+    objects = example("llama-70b-v6e")
+    pods, job = pod_templates(objects), one(objects, "RayJob")["spec"]
+    assert job["backoffLimit"] > 0 and job["shutdownAfterJobFinishes"]
+    assert cluster_spec(objects)["headGroupSpec"]["rayStartParams"]["num-cpus"] == "0"
+    assert "google.com/tpu" not in json.dumps([pods["head"], pods["submitter"]])
+    for pod in pods.values():
+        assert "app.kubernetes.io/name" not in pod["metadata"]["labels"]
+        assert not {"command", "readinessProbe", "livenessProbe"} & set(container(pod))
+    assert len(one(render(TRIAL, release="x" * 40), "RayJob")["metadata"]["name"]) == 47
+
+
+def test_the_service_and_the_monitor_reach_only_the_gateway(parse):
+    ports = {"http-port": 8443, "grpc-port": 50051}
+    objects = render(TRIAL, server=ports, podMonitor={"enabled": True})
+    service, monitor = one(objects, "Service")["spec"], one(objects, "PodMonitor")["spec"]
+    assert selected(objects, service["selector"]) == {"head"}
+    assert selected(objects, monitor["selector"]["matchLabels"]) == {"head"}
+    assert selected(render(TRIAL, release="other"), service["selector"]) == set()
+    head, settings = container(pod_templates(objects)["head"]), parse(objects)[1]
+    named = {port["name"]: port["containerPort"] for port in head["ports"]}
+    reached = [named[port["targetPort"]] for port in service["ports"]]
+    assert reached == [settings.http_port, settings.grpc_port] == [8443, 50051]
+    assert [named[each["port"]] for each in monitor["podMetricsEndpoints"]] == [8443]
+
+
+def test_outsiders_reach_only_the_ports_that_they_are_given():
+    def policies(**peers):
+        objects = render(TRIAL, networkPolicy=peers, podMonitor={"enabled": True})
+        head, hosts = sorted(
+            (each["spec"] for each in objects if each["kind"] == "NetworkPolicy"),
+            key=lambda spec: len(selected(objects, spec["podSelector"]["matchLabels"])),
+        )
+        assert selected(objects, head["podSelector"]["matchLabels"]) == {"head"}
+        assert selected(objects, hosts["podSelector"]["matchLabels"]) == set(pod_templates(objects))
+        assert hosts["ingress"] == [{"from": [{"podSelector": hosts["podSelector"]}]}]
+        return [(rule["from"], [p["port"] for p in rule["ports"]]) for rule in head["ingress"]]
+
+    a, b, c = ([{"podSelector": {"matchLabels": {"app": name}}}] for name in "abc")
+    opened = policies(clients=a, rayClients=b, scrapers=c)
+    assert opened == [(a, [8000, 9000]), (b, [8265]), (c, [8000])]
+    assert policies(clients=[], rayClients=[], scrapers=[]) == []
+
+
+def test_secrets_stay_in_secrets_and_go_to_the_head_alone():
+    objects = render(LLAMA, **OPTIONS)
+    stored = {
+        each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "Secret"
+    }
+
+    def read(name, key):
+        return base64.b64decode(stored[name][key]).decode()
+
+    pods = pod_templates(objects)
+    assert read(**environment(pods["head"])["SLICEWAY_API_KEY"]) == "key_secret"
+    assert read(**environment(pods["head"])["HF_TOKEN"]) == "hf_secret"
+    auth = cluster_spec(objects)["authOptions"]
+    assert auth["mode"] == "token" and len(read(auth["secretName"], "auth_token")) >= 32
+    assert "secretKeyRef" not in json.dumps([pods["worker"], pods["submitter"]])
+    assert "_secret" not in json.dumps(objects)
+
+
+def test_existing_secrets_are_used_instead():
+    names = {name: {"existingSecret": name.lower()} for name in ("apiKey", "rayToken", "hubToken")}
+    objects = render(TRIAL, secrets=names)
+    head = environment(pod_templates(objects)["head"])
+    assert head["SLICEWAY_API_KEY"] == {"name": "apikey", "key": "api-key"}
+    assert head["HF_TOKEN"] == {"name": "hubtoken", "key": "token"}
+    assert cluster_spec(objects)["authOptions"]["secretName"] == "raytoken"
+    assert "Secret" not in {each["kind"] for each in objects}
+
+
+def test_the_caches_are_on_their_volumes(parse):
+    plain = pod_templates(example("llama-70b-v6e"))["worker"]
+    assert container(plain)["resources"]["requests"]["ephemeral-storage"] == "160Gi"
+
+    objects = render(LLAMA, **OPTIONS)
+    worker = pod_templates(objects)["worker"]
+    assert "ephemeral-storage" not in container(worker)["resources"]["requests"]
+    models = mounted_at(worker, environment(worker)["HF_HOME"])["ephemeral"]
+    assert models["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"] == "160Gi"
+    programs = mounted_at(worker, parse(objects)[1].compile_cache_dir)["persistentVolumeClaim"]
+    assert programs["claimName"] == one(objects, "PersistentVolumeClaim")["metadata"]["name"]
+
+
+def test_the_schema_has_every_flag_of_the_server():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    known = schema["properties"]["server"]["propertyNames"]["enum"]
+    flags = {"model", *(field.name.replace("_", "-") for field in fields(Settings))}
+    assert set(known) == flags, "update `server` in values.schema.json"
+
+
+def test_the_chart_has_the_versions_of_the_image():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
+    ray = yaml.safe_load((CHART / "values.yaml").read_text())["image"]["rayVersion"]
+    assert f"ray=={ray}" in (ROOT / "constraints.txt").read_text().split()
