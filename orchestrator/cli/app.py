@@ -125,6 +125,32 @@ def generate(
 
 
 @app.command
+def batch(
+    input: str,
+    output: str,
+    /,
+    *,
+    model: str | None = None,
+    config: ConfigFile = None,
+    settings: ServeFlags = None,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. Run it again to continue.
+
+    Parameters
+    ----------
+    input
+        A JSON Lines file with a request on each line.
+    output
+        The file that gets a record for each line.
+    model
+        A hub name or a folder. Default: the first that a request names.
+    """
+    from orchestrator.cli.batch import run_batch
+
+    run_batch(input, output, model, settings or Settings())
+
+
+@app.command
 def chat(
     *, system: str | None = None, flags: GenerationFlags | None = None, remote: Remote | None = None
 ) -> None:

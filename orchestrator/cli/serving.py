@@ -6,13 +6,14 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
 
 from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
 from orchestrator.gateway import request_log
+from orchestrator.gateway.backend import Backend
 from orchestrator.server import Ready, run_server
 from orchestrator.settings import Settings
 from sliceway import Client
@@ -21,35 +22,56 @@ logger = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+# Runs while the server is ready. The event asks it to wind up.
+_Work = Callable[[Ready, asyncio.Event], Awaitable[object]]
+
 
 def serve_until_stopped(model: str, settings: Settings) -> None:
-    _run(model, settings, None)
+    _run(model, settings, lambda _, drain: drain.wait(), drains=True)
 
 
 def serve_for(task: Callable[[Client], None], model: str, settings: Settings) -> None:
     """Serves just while `task` runs, and to nobody else."""
-    key = secrets.token_hex(16)
-    private = replace(
+    private = _private(settings)
+
+    def use(address: str) -> None:
+        # Once gone, it never comes back.
+        task(Client(address, resume_timeout=0, api_key=private.api_key[0]))
+
+    async def work(server: Ready, drain: asyncio.Event) -> None:
+        await asyncio.to_thread(use, server.grpc_address)
+
+    if stopped_by := _run(model, private, work, drains=False):
+        sys.exit(128 + stopped_by)
+
+
+def serve_job(
+    job: Callable[[Backend, asyncio.Event], Awaitable[None]], model: str, settings: Settings
+) -> int | None:
+    """Serves just `job`, in this process. Returns the signal that stopped it, if one did.
+
+    SIGTERM sets the event, after which the job must end within the drain timeout.
+    """
+    private = _private(settings)
+    return _run(model, private, lambda server, drain: job(server.backend, drain), drains=True)
+
+
+def _private(settings: Settings) -> Settings:
+    return replace(
         settings,
         host="127.0.0.1",
         grpc_port=0,
         http_port=0,
         log_requests=False,
-        api_key=(key,),
+        api_key=(secrets.token_hex(16),),
         api_key_file=None,
         ssl_certfile=None,
         ssl_keyfile=None,
         ssl_ca_certs=None,
     )
 
-    def use(address: str) -> None:
-        task(Client(address, resume_timeout=0, api_key=key))  # Once gone, it never comes back.
 
-    if stopped_by := _run(model, private, use):
-        sys.exit(128 + stopped_by)
-
-
-def _run(model: str, settings: Settings, task: Callable[[str], None] | None) -> int | None:
+def _run(model: str, settings: Settings, work: _Work, *, drains: bool) -> int | None:
     """Returns the signal that stopped the server, if one did."""
     start_logging()
     if not settings.log_requests:
@@ -60,11 +82,11 @@ def _run(model: str, settings: Settings, task: Callable[[str], None] | None) -> 
     if settings.compile_cache_dir is not None:
         settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
     with closing(ProgressDisplay()) as display:
-        return asyncio.run(_serve(model, settings, task, display))
+        return asyncio.run(_serve(model, settings, work, drains, display))
 
 
 async def _serve(
-    model: str, settings: Settings, task: Callable[[str], None] | None, display: ProgressDisplay
+    model: str, settings: Settings, work: _Work, drains: bool, display: ProgressDisplay
 ) -> int | None:
     ready, drain = asyncio.Event(), asyncio.Event()
     received: list[int] = []
@@ -72,12 +94,12 @@ async def _serve(
     async def use(server: Ready) -> None:
         display.close()
         ready.set()
-        await (drain.wait() if task is None else asyncio.to_thread(task, server.grpc_address))
+        await work(server, drain)
 
     def stop(number: int) -> None:
         """SIGTERM drains. Ctrl-C, or a second signal, does not. One more does not even clean up."""
         received.append(number)
-        if number == signal.SIGTERM and task is None and ready.is_set() and len(received) == 1:
+        if number == signal.SIGTERM and drains and ready.is_set() and len(received) == 1:
             logger.info("Draining on SIGTERM, for up to %g s", settings.drain_timeout)
             drain.set()
         elif not server.cancelling():

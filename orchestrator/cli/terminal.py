@@ -2,6 +2,7 @@
 
 import logging
 import time
+from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
@@ -29,7 +30,7 @@ def start_logging() -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %X"))
     for package in ("orchestrator", "workers"):
         ours = logging.getLogger(package)
-        ours.addHandler(handler)
+        ours.handlers = [handler]
         ours.setLevel(logging.INFO)
         ours.propagate = False
 
@@ -67,3 +68,38 @@ class ProgressDisplay:
         self._closed = True
         if self._tasks:
             self._bars.stop()
+
+
+class LinesDisplay:
+    """A batch job's progress: a bar on a terminal; elsewhere, a log line now and then."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._done_before, self._total = done, total
+        self._began = self._logged_at = time.monotonic()
+        self._bar = bars.Progress(
+            bars.BarColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", completed=done, total=total)
+        if console.is_terminal:
+            self._bar.start()
+
+    def show(self, done: int, failed: int, tokens: int) -> None:
+        now = time.monotonic()
+        text = f"{done}/{self._total} lines, {failed} errors"
+        if tokens and done > self._done_before:
+            seconds = now - self._began
+            left = timedelta(0, round(seconds * (self._total - done) / (done - self._done_before)))
+            text += f", {tokens / seconds:.0f} tokens/s, about {left} left"
+        if console.is_terminal:
+            self._bar.update(self._task, completed=done, description=text)
+        elif now >= self._logged_at + _LOG_INTERVAL_S:
+            self._logged_at = now
+            logger.info("%s", text)
+
+    def close(self) -> None:
+        if console.is_terminal:
+            self._bar.stop()

@@ -1,0 +1,102 @@
+"""An input and its output, with all that can be checked before a model is loaded."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from orchestrator.batch.files import BatchError
+from orchestrator.batch.ledger import Ledger
+from orchestrator.batch.lines import BadLine, Line
+from orchestrator.batch.records import bad_line_record
+from orchestrator.batch.source import Source, Survey
+from orchestrator.settings import Settings, UsageError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    source: Source
+    survey: Survey
+    ledger: Ledger
+
+    @property
+    def num_left(self) -> int:
+        return self.survey.num_lines - self.ledger.num_records
+
+    def lines_left(self) -> Iterator[Line]:
+        return self.source.lines(self.survey, self.ledger)
+
+    def needs_server(self) -> bool:
+        return any(self._requests_left())
+
+    def choose_model(self, given: str | None, settings: Settings) -> str | None:
+        """None if none is named, and none is needed."""
+        model = given or next(filter(None, self.survey.models), None)
+        if model is None:
+            if self.needs_server():
+                raise UsageError(f"no line of {self.source.path} names a model; give --model")
+            return None
+        name = settings.served_model_name or model
+        if self.ledger.model not in (None, name) and (given or self.needs_server()):
+            raise BatchError(
+                f"{self.ledger.path} holds answers of {self.ledger.model!r}, not of {name!r}; give "
+                "another file for the output, or that --served-model-name if it is the same model"
+            )
+        if self.needs_server() and not self.survey.models.keys() & {None, name}:
+            asked = f"{next(iter(self.survey.models)):.200}"
+            raise UsageError(
+                f"no line of {self.source.path} asks for the model {name!r}; to answer those that "
+                f"ask for {asked!r} with it, give that as --served-model-name"
+            )
+        return model
+
+    def check_queue(self, max_queued: int) -> None:
+        for number, choices in self._requests_left():
+            if choices > max_queued:
+                raise UsageError(
+                    f"line {number} of {self.source.path} asks for {choices} choices at once, but "
+                    f"--max-queued-requests is {max_queued}; raise it"
+                )
+
+    def check_weights(self, fingerprint: str) -> None:
+        if self.ledger.fingerprint not in (None, fingerprint):
+            raise BatchError(
+                f"{self.ledger.path} holds answers of weights with the fingerprint "
+                f"{self.ledger.fingerprint}, not {fingerprint}; load the same checkpoint as "
+                "before, or give another file for the output"
+            )
+
+    def reject(self, line: BadLine) -> None:
+        self.ledger.append(bad_line_record(self.survey.digest, line))
+
+    def reject_rest(self) -> None:
+        """Finishes a job that needs no server."""
+        for line in self.lines_left() if self.num_left else ():
+            assert isinstance(line, BadLine)
+            self.reject(line)
+
+    def _requests_left(self) -> Iterator[tuple[int, int]]:
+        for number, choices in enumerate(self.survey.choices):
+            if choices > 0 and number not in self.ledger:
+                yield number, choices
+
+
+@contextmanager
+def open_job(input_path: str, output_path: str) -> Iterator[BatchJob]:
+    with closing(Source(input_path)) as source:
+        survey = source.survey()
+        if (bad := survey.first_bad) and not survey.models:
+            raise BatchError(
+                f"{input_path} holds no request in OpenAI's batch format; "
+                f"line {bad.number}: {bad.message}"
+            )
+        with closing(Ledger(output_path, source)) as ledger:
+            ledger.recover(survey)
+            if bad and ledger.num_records < survey.num_lines:
+                logger.warning(
+                    "%s has %d bad line(s), which get error records; the first is line %d (%s)",
+                    *(input_path, survey.num_bad, bad.number, bad.code),
+                )
+            yield BatchJob(source, survey, ledger)
