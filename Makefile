@@ -10,7 +10,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inferen
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install run test test-slow lint protos
+.PHONY: install run test test-slow lint protos ray-bundle client-wheel
 
 install: $(INSTALLED)
 
@@ -42,3 +42,9 @@ lint: install
 
 protos: install
 	$(call PROTOC,.)
+
+ray-bundle: install
+	deploy/ray/bundle.sh $(BIN)/python "$(EXTRAS)"
+
+client-wheel: install
+	$(BIN)/python -m build --quiet --no-isolation --outdir dist client

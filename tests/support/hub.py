@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with one gated model."""
+"""A stand-in for the Hugging Face hub, with one gated model."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ NAME, COMMIT, TOKEN = "acme/gated", "c0ffee" + "0" * 34, "hf_test_token"
 
 
 @contextlib.contextmanager
-def gated_hub(folder):
+def gated_hub(folder, host="127.0.0.1"):
     """Yields its URL, and a list of (file, revision, whether by range) for each download."""
     downloads = []
 
@@ -52,9 +52,9 @@ def gated_hub(folder):
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((host, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", downloads
+            yield f"http://{host}:{server.server_port}", downloads
         finally:
             server.shutdown()
