@@ -13,13 +13,16 @@ from orchestrator.cluster.crew import ShowProgress
 from orchestrator.cluster.deployment import Deployment
 from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop
 from orchestrator.cluster.formation import Pipeline
-from orchestrator.cluster.placement import HostPool
+from orchestrator.cluster.placement import open_pool
+from orchestrator.cluster.survey import survey
 from orchestrator.engine import Engine
 from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.doors import open_gateway
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.language import Language, load_language
 from orchestrator.gateway.validation import RequestRules
+from orchestrator.planning.hardware import Hardware, named_hardware
+from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model, inspect_model
 from orchestrator.planning.planner import check_layout
 from orchestrator.replica import Replica
@@ -49,14 +52,16 @@ async def run_server(
     """Serves for as long as `use` runs, which begins once it is ready; then drains.
 
     Raises `ServingError` if start-up or recovery fails, or after draining because this node is
-    going. Either way, or if it is cancelled, open requests are told why, and all that was taken is released.
+    going. Either way, or if it is cancelled, open requests are told why, and all that was taken is
+    released.
     """
     began = time.monotonic()
     state = ServerState(settings.served_model_name or model_name)
     async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
-        model, language = await _open(model_name, settings, state, stack)
+        model, language, hardware = await _open(model_name, settings, state, stack)
+        settings = _lay_out(model, settings, hardware)
         state.enter_phase("placing workers")
-        deployment = Deployment(model, settings, HostPool(settings))
+        deployment = Deployment(model, settings, open_pool(settings, hardware))
         engine, replicas = Engine(settings.max_queued_requests), list[Replica]()
 
         def all_given_up() -> bool:
@@ -114,20 +119,32 @@ async def run_server(
 
 async def _open(
     model_name: str, settings: Settings, state: ServerState, stack: AsyncExitStack
-) -> tuple[Model, Language | None]:
-    """Reads the model's files, and joins Ray."""
+) -> tuple[Model, Language | None, Hardware]:
+    """Reads the model's files, joins Ray, and sees what there is to run on."""
+    hardware = named_hardware(settings)
     state.enter_phase(f"reading {model_name}")
     inspecting = asyncio.to_thread(inspect_model, model_name, settings.load_format == "dummy")
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
     check_layout(model.config, settings)
+    if hardware is not None:
+        _lay_out(model, settings, hardware)  # What cannot work is refused before Ray is joined.
 
     with background(asyncio.to_thread(load_language, model, settings)) as loading:
         state.enter_phase("connecting to Ray")
         await stack.enter_async_context(ray_session(settings))
+        hardware = hardware or await survey(settings)
         language = await within(settings.startup_timeout, "loading the tokenizer", loading)
     if language is None:
         logger.warning("%s has no tokenizer, so requests must give token ids", model_name)
-    return model, language
+    return model, language, hardware
+
+
+def _lay_out(model: Model, settings: Settings, hardware: Hardware) -> Settings:
+    """The hosts' own figures give the final plan, but a TPU's are known before it is reserved."""
+    layout = choose_layout(model, settings, hardware)
+    if hardware.tpu is not None:
+        plan_on(model, layout, hardware).require_fit()
+    return layout
 
 
 def _rules(deployment: Deployment, language: Language | None) -> RequestRules:

@@ -18,17 +18,17 @@ class UsageError(Exception):
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    pipeline_parallel_size: Annotated[int, Parameter(alias="-pp")] = 1
-    """Pipeline stages, up to the model's number of layers."""
+    pipeline_parallel_size: Annotated[int | None, Parameter(alias="-pp")] = None
+    """Pipeline stages, up to the model's number of layers. Default: the fewest that fit."""
 
-    tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
-    """Devices in each stage."""
+    tensor_parallel_size: Annotated[int | None, Parameter(alias="-tp")] = None
+    """Devices in each stage. Default: a whole TPU slice, the fewest GPUs that fit, or one CPU."""
 
     data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
     """Replicas: whole pipelines behind the one gateway."""
 
     devices_per_host: int | None = None
-    """Devices that one worker drives; on CPU, virtual ones. Default: all of -tp."""
+    """Devices that one worker drives; on CPU, virtual ones. Default: all of -tp that a host has."""
 
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """What to run on. `auto` takes the cluster's TPUs, else its GPUs, else its CPUs."""
@@ -160,30 +160,42 @@ class Settings:
             raise UsageError(
                 f"--gpu-memory-utilization must be at most 1, not {self.gpu_memory_utilization}"
             )
+        if self.tpu is not None and self.device == "gpu":
+            raise UsageError("--tpu cannot go with --device gpu")
         if self.max_model_len == 1:
             raise UsageError("--max-model-len must be at least 2: one token in and one out")
-        if self.tensor_parallel_size % self.host_devices:
+        if self.width % self.host_devices:
             raise UsageError(
                 f"--tensor-parallel-size {self.tensor_parallel_size} is not a multiple of "
                 f"--devices-per-host {self.host_devices}; a stage is made of whole hosts"
             )
-        if self.steps_in_flight < self.pipeline_parallel_size:
+        if self.steps_in_flight < self.stages:
             raise UsageError(
                 f"--max-steps-in-flight {self.steps_in_flight} would leave some of the "
-                f"{self.pipeline_parallel_size} stages idle; give at least that many"
+                f"{self.stages} stages idle; give at least that many"
             )
+
+    # Until the planner has filled the layout in, these assume the smallest.
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline_parallel_size or 1
+
+    @property
+    def width(self) -> int:
+        return self.tensor_parallel_size or self.devices_per_host or 1
 
     @property
     def host_devices(self) -> int:
-        return self.devices_per_host or self.tensor_parallel_size
+        return self.devices_per_host or self.width
 
     @property
     def hosts_per_stage(self) -> int:
-        return self.tensor_parallel_size // self.host_devices
+        return self.width // self.host_devices
 
     @property
     def num_hosts(self) -> int:
-        return self.data_parallel_size * self.pipeline_parallel_size * self.hosts_per_stage
+        return self.data_parallel_size * self.stages * self.hosts_per_stage
 
     # A frozen worker also cuts its links and stalls its steps. These are staggered within
     # `failure_timeout`, so that the most telling sign is noticed first.
@@ -202,4 +214,4 @@ class Settings:
 
     @property
     def steps_in_flight(self) -> int:
-        return self.max_steps_in_flight or self.pipeline_parallel_size
+        return self.max_steps_in_flight or self.stages

@@ -1,11 +1,33 @@
 """How much of this machine the process may use, within its control group's limits."""
 
+import importlib.util
 import math
 import os
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+GPU_MEMORY_SHARE = 0.95  # What a worker asks of JAX, which would take only three quarters.
+
+
+class Capacity(NamedTuple):
+    memory: int
+    gpu_memory: int  # Of its smallest GPU; 0 if that is not known.
+    has_native_kernels: bool
+
+
+def measure_capacity() -> Capacity:
+    """What a worker here would find, without starting JAX."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        mebibytes = min(map(int, subprocess.check_output(query, timeout=30).split()))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        mebibytes = 0
+    native = importlib.util.find_spec("workers.kernels._native") is not None
+    return Capacity(usable_memory(), int(mebibytes * 2**20 * GPU_MEMORY_SHARE), native)
 
 
 def usable_memory(root: Path = Path("/")) -> int:

@@ -37,6 +37,7 @@ class HostSetup:
     neighbours: int  # Workers that share this machine's memory, counting this one.
     compile_cache_dir: str | None
     timeout_s: float
+    environment: Mapping[str, str | None]  # None removes a variable, and a final * matches any.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class HostFacts:
     device_kind: str
     device_bytes: int  # The memory of each device. It does not depend on what is free just now.
     has_native_kernels: bool
+    overridden: tuple[str, ...] = ()  # Variables that the setup changed, with their old values.
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,26 @@ class StagePlan:
     @property
     def is_last(self) -> bool:
         return self.layers.stop == self.layout.config.num_layers
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    """A stage to compile ahead of time."""
+
+    plan: StagePlan
+    topology: str  # Such as v6e:4x4.
+    host_sizes: tuple[int, int, int]  # How one host's chips lie.
+
+
+@dataclass(frozen=True)
+class CompiledMemory:
+    """What the TPU compiler says of each device, for the largest step."""
+
+    argument_bytes: int = 0  # Weights, KV pool and batch.
+    donated_bytes: int = 0
+    scratch_bytes: int = 0  # Of the program that needs the most.
+    code_bytes: int = 0
+    refusal: str = ""
 
 
 class Piece(NamedTuple):

@@ -13,6 +13,7 @@ from orchestrator.cli import bench as benchmark
 from orchestrator.cli import conversation, profiling, status_view, watch_view
 from orchestrator.cli.config_file import apply_config
 from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
+from orchestrator.cli.plan import plan
 from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
 from orchestrator.settings import Settings, UsageError
@@ -122,6 +123,9 @@ def generate(
         from orchestrator.cli.serving import serve_for
 
         serve_for(ask, model, settings)
+
+
+app.command(plan)
 
 
 @app.command

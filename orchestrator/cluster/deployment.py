@@ -47,6 +47,10 @@ class Deployment:
 
 def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> None:
     layout, limits = plans[0].layout, plans[0].limits
+    if settings.tpu is not None and layout.style != "tpu":
+        logger.warning(
+            "This is a rehearsal: %s slices are reserved, but CPUs compute", settings.tpu
+        )
     for stage, plan in enumerate(plans):
         logger.info(
             "Stage %d: layers %d-%d on %d x %s, %s of %s weights each",

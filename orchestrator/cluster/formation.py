@@ -23,7 +23,7 @@ class Pipeline:
         self.replica, self._deployment, self._show = replica, deployment, show
         self._settings = deployment.settings
         self.label = f"replica {replica} " if self._settings.data_parallel_size > 1 else ""
-        self.stages: list[list[Member]] = [[] for _ in range(self._settings.pipeline_parallel_size)]
+        self.stages: list[list[Member]] = [[] for _ in range(self._settings.stages)]
         self._doubtful_nodes: set[str] = set()
         self._steps_sent = 0
 
@@ -137,8 +137,15 @@ class Pipeline:
                 neighbours=pool.workers_at(member.host.address),
                 compile_cache_dir=settings.compile_cache_dir,
                 timeout_s=settings.startup_timeout,
+                environment=pool.environment(
+                    [m.host for m in self.stages[member.stage]], member.rank
+                ),
             )
 
         found = await crew.call("starting JAX", lambda m: m.actor.start.remote(setup(m)))
         for member, facts in found.items():
             member.facts = facts
+            if facts.overridden:
+                logger.info(
+                    "%s had these variables replaced: %s", member.name, " ".join(facts.overridden)
+                )

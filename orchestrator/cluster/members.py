@@ -66,7 +66,7 @@ def hire(label: str, stage: int, rank: int, host: Reservation) -> Member:
         num_gpus=resources.pop("GPU", 0),
         resources=resources,
         max_concurrency=8,
-        scheduling_strategy=PlacementGroupSchedulingStrategy(host.group),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(host.group, host.bundle),
     ).remote()
     return Member(f"{label}stage {stage} host {rank} ({host.address})", stage, rank, host, actor)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.settings import Settings
-from workers.errors import LayoutError
 from workers.messages import Platform, StepLimits
 from workers.specs.layout import PANEL, Layout, ceil_div
 from workers.specs.weights import Axis
@@ -18,21 +17,33 @@ _TPU_TABLE_ENTRIES = 1 << 17
 
 
 @dataclass(frozen=True)
-class _Budget:
+class StageMemory:
     """Bytes on each device of one stage."""
 
-    spare: int
+    usable: int
+    weights: int
+    scratch: int
     page: int
 
+    @property
+    def most_pages(self) -> int:
+        return (self.usable - self.weights - self.scratch) // self.page
 
-def plan_limits(
+    def excess(self, pages: int) -> int:
+        return self.weights + self.scratch + pages * self.page - self.usable
+
+
+def budget(
     layout: Layout,
     settings: Settings,
     platform: Platform,
     split: Sequence[range],
     capacities: Sequence[int],
-) -> StepLimits:
-    """The page count follows from capacities, not from free memory, so every start agrees."""
+) -> tuple[StepLimits, list[StageMemory], str]:
+    """The last says why it does not fit, if so.
+
+    The page count follows from capacities, not from free memory, so every start agrees.
+    """
     on_cpu = platform == "cpu"
     tokens = settings.max_num_batched_tokens or (512 if on_cpu else 2048)
     seqs = min(settings.max_num_seqs or (64 if on_cpu else 256), tokens)
@@ -41,48 +52,60 @@ def plan_limits(
     while platform == "tpu" and seqs * ceil_div(context, page_size) > max(_TPU_TABLE_ENTRIES, seqs):
         page_size *= 2
 
-    budgets = []
-    for stage, (layers, capacity) in enumerate(zip(split, capacities, strict=True)):
-        usable = int(capacity * settings.gpu_memory_utilization)
-        weights, scratch = layout.weight_bytes(layers), _scratch_bytes(layout, layers, tokens, seqs)
-        page = layout.kv_pool(len(layers), page_size).nbytes
-        if weights + scratch + page > usable:
-            raise LayoutError(
-                f"the model does not fit: each device of stage {stage} needs "
-                f"{format_bytes(weights)} for weights and {format_bytes(scratch + page)} to work "
-                f"in, but may use {format_bytes(usable)}. Use more hosts, with a larger -pp or -tp."
-            )
-        budgets.append(_Budget(usable - weights - scratch, page))
-
-    most = min(budget.spare // budget.page for budget in budgets)
-    if settings.kv_cache_tokens:
-        pages = ceil_div(settings.kv_cache_tokens, page_size)
-        if pages > most:
-            raise LayoutError(
-                f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit; there is room for "
-                f"{most * page_size}"
-            )
-    elif on_cpu:
-        modest = min(_CPU_POOL_BYTES // settings.host_devices // budget.page for budget in budgets)
-        modest = max(modest, _CPU_POOL_TOKENS // page_size)
-        pages = min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size))
-        pages = min(max(pages, ceil_div(settings.max_model_len or 0, page_size)), most)
-    else:
-        pages = most
-
-    if settings.max_model_len and context > pages * page_size:
-        raise LayoutError(
-            f"--max-model-len {context} is more than the KV cache holds, {pages * page_size} "
-            "tokens. Lower it, or make room with --kv-cache-tokens or more hosts."
+    memory = [
+        StageMemory(
+            usable=int(capacity * settings.gpu_memory_utilization),
+            weights=layout.weight_bytes(layers),
+            scratch=_scratch_bytes(layout, layers, tokens, seqs),
+            page=layout.kv_pool(len(layers), page_size).nbytes,
         )
-    return StepLimits(min(context, pages * page_size), seqs, tokens, page_size, pages)
+        for layers, capacity in zip(split, capacities, strict=True)
+    ]
+    most = min(stage.most_pages for stage in memory)
+    least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
+    pages = most
+    if settings.kv_cache_tokens or least > most:
+        pages = least
+    elif on_cpu:
+        modest = min(_CPU_POOL_BYTES // settings.host_devices // stage.page for stage in memory)
+        modest = max(modest, _CPU_POOL_TOKENS // page_size)
+        pages = max(min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size)), least)
+    limits = StepLimits(min(context, pages * page_size), seqs, tokens, page_size, pages)
+    return limits, memory, _problem(settings, limits, memory)
+
+
+def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemory]) -> str:
+    number, fullest = min(enumerate(memory), key=lambda each: each[1].most_pages)
+    room = min(fullest.most_pages, limits.num_pages) * limits.page_size
+    if fullest.most_pages < 1:
+        number, fullest = max(enumerate(memory), key=lambda each: each[1].excess(1))
+        return (
+            f"the model does not fit: each device of stage {number} needs "
+            f"{format_bytes(fullest.weights)} for weights and "
+            f"{format_bytes(fullest.scratch + fullest.page)} to work in, but may use "
+            f"{format_bytes(fullest.usable)}"
+        )
+    if (settings.kv_cache_tokens or 0) > room:
+        return (
+            f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit; there is room for {room}"
+        )
+    if (settings.max_model_len or 0) > room:
+        return (
+            f"--max-model-len {settings.max_model_len} is more than the KV cache holds, {room} "
+            "tokens"
+        )
+    return ""
 
 
 def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int:
-    """A generous estimate of a step's float32 temporaries. Hosts verify it by running a step."""
-    widths = 4 * layout.size(Axis.HIDDEN) + 3 * layout.size(Axis.MLP) + 4 * layout.size(Axis.QUERY)
-    logits = 5 * seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
-    return 4 * (tokens * widths + logits)
+    """A step's float32 temporaries, a little above what the TPU compiler finds.
+
+    The layers are done with theirs before sampling begins. Hosts verify it by running a step.
+    """
+    hidden = layout.size(Axis.HIDDEN)
+    of_layers = tokens * (4 * hidden + 3 * layout.size(Axis.MLP) + 4 * layout.size(Axis.QUERY))
+    logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
+    return 4 * max(of_layers, 8 * logits + tokens * hidden)
 
 
 def format_bytes(count: int) -> str:

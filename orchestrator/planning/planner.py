@@ -1,8 +1,9 @@
 """The plan: a pure function of the checkpoint's headers, the settings and the hosts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from orchestrator.planning.memory import plan_limits
+from orchestrator.planning.memory import StageMemory, budget
 from orchestrator.planning.model import Model
 from orchestrator.planning.split import split_layers
 from orchestrator.settings import Settings
@@ -12,16 +13,43 @@ from workers.specs.config import ModelConfig
 from workers.specs.layout import Layout, Style
 
 
+@dataclass(frozen=True)
+class Plan:
+    """One that does not fit has the smallest KV pool that the settings allow."""
+
+    stages: list[StagePlan]
+    memory: list[StageMemory]
+    problem: str
+
+    @property
+    def fits(self) -> bool:
+        return not self.problem
+
+    @property
+    def shortfall(self) -> int:
+        """Bytes, on each device of the fullest stage."""
+        return max(0, *(m.excess(self.stages[0].limits.num_pages) for m in self.memory))
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        limits = self.stages[0].limits
+        return limits.num_pages * limits.page_size if self.fits else 0
+
+    def require_fit(self) -> None:
+        if not self.fits:
+            raise LayoutError(f"{self.problem}. `sliceway plan` shows what would fit.")
+
+
 def check_layout(config: ModelConfig, settings: Settings) -> None:
     """Refuses what cannot work on any hardware, before a host is asked for."""
-    if settings.pipeline_parallel_size > config.num_layers:
+    if settings.stages > config.num_layers:
         raise LayoutError(
-            f"--pipeline-parallel-size {settings.pipeline_parallel_size} is more than the model's "
+            f"--pipeline-parallel-size {settings.stages} is more than the model's "
             f"{config.num_layers} layers; each stage needs at least one"
         )
-    if settings.tensor_parallel_size > config.num_heads:
+    if settings.width > config.num_heads:
         raise LayoutError(
-            f"--tensor-parallel-size {settings.tensor_parallel_size} is more than the model's "
+            f"--tensor-parallel-size {settings.width} is more than the model's "
             f"{config.num_heads} attention heads; use more stages instead"
         )
     if (settings.max_model_len or 0) > config.max_positions:
@@ -35,15 +63,24 @@ def make_plan(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> list[StagePlan]:
     """`stages` lists the hosts of each stage."""
+    plan = draft_plan(model, settings, platform, stages)
+    plan.require_fit()
+    return plan.stages
+
+
+def draft_plan(
+    model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
+) -> Plan:
     check_layout(model.config, settings)
     dtype = model.natural_dtype if settings.dtype == "auto" else settings.dtype
     native = all(host.has_native_kernels for hosts in stages for host in hosts)
     style = _style(settings, platform, native)
-    layout = Layout(model.config, dtype, settings.tensor_parallel_size, style)
+    layout = Layout(model.config, dtype, settings.width, style)
     capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
     split = split_layers(layout, capacities)
-    limits = plan_limits(layout, settings, platform, split, capacities)
-    return [StagePlan(layout, layers, limits, model.checkpoint) for layers in split]
+    limits, memory, problem = budget(layout, settings, platform, split, capacities)
+    planned = [StagePlan(layout, layers, limits, model.checkpoint) for layers in split]
+    return Plan(planned, memory, problem)
 
 
 def _style(settings: Settings, platform: Platform, native: bool) -> Style:

@@ -1,5 +1,7 @@
 """Stages that span hosts, on a Ray cluster of four nodes."""
 
+import json
+
 import psutil
 import pytest
 
@@ -52,6 +54,12 @@ def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name)
         assert all(worker.bytes_read < 0.35 * whole for worker in status.workers)
         assert server.client.status().compilations_since_ready == 0
         assert cluster.placement_groups() == 4
+        if name == "qwen3":
+            arguments = [folder, *SMALL, *flags, "--ray-address", cluster.address, "--json"]
+            plan = json.loads(run("plan", *arguments, env=cluster.env).stdout)
+            planned = [(s["layers"], n) for s in plan["stages"] for n in s["bytes_read_per_host"]]
+            assert planned == [(list(w.layers), w.bytes_read) for w in status.workers]
+            assert plan["kv_cache_tokens"] == status.kv.total_pages * status.kv.page_size
         assert server.stop() == 0
     assert_workers_end(status)
 

@@ -24,6 +24,10 @@ LLAMA_3_70B = LLAMA | {
     "rope_theta": 500_000.0,
     "torch_dtype": "bfloat16",
 }
+LLAMA_3_8B = LLAMA_3_70B | {"hidden_size": 4096, "intermediate_size": 14_336}
+LLAMA_3_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_3_405B = LLAMA_3_70B | {"hidden_size": 16_384, "intermediate_size": 53_248}
+LLAMA_3_405B |= {"num_hidden_layers": 126, "num_attention_heads": 128}
 
 
 def kernels_for(choice, dtype="float32", **config):

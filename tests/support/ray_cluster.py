@@ -6,11 +6,13 @@ in use.
 """
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -30,6 +32,23 @@ class RayCluster:
     def add_node(self, tpu_slice=""):
         self._ask(f"add {tpu_slice}")
 
+    def add_tpu_hosts(self, name, worker_ids, kind="v6e-8", topology="2x4", chips=4, **variables):
+        """Nodes declared as a slice's hosts, by the variables that GKE sets. Returns their ids."""
+        variables |= {"TPU_NAME": name, "TPU_ACCELERATOR_TYPE": kind, "TPU_TOPOLOGY": topology}
+        return [
+            self.add_declared({"TPU": chips}, variables | {"TPU_WORKER_ID": str(worker)})
+            for worker in worker_ids
+        ]
+
+    def add_declared(self, resources, variables=None):
+        return self._ask("declare " + _word([resources, variables or {}]))
+
+    def make_group(self, name, bundles, nodes):
+        self._ask("group " + _word([name, bundles, nodes]))
+
+    def remove_group(self, name):
+        self._ask(f"ungroup {name}")
+
     def kill_node(self, node_id):
         self._ask(f"kill {node_id}")
 
@@ -45,6 +64,10 @@ class RayCluster:
 
     def _answer(self):
         return next(line[2:].strip() for line in self._process.stdout if line.startswith("= "))
+
+
+def _word(value):
+    return json.dumps(value, separators=(",", ":"))
 
 
 @contextlib.contextmanager
@@ -80,6 +103,21 @@ def main():
             case ["add", *names]:
                 labels = {"ray.io/tpu-slice-name": names[0]} if names else {}
                 cluster.add_node(num_cpus=2, wait=False, labels=labels, **small)
+            case ["declare", word]:
+                resources, variables = json.loads(word)
+                gpus = resources.pop("GPU", 0)
+                with mock.patch.dict(os.environ, variables):
+                    node = cluster.add_node(num_cpus=1, num_gpus=gpus, resources=resources, **small)
+                print("=", node.node_id, flush=True)
+                continue
+            case ["group", word]:
+                name, bundles, nodes = json.loads(word)
+                places = [{"ray.io/node-id": node} for node in nodes]
+                assert ray.util.placement_group(
+                    bundles, name=name, bundle_label_selector=places
+                ).wait(60)
+            case ["ungroup", name]:
+                ray.util.remove_placement_group(ray.util.get_placement_group(name))
             case ["kill", node_id]:
                 (node,) = (node for node in cluster.worker_nodes if node.node_id == node_id)
                 raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)

@@ -48,8 +48,7 @@ def main():
         )
     for lower in (programs.head, programs.penalize, programs.mask, programs.sample):
         lower(programs.row_sizes[0]).compile()
-    arrays = plan.layout.arrays(plan.layers)
-    weights = sum(array.nbytes for key, array in arrays.items() if key not in programs.head_keys)
+    weights = plan.layout.weight_bytes(plan.layers)
     print(json.dumps({"pool": programs.pool.nbytes, "weights": weights, "steps": steps}))
 
 

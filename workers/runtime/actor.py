@@ -8,8 +8,10 @@ import os
 import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from workers.machine import GPU_MEMORY_SHARE
 from workers.messages import (
     HostFacts,
     HostSetup,
@@ -20,6 +22,7 @@ from workers.messages import (
     WarmReport,
     Wiring,
 )
+from workers.runtime.environment import apply_environment
 from workers.runtime.links import Inbox, Link, join_address
 
 if TYPE_CHECKING:
@@ -52,12 +55,12 @@ class Worker:
             return join_address(address, probe.getsockname()[1])
 
     def start(self, setup: HostSetup) -> HostFacts:
-        # The planner budgets a GPU's memory itself; JAX would offer only three quarters.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+        overridden = apply_environment(setup.environment)
         from workers.runtime.host import Host
 
         self._host = Host(setup, self._note_progress)
-        return self._host.facts()
+        return replace(self._host.facts(), overridden=overridden)
 
     def load(self, plan: StagePlan) -> LoadReport:
         return self._host.load(plan)

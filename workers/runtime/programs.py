@@ -148,6 +148,8 @@ class StagePrograms:
             check_vma=False,
         )
         options = _COMPILER_OPTIONS.get(self._mesh.devices.flat[0].platform)
-        return jax.jit(per_device, donate_argnums=donate, compiler_options=options).lower(
-            *arguments
+        # With the weights that it does not use, the compiler sees all that a device has to hold.
+        jitted = jax.jit(
+            per_device, donate_argnums=donate, keep_unused=True, compiler_options=options
         )
+        return jitted.lower(*arguments)

@@ -22,7 +22,7 @@ def plan(raw, platform, gib, native=True, **flags):
     settings = Settings(**flags)
     model = Model(None, translate_config(raw), None, "bfloat16", GenerationDefaults())
     host = HostFacts(0, platform, int(gib * GIB), native and platform == "cpu")
-    return make_plan(model, settings, platform, [[host]] * settings.pipeline_parallel_size)
+    return make_plan(model, settings, platform, [[host]] * settings.stages)
 
 
 @example(vocab=2000, capacities=[16, 32, 24], tied=False)

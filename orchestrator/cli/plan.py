@@ -1,0 +1,114 @@
+"""`sliceway plan`"""
+
+import asyncio
+import json as json_format
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from cyclopts import Parameter
+
+from orchestrator.cli import plan_view
+from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
+from orchestrator.cli.terminal import console
+from orchestrator.planning import helm_values as helm
+from orchestrator.planning.compiling import compile_stages
+from orchestrator.planning.hardware import Hardware, named_hardware
+from orchestrator.planning.layouts import choose_layout, plan_on
+from orchestrator.planning.model import Model, inspect_model
+from orchestrator.planning.report import Report, make_report, with_compiled
+from orchestrator.settings import Settings, UsageError
+from workers.errors import LayoutError
+
+_OptionalFile = Annotated[
+    list[str] | None, Parameter(consume_multiple=(0, 1), json_list=False, allow_repeating=False)
+]
+
+
+def plan(
+    model: str,
+    /,
+    *,
+    compile: Switch = False,
+    json: Switch = False,
+    helm_values: _OptionalFile = None,
+    config: ConfigFile = None,
+    settings: ServeFlags = None,
+) -> None:
+    """Show how a model would be served, and whether it fits. No weight is read.
+
+    Parameters
+    ----------
+    model
+        A hub name or a folder. It is planned for --tpu, or else for the cluster that `serve`
+        would use.
+    compile
+        Compile each distinct stage with the real TPU compiler, which needs no TPU.
+    json
+        Print JSON.
+    helm_values
+        Write the Helm chart's values for this plan to the file given, or else print them.
+    """
+    settings = settings or Settings()
+    values_to_stdout = helm_values in ([], ["-"])
+    if json and values_to_stdout:
+        raise UsageError("with --json, give --helm-values a file")
+    hardware = named_hardware(settings)
+    inspected = inspect_model(model, settings.load_format == "dummy")
+    _check_language(inspected, settings)
+    hardware = hardware or _live_hardware(settings)
+    layout = choose_layout(inspected, settings, hardware)
+    planned = plan_on(inspected, layout, hardware)
+    report = make_report(inspected, layout, hardware, planned)
+    if compile:
+        if hardware.tpu is None:
+            raise UsageError("--compile is for TPUs; give --tpu")
+
+        def begin(stage: int) -> None:
+            console.print(f"Compiling stage {stage} for {hardware.tpu}")
+
+        memories = compile_stages(planned.stages, hardware.tpu, settings.startup_timeout, begin)
+        report = with_compiled(report, memories)
+
+    if json:
+        print(json_format.dumps(asdict(report), indent=2))
+    else:
+        plan_view.show(report, sys.stderr if values_to_stdout else sys.stdout)
+    if not report.fits:
+        raise LayoutError(report.problem)
+    if helm_values is not None:
+        _write_values(report, layout, None if values_to_stdout else Path(helm_values[0]))
+
+
+def _check_language(model: Model, settings: Settings) -> None:
+    from orchestrator.cli.libraries import spare_transformers
+    from orchestrator.gateway.language import load_language
+
+    spare_transformers()
+    load_language(model, settings)
+
+
+def _live_hardware(settings: Settings) -> Hardware:
+    from orchestrator.cluster.connection import ray_session  # Ray is slow to import.
+    from orchestrator.cluster.survey import survey
+
+    async def look() -> Hardware:
+        async with ray_session(settings):
+            return await survey(settings, must_measure=True)
+
+    return asyncio.run(look())
+
+
+def _write_values(report: Report, layout: Settings, path: Path | None) -> None:
+    text = yaml.safe_dump(helm.helm_values(report, layout), sort_keys=False, allow_unicode=True)
+    if Path(report.model).is_absolute():
+        console.print("The model is a folder here; in the values, name one that the pods can see.")
+    if path is None:
+        print(text, end="")
+        return
+    try:
+        path.expanduser().write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write --helm-values {path}: {error.strerror}") from None

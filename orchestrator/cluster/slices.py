@@ -1,0 +1,73 @@
+"""Finds the TPU slices among Ray's nodes, by the labels that Ray gives to TPU hosts."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.cluster.nodes import SLICE_LABEL, Node
+from orchestrator.planning.tpus import GENERATIONS, SliceShape, slice_shape
+
+_TYPE, _TOPOLOGY, _WORKER = "ray.io/tpu-pod-type", "ray.io/tpu-topology", "ray.io/tpu-worker-id"
+_BY_RAY_NAME = {generation.ray_name: generation for generation in GENERATIONS.values()}
+
+UNLABELLED = (
+    "Ray recognises a TPU host by the variables TPU_ACCELERATOR_TYPE, TPU_TOPOLOGY, TPU_NAME and "
+    f"TPU_WORKER_ID, and Sliceway supports {', '.join(GENERATIONS)}"
+)
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    shape: SliceShape
+    nodes: Sequence[Node]  # Those that live, by worker id.
+    fault: str  # Why it cannot be used, if so.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.shape}{self.fault and ', '}{self.fault})"
+
+
+def shape_of(node: Node) -> SliceShape | None:
+    generation = _BY_RAY_NAME.get(node.labels.get(_TYPE, "").partition("-")[0])
+    topology = node.labels.get(_TOPOLOGY, "")
+    if generation is None or topology not in generation.topologies:
+        return None
+    return slice_shape(generation, topology, int(node.amount("TPU")))
+
+
+def find_slices(nodes: Iterable[Node], draining: Collection[str] = ()) -> list[Slice]:
+    groups: dict[tuple[str, SliceShape], list[Node]] = {}
+    for node in nodes:
+        if node.alive and node.amount("TPU") and (shape := shape_of(node)):
+            # Hosts that are slices in themselves may all have one name.
+            name = node.id if shape.hosts == 1 else node.labels.get(SLICE_LABEL, node.id)
+            groups.setdefault((name, shape), []).append(node)
+    slices = []
+    for (name, shape), members in groups.items():
+        members.sort(key=_worker_id)
+        name = f"{members[0].address}/{name[:6]}" if shape.hosts == 1 else name
+        slices.append(Slice(name, shape, members, _fault(shape, members, draining)))
+    return sorted(slices, key=lambda each: each.name)
+
+
+def _worker_id(node: Node) -> int:
+    label = node.labels.get(_WORKER, "")
+    return int(label) if label.isdigit() else -1
+
+
+def _fault(shape: SliceShape, nodes: Sequence[Node], draining: Collection[str]) -> str:
+    """Ray itself would reserve a slice whose worker 0 lives, and then wait for ever."""
+    counts = Counter(map(_worker_id, nodes))
+    if shape.hosts > 1:
+        if missing := [str(worker) for worker in range(shape.hosts) if worker not in counts]:
+            return f"broken: it lacks worker {', '.join(missing)}"
+        if len(nodes) > shape.hosts:
+            return f"broken: {len(nodes)} nodes claim its {shape.hosts} worker ids"
+    for node in nodes:
+        # Ray may count a host's chips or its devices.
+        chips = node.amount("TPU")
+        if chips not in (shape.chips_per_host, shape.host_devices) or chips != nodes[0].amount(
+            "TPU"
+        ):
+            return f"broken: {node.address} has {chips:g} of {shape.chips_per_host} chips"
+    return "draining" if any(node.id in draining for node in nodes) else ""

@@ -1,0 +1,112 @@
+"""Finds out what a live cluster has to run on."""
+
+import asyncio
+import importlib.util
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import ray
+from ray.exceptions import RayError
+
+from orchestrator.cluster.connection import cluster_address
+from orchestrator.cluster.eviction import draining_nodes
+from orchestrator.cluster.given_group import find_group, nodes_of
+from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes
+from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
+from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.tpus import SliceShape
+from orchestrator.settings import Settings
+from workers.errors import LayoutError
+from workers.machine import Capacity, measure_capacity
+from workers.messages import Platform
+
+logger = logging.getLogger(__name__)
+
+
+async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
+    """Nodes are asked for their memory only if it must be known, or decides the layout."""
+    nodes = all_nodes()
+    offers = [(node, node.resources) for node in nodes if node.alive]
+    if settings.placement_group is not None:
+        group = find_group(settings.placement_group)
+        nodes = await nodes_of(group, settings.placement_timeout)
+        offers = list(zip(nodes, group.bundle_specs, strict=True))
+    platform = _choose_platform(settings, nodes)
+    if platform == "tpu":
+        return _tpu_hardware(nodes)
+
+    resource = platform.upper()
+    amounts = [(node, offer[resource]) for node, offer in offers if offer.get(resource, 0) >= 1]
+    usable = [node for node, _ in amounts]
+    if not usable and must_measure:
+        live = [node for node in nodes if node.alive]
+        raise LayoutError(f"no {resource} to plan for: there are {describe_nodes(live, resource)}")
+    hardware = Hardware(
+        platform,
+        platform,
+        memory=0,
+        hosts=len(usable),
+        host_devices=int(max((n for _, n in amounts), default=1)) if platform == "gpu" else 1,
+        machines=len({node.address for node in usable}) or 1,
+    )
+    open_width = platform == "gpu" and settings.tensor_parallel_size is None
+    has_choice = (len(usable) > 1 or platform == "gpu") and settings.pipeline_parallel_size is None
+    if not usable or not (must_measure or open_width or has_choice):
+        return hardware
+    capacities = await _measure(usable, settings)
+    memory = min(each.gpu_memory if platform == "gpu" else each.memory for each in capacities)
+    if must_measure and not memory:
+        raise LayoutError("cannot tell the GPUs' memory: nvidia-smi does not run on some node")
+    native = platform == "cpu" and all(each.has_native_kernels for each in capacities)
+    return replace(hardware, memory=memory, has_native_kernels=native)
+
+
+def _choose_platform(settings: Settings, nodes: Sequence[Node]) -> Platform:
+    """Nodes that have died count too: their replacements may be on their way."""
+    if settings.device != "auto":
+        return settings.device
+    if any(node.amount("TPU") or shape_of(node) for node in nodes):
+        return "tpu"
+    if not any(node.amount("GPU") for node in nodes):
+        return "cpu"
+    if cluster_address(settings) is None and importlib.util.find_spec("jax_plugins") is None:
+        logger.warning("This machine has a GPU, but without the [cuda] extra the CPU will be used")
+        return "cpu"
+    return "gpu"
+
+
+def _tpu_hardware(nodes: Sequence[Node]) -> Hardware:
+    slices = find_slices(nodes, draining_nodes())
+    shapes: Counter[SliceShape] = Counter(each.shape for each in slices if not each.fault)
+    kinds = (
+        set(shapes) or {each.shape for each in slices} or set(filter(None, map(shape_of, nodes)))
+    )
+    if not kinds:
+        live = describe_nodes([node for node in nodes if node.alive], "TPU")
+        raise LayoutError(
+            f"the cluster has no TPU slice among its {live}. {UNLABELLED}. To wait for slices "
+            "that have yet to join, name their kind with --tpu."
+        )
+    if len(kinds) > 1:
+        named = ", ".join(sorted(map(str, kinds)))
+        raise LayoutError(
+            f"the cluster has several kinds of slice ({named}); choose one with --tpu"
+        )
+    (shape,) = kinds
+    return Hardware.of_slices(shape, max(shapes[shape], 1))
+
+
+async def _measure(nodes: Sequence[Node], settings: Settings) -> list[Capacity]:
+    if cluster_address(settings) is None:
+        return [await asyncio.to_thread(measure_capacity)]
+    task = ray.remote(num_cpus=0, max_retries=0)(measure_capacity)
+    places = {node.id for node in nodes}
+    calls = [task.options(label_selector={NODE_ID_LABEL: place}).remote() for place in places]
+    try:
+        # Ray may have to install the job's environment first.
+        return await asyncio.wait_for(asyncio.gather(*calls), settings.startup_timeout)
+    except (TimeoutError, RayError) as error:
+        cause = (str(error).strip().splitlines() or ["no answer in time"])[-1]
+        raise LayoutError(f"cannot ask the cluster's nodes for their memory: {cause}") from error

@@ -1,0 +1,59 @@
+"""Asks the real TPU compiler about a plan. It runs in a process of its own, which needs no TPU."""
+
+import importlib.util
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+from orchestrator.planning.tpus import SliceShape
+from workers.errors import ServingError
+from workers.messages import CompiledMemory, CompileJob, StagePlan
+
+
+def compile_stages(
+    stages: Sequence[StagePlan], shape: SliceShape, timeout_s: float, begin: Callable[[int], None]
+) -> list[CompiledMemory]:
+    """Stages that would get the same programs are compiled once. `begin` is told of each."""
+    if importlib.util.find_spec("libtpu") is None:
+        raise ServingError(
+            '--compile needs the TPU compiler: pip install "sliceway[tpu]", on x86-64 Linux'
+        )
+    if stages[0].layout.width < shape.devices:
+        shape = shape.one_of_its_hosts()
+    found: dict[object, CompiledMemory] = {}
+    memories = []
+    for number, stage in enumerate(stages):
+        windows = stage.layout.config.windows[stage.layers.start : stage.layers.stop]
+        if (kind := (stage.is_first, stage.is_last, windows)) not in found:
+            begin(number)
+            found[kind] = _compile(stage, shape, timeout_s)
+        memories.append(found[kind])
+    return memories
+
+
+def _compile(stage: StagePlan, shape: SliceShape, timeout_s: float) -> CompiledMemory:
+    # On a TPU host, the variables that describe its own slice would contradict ours.
+    theirs = ("TPU_", "MEGASCALE_", "CLOUD_TPU_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    env |= {
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAX_PLATFORMS": "cpu",
+        "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
+        "TPU_LOG_DIR": "disabled",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+    }
+    job = pickle.dumps(CompileJob(stage, str(shape), shape.host_sizes))
+    command = [sys.executable, "-P", "-m", "workers.runtime.ahead_of_time"]
+    try:
+        done = subprocess.run(command, input=job, env=env, capture_output=True, timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise ServingError(f"compiling took over {timeout_s:g} s (--startup-timeout)") from None
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise ServingError(f"the TPU compiler failed with exit code {done.returncode}: {cause}")
+    return CompiledMemory(**json.loads(done.stdout.splitlines()[-1]))

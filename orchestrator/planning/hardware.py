@@ -1,0 +1,41 @@
+"""What there is to run on, be it a live cluster or TPUs that have not been paid for yet."""
+
+from dataclasses import dataclass
+
+from orchestrator.planning.tpus import SliceShape, parse_slice
+from orchestrator.settings import Settings
+from workers.messages import HostFacts, Platform
+from workers.specs.layout import ceil_div
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: Platform
+    device_kind: str
+    memory: int  # Of a device; on CPU, of a machine. 0 if it is not known.
+    hosts: int = 1  # That can each take a worker; on TPU, see `slices`.
+    host_devices: int = 1
+    machines: int = 1  # Several of Ray's nodes may share one.
+    has_native_kernels: bool = False
+    tpu: SliceShape | None = None
+    slices: int = 1  # The most that a layout may take without being told to.
+
+    @classmethod
+    def of_slices(cls, shape: SliceShape, slices: int = 1) -> "Hardware":
+        generation = shape.generation
+        return cls("tpu", generation.name, generation.device_bytes, tpu=shape, slices=slices)
+
+    def facts(self, settings: Settings) -> list[list[HostFacts]]:
+        """What the hosts of each stage would report."""
+        memory = self.memory
+        if self.platform == "cpu":
+            memory //= ceil_div(settings.num_hosts, self.machines) * settings.host_devices
+        host = HostFacts(0, self.device_kind, memory, self.has_native_kernels)
+        return [[host] * settings.hosts_per_stage] * settings.stages
+
+
+def named_hardware(settings: Settings) -> Hardware | None:
+    """What --tpu names, if it is given."""
+    if settings.tpu is None:
+        return None
+    return Hardware.of_slices(parse_slice(settings.tpu, settings.devices_per_host))

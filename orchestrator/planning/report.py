@@ -1,0 +1,105 @@
+"""A plan as `sliceway plan` reports it. Its JSON has these fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from orchestrator.planning import estimates
+from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.model import Model
+from orchestrator.planning.planner import Plan
+from orchestrator.planning.remedies import find_remedies
+from orchestrator.settings import Settings
+from workers.messages import CompiledMemory
+
+
+@dataclass(frozen=True)
+class StageReport:
+    layers: tuple[int, int]  # The first, and one past the last.
+    weight_bytes_per_device: int
+    kv_bytes_per_device: int
+    scratch_bytes_per_device: int  # An estimate.
+    usable_bytes_per_device: int
+    bytes_read_per_host: list[int]
+    file_bytes_per_host: int
+    compiled: CompiledMemory | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    dtype: str
+    device_kind: str
+    device_bytes: int
+    tpu: str | None
+    slices: int | None
+    data_parallel_size: int
+    pipeline_parallel_size: int
+    tensor_parallel_size: int
+    devices_per_host: int
+    hosts: int
+    fits: bool
+    problem: str  # Why it does not fit.
+    shortfall_bytes_per_device: int
+    remedies: list[str]
+    warnings: list[str]
+    kv_cache_tokens: int  # In each replica.
+    max_model_len: int
+    stages: list[StageReport]
+    tokens_per_s_bound: estimates.ThroughputBound | None  # Only for TPUs.
+
+
+def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) -> Report:
+    first, ranks = plan.stages[0], range(layout.hosts_per_stage)
+    stages = [
+        StageReport(
+            layers=(stage.layers.start, stage.layers.stop),
+            weight_bytes_per_device=memory.weights,
+            kv_bytes_per_device=memory.page * stage.limits.num_pages,
+            scratch_bytes_per_device=memory.scratch,
+            usable_bytes_per_device=memory.usable,
+            bytes_read_per_host=[
+                estimates.bytes_read(stage, r, layout.host_devices) for r in ranks
+            ],
+            file_bytes_per_host=estimates.bytes_of_files(stage),
+        )
+        for stage, memory in zip(plan.stages, plan.memory, strict=True)
+    ]
+    warnings = []
+    context = layout.max_model_len or model.config.max_positions
+    if plan.fits and first.limits.max_model_len < context:
+        warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
+    bound = None
+    if plan.fits and hardware.tpu is not None:
+        bound = estimates.throughput_bound(plan, layout, hardware.tpu.generation)
+    return Report(
+        model=model.source.name,
+        dtype=first.layout.dtype,
+        device_kind=hardware.device_kind,
+        device_bytes=hardware.facts(layout)[0][0].device_bytes,
+        tpu=layout.tpu,
+        slices=layout.slices,
+        data_parallel_size=layout.data_parallel_size,
+        pipeline_parallel_size=layout.stages,
+        tensor_parallel_size=layout.width,
+        devices_per_host=layout.host_devices,
+        hosts=layout.num_hosts,
+        fits=plan.fits,
+        problem=plan.problem,
+        shortfall_bytes_per_device=plan.shortfall,
+        remedies=[] if plan.fits else find_remedies(model, layout, hardware),
+        warnings=warnings,
+        kv_cache_tokens=plan.kv_cache_tokens,
+        max_model_len=first.limits.max_model_len if plan.fits else 0,
+        stages=stages,
+        tokens_per_s_bound=bound,
+    )
+
+
+def with_compiled(report: Report, memories: Sequence[CompiledMemory]) -> Report:
+    """What the compiler refuses does not fit, whatever the planner thought."""
+    stages = [replace(s, compiled=m) for s, m in zip(report.stages, memories, strict=True)]
+    refusals = [f"stage {n}: {m.refusal}" for n, m in enumerate(memories) if m.refusal]
+    if refusals and report.fits:
+        problem = f"the TPU compiler refuses {refusals[0]}"
+        report = replace(report, fits=False, problem=problem, tokens_per_s_bound=None)
+    return replace(report, stages=stages)
