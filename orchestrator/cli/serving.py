@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from orchestrator.cli import absolute
+from orchestrator.cli.libraries import spare_transformers
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
 from orchestrator.gateway import request_log
 from orchestrator.gateway.backend import Backend
@@ -76,9 +77,7 @@ def _run(model: str, settings: Settings, work: _Work, *, drains: bool) -> int | 
     start_logging()
     if not settings.log_requests:
         request_log.logger.setLevel(logging.WARNING)
-    # transformers imports torch if it can, which costs seconds and is of no use to a tokenizer.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    spare_transformers()
     if settings.compile_cache_dir is not None:
         settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
     with closing(ProgressDisplay()) as display:

@@ -18,6 +18,8 @@ from tests.support.processes import Server, run, wait_until
 from tests.support.schemas import DIGIT, LLAMA3_TEMPLATE, record
 from tests.support.streams import LONG_CONTEXT, recovered, strike
 
+pytestmark = pytest.mark.slow
+
 KEY = "zqx-key-zqx"
 DIGITS = record(digits={"type": "array", "items": DIGIT, "minItems": 90, "maxItems": 90})
 TOOL = {"type": "function", "function": {"name": "dial", "parameters": DIGITS, "strict": True}}
