@@ -47,4 +47,5 @@ ray-bundle: install
 	deploy/ray/bundle.sh $(BIN)/python "$(EXTRAS)"
 
 client-wheel: install
-	$(BIN)/python -m build --quiet --no-isolation --outdir dist client
+	cp LICENSE client
+	$(BIN)/python -m build --quiet --wheel --no-isolation --outdir dist client

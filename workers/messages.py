@@ -93,6 +93,7 @@ class CompileJob:
     plan: StagePlan
     topology: str  # Such as v6e:4x4.
     host_sizes: tuple[int, int, int]  # How one host's chips lie.
+    kernels: KernelChoice
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def plan(
         def begin(stage: int) -> None:
             console.print(f"Compiling stage {stage} for {hardware.tpu}")
 
-        memories = compile_stages(planned.stages, hardware.tpu, settings.startup_timeout, begin)
+        memories = compile_stages(planned.stages, hardware.tpu, settings, begin)
         report = with_compiled(report, memories)
 
     if json:
@@ -105,6 +105,8 @@ def _write_values(report: Report, layout: Settings, path: Path | None) -> None:
     text = yaml.safe_dump(helm.helm_values(report, layout), sort_keys=False, allow_unicode=True)
     if Path(report.model).is_absolute():
         console.print("The model is a folder here; in the values, name one that the pods can see.")
+    if layout.chat_template is not None:
+        console.print("Mount the chat template in the head, and name it in server.chat-template.")
     if path is None:
         print(text, end="")
         return

@@ -80,6 +80,8 @@ def _run(model: str, settings: Settings, work: _Work, *, drains: bool) -> int | 
     spare_transformers()
     if settings.compile_cache_dir is not None:
         settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
+    if settings.chat_template:  # It is read while Ray, which changes directory, starts.
+        settings = replace(settings, chat_template=absolute(settings.chat_template))
     with closing(ProgressDisplay()) as display:
         return asyncio.run(_serve(model, settings, work, drains, display))
 

@@ -10,7 +10,7 @@ import ray
 from orchestrator.cluster.channel import Channel, open_channel
 from orchestrator.cluster.crew import Crew, ShowProgress
 from orchestrator.cluster.deployment import Deployment
-from orchestrator.cluster.members import Member, PipelineFailure, hire
+from orchestrator.cluster.members import Member, PipelineFailure, await_chips, hire
 from workers.messages import HostSetup
 
 logger = logging.getLogger(__name__)
@@ -142,6 +142,8 @@ class Pipeline:
                 ),
             )
 
+        if pool.platform == "tpu":
+            await crew.call("waiting for the chips", await_chips)
         found = await crew.call("starting JAX", lambda m: m.actor.start.remote(setup(m)))
         for member, facts in found.items():
             member.facts = facts

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from orchestrator.cluster.nodes import live_nodes
 from orchestrator.cluster.placement import Reservation
 from orchestrator.settings import Settings
 from orchestrator.tasks import background
@@ -71,6 +73,12 @@ def hire(label: str, stage: int, rank: int, host: Reservation) -> Member:
     return Member(f"{label}stage {stage} host {rank} ({host.address})", stage, rank, host, actor)
 
 
+def await_chips(member: Member) -> Awaitable[None]:
+    """A killed worker's chips stay busy for a few seconds. Ray has no public way to wait."""
+    call: Awaitable[None] = member.actor.__ray_call__.remote(lambda _: wait_for_tpu_vfio_ready())
+    return call
+
+
 async def explained(member: Member, doing: str, call: Awaitable[Any]) -> Any:
     """The call's result; or a failure that names the member and the cause."""
     try:
@@ -104,6 +112,9 @@ async def keep_pulse(
                 await asyncio.wait([answer], timeout=PULSE_S)
                 if answer.done():
                     break
+                # Ray would keep an actor waiting for its bundle to be placed again.
+                if member.pulse is None and member.host.node_id not in {n.id for n in live_nodes()}:
+                    raise HostLost(f"the node of {member.name} is lost", [member.stage])
             else:
                 raise HostLost(
                     f"{member.name} gave no answer for {silence_s:.3g} s while {doing}: it is "

@@ -34,15 +34,20 @@ def live_nodes() -> list[Node]:
     return [node for node in all_nodes() if node.alive]
 
 
-def placed_nodes(group: PlacementGroup) -> list[Node] | None:
-    """The node of each bundle, once all are placed."""
+def bundle_nodes(group: PlacementGroup) -> dict[int, Node]:
+    """By the bundle's index. Those that Ray has yet to place, or to place again, are left out."""
     # `group.ready()` would start a worker process just to tell us.
     table = placement_group_table(group)
-    if table["state"] != "CREATED":
-        return None
+    if table["state"] not in ("CREATED", "RESCHEDULING"):
+        return {}
     by_id, homes = {node.id: node for node in live_nodes()}, table["bundles_to_node_id"]
-    found = [by_id[homes[index]] for index in sorted(homes) if homes[index] in by_id]
-    return found if len(found) == len(homes) else None
+    return {index: by_id[homes[index]] for index in sorted(homes) if homes[index] in by_id}
+
+
+def placed_nodes(group: PlacementGroup) -> list[Node] | None:
+    """The node of each bundle, once all are placed."""
+    found = bundle_nodes(group)
+    return list(found.values()) if found and len(found) == group.bundle_count else None
 
 
 def describe_nodes(nodes: Sequence[Node], resource: str) -> str:

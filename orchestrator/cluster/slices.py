@@ -24,7 +24,8 @@ class Slice:
     fault: str  # Why it cannot be used, if so.
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.shape}{self.fault and ', '}{self.fault})"
+        whole = "one host, for --devices-per-host 8" if self.shape.one_host else ""
+        return f"{self.name} ({', '.join(filter(None, (str(self.shape), whole, self.fault)))})"
 
 
 def shape_of(node: Node) -> SliceShape | None:

@@ -3,8 +3,9 @@
 import asyncio
 import importlib.util
 import logging
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import ray
@@ -13,7 +14,7 @@ from ray.exceptions import RayError
 from orchestrator.cluster.connection import cluster_address
 from orchestrator.cluster.eviction import draining_nodes
 from orchestrator.cluster.given_group import find_group, nodes_of
-from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes
+from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes, live_nodes
 from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape
@@ -24,16 +25,23 @@ from workers.messages import Platform
 
 logger = logging.getLogger(__name__)
 
+_LOOK_S = 0.25
+
 
 async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
     """Nodes are asked for their memory only if it must be known, or decides the layout."""
-    nodes = all_nodes()
-    offers = [(node, node.resources) for node in nodes if node.alive]
+    offers: list[tuple[Node, Mapping[str, float]]]
     if settings.placement_group is not None:
         group = find_group(settings.placement_group)
         nodes = await nodes_of(group, settings.placement_timeout)
+        platform = _choose_platform(settings, nodes)
         offers = list(zip(nodes, group.bundle_specs, strict=True))
-    platform = _choose_platform(settings, nodes)
+    else:
+        platform = _choose_platform(settings, all_nodes())
+        if platform == "gpu" and not must_measure:
+            await _await_gpus(settings.placement_timeout)
+        nodes = all_nodes()
+        offers = [(node, node.resources) for node in nodes if node.alive]
     if platform == "tpu":
         return _tpu_hardware(nodes)
 
@@ -47,9 +55,9 @@ async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
         platform,
         platform,
         memory=0,
-        hosts=len(usable),
-        host_devices=int(max((n for _, n in amounts), default=1)) if platform == "gpu" else 1,
+        nodes=tuple(int(amount) if platform == "gpu" else 1 for _, amount in amounts),
         machines=len({node.address for node in usable}) or 1,
+        is_live=True,
     )
     open_width = platform == "gpu" and settings.tensor_parallel_size is None
     has_choice = (len(usable) > 1 or platform == "gpu") and settings.pipeline_parallel_size is None
@@ -77,6 +85,18 @@ def _choose_platform(settings: Settings, nodes: Sequence[Node]) -> Platform:
     return "gpu"
 
 
+async def _await_gpus(timeout_s: float) -> None:
+    """The layout depends on how many a node has."""
+    deadline = time.monotonic() + timeout_s
+    while not any(node.amount("GPU") for node in live_nodes()):
+        if time.monotonic() > deadline:
+            raise LayoutError(
+                f"no node with a GPU joined in {timeout_s:g} s (--placement-timeout). The cluster "
+                f"has {describe_nodes(live_nodes(), 'GPU')}"
+            )
+        await asyncio.sleep(_LOOK_S)
+
+
 def _tpu_hardware(nodes: Sequence[Node]) -> Hardware:
     slices = find_slices(nodes, draining_nodes())
     shapes: Counter[SliceShape] = Counter(each.shape for each in slices if not each.fault)
@@ -95,7 +115,7 @@ def _tpu_hardware(nodes: Sequence[Node]) -> Hardware:
             f"the cluster has several kinds of slice ({named}); choose one with --tpu"
         )
     (shape,) = kinds
-    return Hardware.of_slices(shape, max(shapes[shape], 1))
+    return replace(Hardware.of_slices(shape, shapes[shape]), is_live=True)
 
 
 async def _measure(nodes: Sequence[Node], settings: Settings) -> list[Capacity]:

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from orchestrator.planning.tpus import SliceShape
+from orchestrator.settings import Settings
 from workers.errors import ServingError
 from workers.messages import CompiledMemory, CompileJob, StagePlan
 
 
 def compile_stages(
-    stages: Sequence[StagePlan], shape: SliceShape, timeout_s: float, begin: Callable[[int], None]
+    stages: Sequence[StagePlan], shape: SliceShape, settings: Settings, begin: Callable[[int], None]
 ) -> list[CompiledMemory]:
     """Stages that would get the same programs are compiled once. `begin` is told of each."""
     if importlib.util.find_spec("libtpu") is None:
@@ -29,12 +30,12 @@ def compile_stages(
         windows = stage.layout.config.windows[stage.layers.start : stage.layers.stop]
         if (kind := (stage.is_first, stage.is_last, windows)) not in found:
             begin(number)
-            found[kind] = _compile(stage, shape, timeout_s)
+            found[kind] = _compile(stage, shape, settings)
         memories.append(found[kind])
     return memories
 
 
-def _compile(stage: StagePlan, shape: SliceShape, timeout_s: float) -> CompiledMemory:
+def _compile(stage: StagePlan, shape: SliceShape, settings: Settings) -> CompiledMemory:
     # On a TPU host, the variables that describe its own slice would contradict ours.
     theirs = ("TPU_", "MEGASCALE_", "CLOUD_TPU_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
@@ -47,7 +48,8 @@ def _compile(stage: StagePlan, shape: SliceShape, timeout_s: float) -> CompiledM
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_WORKER_HOSTNAMES": "localhost",
     }
-    job = pickle.dumps(CompileJob(stage, str(shape), shape.host_sizes))
+    job = pickle.dumps(CompileJob(stage, str(shape), shape.host_sizes, settings.kernels))
+    timeout_s = settings.startup_timeout
     command = [sys.executable, "-P", "-m", "workers.runtime.ahead_of_time"]
     try:
         done = subprocess.run(command, input=job, env=env, capture_output=True, timeout=timeout_s)

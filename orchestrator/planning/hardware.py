@@ -13,17 +13,31 @@ class Hardware:
     platform: Platform
     device_kind: str
     memory: int  # Of a device; on CPU, of a machine. 0 if it is not known.
-    hosts: int = 1  # That can each take a worker; on TPU, see `slices`.
-    host_devices: int = 1
+    nodes: tuple[int, ...] = (1,)  # The GPUs of each, or 1 on CPU. On TPU, see `slices`.
     machines: int = 1  # Several of Ray's nodes may share one.
     has_native_kernels: bool = False
     tpu: SliceShape | None = None
     slices: int = 1  # The most that a layout may take without being told to.
+    is_live: bool = False  # So no more than this can be had.
 
     @classmethod
     def of_slices(cls, shape: SliceShape, slices: int = 1) -> "Hardware":
         generation = shape.generation
         return cls("tpu", generation.name, generation.device_bytes, tpu=shape, slices=slices)
+
+    def room(self, host_devices: int) -> int:
+        """For workers."""
+        if self.tpu is not None:
+            return self.slices * self.tpu.hosts
+        each = host_devices if self.platform == "gpu" else 1
+        return sum(devices // each for devices in self.nodes)
+
+    def shortage(self, layout: Settings) -> str:
+        room = self.room(layout.host_devices)
+        sharing = self.platform == "cpu" and len(self.nodes) == 1
+        if not self.is_live or sharing or layout.num_hosts <= room:
+            return ""
+        return f"the layout needs {layout.num_hosts} hosts, but the cluster has room for {room}"
 
     def facts(self, settings: Settings) -> list[list[HostFacts]]:
         """What the hosts of each stage would report."""

@@ -25,6 +25,8 @@ def helm_values(report: Report, layout: Settings) -> dict[str, Any]:
         if (value := getattr(layout, field.name)) != field.default
         and field.name not in _NOT_CARRIED
     }
+    if report.tpu is not None and layout.device == "cpu":
+        raise UsageError("the Helm chart has no rehearsal; leave out --tpu or --device cpu")
     if report.tpu is not None:
         shape = parse_slice(report.tpu, report.devices_per_host)
         values["tpu"] = {

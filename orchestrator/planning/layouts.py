@@ -67,7 +67,7 @@ def _cut(stages: int, width: int, host_devices: int) -> dict[str, int | str]:
 
 
 def _over_hosts(settings: Settings, hardware: Hardware) -> Iterator[dict[str, int | str]]:
-    on_gpu, most = hardware.platform == "gpu", hardware.host_devices
+    on_gpu, most = hardware.platform == "gpu", max(hardware.nodes, default=1)
     if on_gpu and (settings.devices_per_host or 0) > most:
         raise LayoutError(
             f"--devices-per-host {settings.devices_per_host} is more than the {most} GPUs that "
@@ -84,8 +84,7 @@ def _over_hosts(settings: Settings, hardware: Hardware) -> Iterator[dict[str, in
                 f"--tensor-parallel-size {width} is no multiple of the {most} GPUs in a node; a "
                 "stage is made of equal hosts, so give --devices-per-host"
             )
-        workers = hardware.hosts * (most // each if on_gpu else 1)
-        room = workers * each // width // settings.data_parallel_size
+        room = hardware.room(each) * each // width // settings.data_parallel_size
         given = settings.pipeline_parallel_size
         for stages in [given] if given else range(1, max(room, 1) + 1):
             found.append((stages * width, stages, width, each))

@@ -86,5 +86,5 @@ def _more_hosts(model: Model, layout: Settings, hardware: Hardware) -> Iterator[
         if layout.stages < stages <= model.config.num_layers:
             longer = replace(layout, pipeline_parallel_size=stages, max_steps_in_flight=None)
             hosts = longer.num_hosts
-            more = replace(hardware, hosts=hosts, machines=hosts)
+            more = replace(hardware, nodes=(max(hardware.nodes),) * hosts, machines=hosts)
             yield f"-pp {stages}, on {hosts} hosts like these", longer, more

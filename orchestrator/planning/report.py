@@ -71,7 +71,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
     bound = None
     if plan.fits and hardware.tpu is not None:
         bound = estimates.throughput_bound(plan, layout, hardware.tpu.generation)
-    return Report(
+    report = Report(
         model=model.source.name,
         dtype=first.layout.dtype,
         device_kind=hardware.device_kind,
@@ -93,13 +93,28 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         stages=stages,
         tokens_per_s_bound=bound,
     )
+    return _refused(report, hardware.shortage(layout), "more hosts, or a smaller layout")
 
 
 def with_compiled(report: Report, memories: Sequence[CompiledMemory]) -> Report:
     """What the compiler refuses does not fit, whatever the planner thought."""
     stages = [replace(s, compiled=m) for s, m in zip(report.stages, memories, strict=True)]
-    refusals = [f"stage {n}: {m.refusal}" for n, m in enumerate(memories) if m.refusal]
-    if refusals and report.fits:
-        problem = f"the TPU compiler refuses {refusals[0]}"
-        report = replace(report, fits=False, problem=problem, tokens_per_s_bound=None)
-    return replace(report, stages=stages)
+    refusals = (f"stage {n}: {m.refusal}" for n, m in enumerate(memories) if m.refusal)
+    problem = next((f"the TPU compiler refuses {refusal}" for refusal in refusals), "")
+    remedy = "a lower --gpu-memory-utilization or --max-num-batched-tokens"
+    return _refused(replace(report, stages=stages), problem, remedy)
+
+
+def _refused(report: Report, problem: str, remedy: str) -> Report:
+    """For a problem other than the planner's own budget."""
+    if not (problem and report.fits):
+        return report
+    return replace(
+        report,
+        fits=False,
+        problem=problem,
+        remedies=[remedy],
+        kv_cache_tokens=0,
+        max_model_len=0,
+        tokens_per_s_bound=None,
+    )

@@ -47,6 +47,9 @@ def test_the_live_cluster_is_planned_for_as_its_sound_slice(cluster, folder):
     plan = json.loads(command(cluster, "plan", folder, "--json").stdout)
     assert (plan["tpu"], plan["slices"], plan["hosts"]) == ("v6e:2x4", 1, 2)
     assert (plan["pipeline_parallel_size"], plan["tensor_parallel_size"]) == (1, 8)
+    done = command(cluster, "plan", folder, "--slices", 2)
+    assert done.returncode == 1
+    assert "needs 4 hosts, but the cluster has room for 2" in done.stderr
 
 
 def test_a_broken_slice_is_named_and_never_reserved(cluster, folder):
@@ -80,6 +83,18 @@ def test_f5_each_host_is_a_stage_in_the_callers_group(cluster, folder):
     cluster.remove_group("mine")
 
 
+def test_replicas_share_a_slice_whose_lost_host_is_replaced(cluster, folder):
+    with cluster.serve(folder, *REHEARSAL, "-dp", 2) as server:
+        before = server.ready()
+        assert [(w.replica, w.node) for w in before.workers] == list(enumerate(cluster.sound))
+        cluster.kill_node(cluster.sound[1])
+        cluster.sound[1:] = cluster.add_tpu_hosts("b", [1])
+        after, _ = recovered(server.client, before)
+        assert [worker.node for worker in after.workers] == cluster.sound
+        assert after.workers[0].pid == before.workers[0].pid
+        assert_matches_reference(server.client, folder)
+
+
 def test_f4_a_stage_on_each_slice_and_a_slice_that_is_replaced(cluster, folder):
     mended = cluster.broken + cluster.add_tpu_hosts("a", [1])
     jobs = [job | {"max_tokens": 30} for job in JOBS[:2]]
@@ -87,7 +102,7 @@ def test_f4_a_stage_on_each_slice_and_a_slice_that_is_replaced(cluster, folder):
         before, client = server.ready(), server.client
         assert [(w.stage, w.rank) for w in before.workers] == [(0, 0), (0, 1), (1, 0), (1, 1)]
         assert [worker.node for worker in before.workers] == mended + cluster.sound
-        assert cluster.placement_groups() == 2
+        assert cluster.placement_groups() == 4  # Each slice's hosts, and its marker.
         undisturbed, fresh = run_streams(client, jobs=jobs), []
 
         def replace_slice():

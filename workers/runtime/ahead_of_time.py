@@ -20,7 +20,9 @@ from workers.runtime.programs import StagePrograms
 
 def programs_for(job: CompileJob) -> StagePrograms:
     topology = get_topology_desc(job.topology, "tpu", chips_per_host_bounds=job.host_sizes)
-    return StagePrograms(job.plan, stage_mesh(topology.devices), choose_kernels(job.plan.layout))
+    return StagePrograms(
+        job.plan, stage_mesh(topology.devices), choose_kernels(job.plan.layout, job.kernels)
+    )
 
 
 def measure(programs: StagePrograms) -> CompiledMemory:

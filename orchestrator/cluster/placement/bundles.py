@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from orchestrator.cluster.eviction import draining_nodes
 from orchestrator.cluster.given_group import find_group
-from orchestrator.cluster.nodes import placed_nodes
+from orchestrator.cluster.nodes import bundle_nodes, placed_nodes
 from orchestrator.cluster.placement.pool import HostPool, Reservation
 from orchestrator.cluster.slices import Slice, find_slices
 from orchestrator.planning.hardware import Hardware
@@ -60,11 +60,11 @@ class BundlePool(HostPool):
         return f"from the placement group {self._layout.placement_group}", there
 
     def _hosts(self) -> list[Reservation]:
-        nodes = placed_nodes(self._group)
+        nodes = bundle_nodes(self._group)
         return [
             Reservation(self._group, index, {self._resource: amount}, nodes[index])
             for index, amount in self._bundles.items()
-            if nodes
+            if index in nodes
         ]
 
     def _slices(self) -> list[Slice]:

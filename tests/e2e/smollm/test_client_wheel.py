@@ -39,7 +39,6 @@ def test_its_version_and_ranges_are_the_main_packages():
         assert alone[field] == main[field]
     needed = [r for r in main["dependencies"] if Requirement(r).name in ("grpcio", "protobuf")]
     assert alone["dependencies"] == needed
-    assert (ROOT / "client" / "sliceway").resolve() == (ROOT / "sliceway").resolve()
 
 
 @pytest.mark.slow

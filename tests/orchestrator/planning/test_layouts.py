@@ -47,12 +47,12 @@ def test_of_a_live_cluster_no_more_is_taken_than_is_needed():
     slices = Hardware.of_slices(parse_slice("v5e:2x4"), slices=5)
     assert chosen(LLAMA_3_8B, slices) == (1, 8, 4, 1)
     assert chosen(LLAMA_3_70B, slices) == (2, 8, 4, 2)
-    gpus = Hardware("gpu", "gpu", 76 * GIB, hosts=4, host_devices=8, machines=4)
+    gpus = Hardware("gpu", "gpu", 76 * GIB, nodes=(8,) * 4, machines=4)
     assert chosen(LLAMA_3_8B, gpus) == (1, 1, 1, None)
     assert chosen(LLAMA_3_70B, gpus, kv_cache_tokens=100_000) == (3, 1, 1, None)
     assert chosen(LLAMA_3_405B, gpus, tp=8) == (2, 8, 8, None)
     assert chosen(LLAMA_3_405B, gpus, tp=16) == (1, 16, 8, None)
-    cpus = Hardware("cpu", "cpu", 64 * GIB, hosts=8, machines=8)
+    cpus = Hardware("cpu", "cpu", 64 * GIB, nodes=(1,) * 8, machines=8)
     assert [chosen(raw, cpus)[0] for raw in (LLAMA_3_8B, LLAMA_3_70B)] == [1, 3]
 
 
