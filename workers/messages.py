@@ -4,7 +4,7 @@ The start-up messages travel through Ray. Those of the step path travel over lin
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -37,7 +37,8 @@ class HostSetup:
     neighbours: int  # Workers that share this machine's memory, counting this one.
     compile_cache_dir: str | None
     timeout_s: float
-    environment: Mapping[str, str | None]  # None removes a variable, and a final * matches any.
+    # None removes a variable, and a final * matches any.
+    environment: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

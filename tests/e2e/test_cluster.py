@@ -39,7 +39,7 @@ def assert_workers_end(status):
     wait_until(lambda: not any(psutil.pid_exists(worker.pid) for worker in status.workers))
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "smollm"])
+@pytest.mark.parametrize("name", [*ARCHITECTURES, pytest.param("smollm", marks=pytest.mark.slow)])
 def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name):
     folder = checkpoints(name)
     # One of them has two devices on each host, for a tensor width of four.
@@ -114,6 +114,7 @@ def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp
             client.generate("text")
 
 
+@pytest.mark.slow
 def test_l3_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
     flags = ["-tp", 2, "--devices-per-host", 1, "--compile-cache-dir", tmp_path]
     for warm in (False, True):

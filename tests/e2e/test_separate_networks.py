@@ -36,6 +36,7 @@ def in_namespaces(nodes, *command):
     return run(BENCHMARKS / "in_namespaces.sh", nodes, *command, program="bash", env={"PATH": path})
 
 
+@pytest.mark.slow
 def test_f3_hosts_find_each_other_and_a_blocked_link_is_named(smollm):
     flags = [
         "--model",

@@ -3,7 +3,7 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 
-from workers.messages import Activations, Chunk, Sampling, Step
+from workers.messages import Activations, Chunk, Departure, Sampling, Step
 from workers.runtime.links import Inbox, Link
 
 EPOCH = b"this pipeline"
@@ -20,6 +20,7 @@ def test_steps_and_tensors_arrive_whole_and_in_order():
         link.send_activations(7, {"hidden": hidden, "strided": hidden[:, ::2]})
         assert inbox.await_senders(["A"], 10) == []
         assert inbox.receive(10).message == step
+        assert inbox.receive(10).message == Departure()  # They are large enough to be announced.
         message, tensors = inbox.receive(10)
     assert isinstance(message, Activations)
     assert tensors["hidden"].dtype == hidden.dtype

@@ -27,8 +27,8 @@ def compile_last_stage(tmp_path, config, *hardware):
     "hardware",
     [
         ("v5e:4x4", "v5litepod-16", 15.75, 1),
-        ("v6e:2x4", "v6e-8", 31.25, 2),
-        ("tpu7x:2x2x1", "tpu7x-8", 94.75, 1),
+        pytest.param(("v6e:2x4", "v6e-8", 31.25, 2), marks=pytest.mark.slow),
+        pytest.param(("tpu7x:2x2x1", "tpu7x-8", 94.75, 1), marks=pytest.mark.slow),
     ],
     ids=lambda hardware: hardware[0],
 )
@@ -41,6 +41,7 @@ def test_a_70b_stage_compiles_with_the_pallas_kernel_and_a_donated_pool(tmp_path
         assert step["arguments"] == pytest.approx(report["weights"] + report["pool"], rel=0.002)
 
 
+@pytest.mark.slow
 def test_heads_that_the_kernel_cannot_tile_are_padded_until_it_can(tmp_path):
     """Head size 64, and three KV heads on each device."""
     sizes = {"hidden_size": 2304, "num_attention_heads": 36, "num_key_value_heads": 12}
