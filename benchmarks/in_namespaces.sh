@@ -26,7 +26,8 @@ ip link set switch up
 
 # A home of its own, where the file that Ray looks for stops its cloud metadata probes.
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache} HOME=/run/home RAY_TMPDIR=/run
-export RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 HF_HUB_OFFLINE=1
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 HF_HUB_OFFLINE=1
 mkdir "$HOME"
 echo "max_workers: 0" >~/ray_bootstrap_config.yaml
 

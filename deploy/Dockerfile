@@ -20,7 +20,9 @@ FROM ${BASE} AS base
 RUN apt-get update && apt-get install --yes --no-install-recommends wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --user-group --create-home sliceway
-ENV PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1
+# Without a valid URL, Ray cannot report even that its usage statistics are off.
+ENV PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none \
+    HF_HUB_DISABLE_TELEMETRY=1
 # No virtual environment: KubeRay may use a login shell, which resets PATH.
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir --constraint /wheel/constraints.txt /wheel/*.whl

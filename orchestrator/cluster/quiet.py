@@ -7,6 +7,8 @@ from pathlib import Path
 
 SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Even then, Ray reports that they are off. Given no valid URL, it quietly fails to.
+    "RAY_USAGE_STATS_REPORT_URL": "none",
     # Use 127.0.0.1, instead of finding an address by routing to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Under `uv run`, Ray would build the environment again for each worker.
