@@ -86,7 +86,7 @@ async def explained(member: Member, doing: str, call: Awaitable[Any]) -> Any:
     except RayTaskError as error:
         cause = str(error.cause)
         if not isinstance(error.cause, ServingError):
-            logger.debug("%s raised:\n%s", member.name, error.traceback_str)
+            logger.debug("%s raised:\n%s", member.name, error)
             cause = f"{type(error.cause).__name__}: {cause}"
         raise PipelineFailure(
             f"{member.name} failed while {doing}: {cause}", [member.stage]
