@@ -75,9 +75,9 @@ class Replica:
         self._enter("starting workers")
 
     async def _serve(self, channel: Channel) -> None:
-        settings = self._settings
+        settings, pacing = self._settings, self.deployment.pacing(self.pipeline.stages)
         limits = self.deployment.plans[0].limits
-        scheduler = Scheduler(limits, settings.steps_in_flight, settings.enable_prefix_caching)
+        scheduler = Scheduler(limits, pacing, settings.enable_prefix_caching)
         lane = Lane(scheduler, channel, self.pipeline.replica)
 
         async def work() -> None:

@@ -101,8 +101,13 @@ class Settings:
     max_num_batched_tokens: int | None = None
     """The most tokens in one step. Default: 512 on CPU, else 2048."""
 
+    max_mixed_prefill_tokens: int | None = None
+    """The most prompt tokens in a step while other requests are decoding, which bounds how long a
+    new prompt holds up their streams. Default: 64 on CPU, else --max-num-batched-tokens."""
+
     max_steps_in_flight: int | None = None
-    """Steps in the pipeline at once. Default, and least: the number of stages."""
+    """Steps in the pipeline at once, at least one for each stage. Default: one more than that,
+    which waits on the workers so that they never wait for the controller."""
 
     kv_cache_tokens: int | None = None
     """The size of the KV cache. Default: from device memory."""
@@ -214,4 +219,9 @@ class Settings:
 
     @property
     def steps_in_flight(self) -> int:
-        return self.max_steps_in_flight or self.stages
+        return self.max_steps_in_flight or self.stages + 1
+
+    @property
+    def decode_groups(self) -> int:
+        """The steps that the running requests are spread over. Any other step runs ahead."""
+        return max(self.stages, self.steps_in_flight - 1)

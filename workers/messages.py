@@ -163,6 +163,7 @@ class Wiring:
     name: str
     senders: tuple[str, ...]  # The names of those who send to this host.
     receivers: tuple[str, ...]  # The addresses of the inboxes that get its output.
+    first_stage: tuple[str, ...]  # In the last of several stages, the inbox that gets its tokens.
     peers: tuple[str, ...]  # Inboxes in its own stage. It only greets them, to test the route.
     patience_s: float  # How long a link may be silent before it counts as cut.
 
@@ -187,7 +188,8 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
         return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
 
 
-# In `Chunk.token_ids`: the token that an earlier step is still sampling. Reserved.
+# A chunk's only token may be `PENDING_TOKEN - row`: the one that step `Step.oldest` is still
+# sampling from that row of its logits.
 PENDING_TOKEN = -1
 
 
@@ -198,7 +200,7 @@ class Scoring(msgspec.Struct, array_like=True):
     logprobs: int
 
 
-class Chunk(msgspec.Struct, array_like=True):
+class Chunk(msgspec.Struct, array_like=True, gc=False):
     """One request's part of a step. It is complete: a worker remembers nothing of a request."""
 
     token_ids: list[int]
@@ -206,7 +208,7 @@ class Chunk(msgspec.Struct, array_like=True):
     pages: bytes  # int32 page ids, up to the last token's at least.
     logit_rows: int = 0  # How many of the last tokens get logits, to score or to sample from.
     sampling: Sampling = Sampling()
-    history: bytes = b""  # For penalties only: the int32 ids of the prompt and the output so far.
+    history: bytes = b""  # For penalties only: the int32 ids so far, without a pending one.
     prompt_len: int = 0
     banned: tuple[int, ...] = ()  # Tokens that may not be sampled.
     grammar_mask: bytes | None = None  # A bit for each token that may, from the lowest up.
@@ -222,7 +224,7 @@ class TokenLogprobs(msgspec.Struct, array_like=True):
     top_logprobs: list[float]
 
 
-class Outcome(msgspec.Struct, array_like=True):
+class Outcome(msgspec.Struct, array_like=True, gc=False):
     """What a step gave for one chunk: zero or more tokens, or an error."""
 
     token_ids: list[int] = []
@@ -240,6 +242,11 @@ class Hello(msgspec.Struct, array_like=True, tag=0):
 class Step(msgspec.Struct, array_like=True, tag=1):
     number: int
     chunks: list[Chunk]
+    oldest: int = 0  # The first step whose result the controller lacked when it sent this one.
+
+    @property
+    def runs_ahead(self) -> bool:
+        return any(chunk.token_ids[0] <= PENDING_TOKEN for chunk in self.chunks)
 
 
 class TensorHeader(msgspec.Struct, array_like=True):
@@ -264,4 +271,11 @@ class Departure(msgspec.Struct, array_like=True, tag=4):
     """Goes just ahead of large activations, so that their receiver can time their passage."""
 
 
-Message = Hello | Step | Activations | StepResult | Departure
+class Sampled(msgspec.Struct, array_like=True, tag=5):
+    """Goes from the last stage back to the first, for a step that runs ahead of this one."""
+
+    number: int
+    token_ids: list[int]  # By row of logits.
+
+
+Message = Hello | Step | Activations | StepResult | Departure | Sampled

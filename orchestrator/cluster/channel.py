@@ -65,12 +65,17 @@ async def open_channel(
         def wiring(member: Member) -> Wiring:
             # A stage's hosts all hold the same activations, so each feeds its counterpart.
             line = [stage[member.rank] for stage in stages]
-            before, after = line[: member.stage][-1:], line[member.stage + 1 :][:1]
+            # The line is a ring, in which the last stage's tokens go back to the first.
+            before = [line[member.stage - 1]] if len(line) > 1 else []
+            after = line[member.stage + 1 :][:1]
             receivers = [inbox.address] if member is reporter else [addresses[m] for m in after]
+            back = (addresses[line[0]],) if before and not after else ()
             leader, *followers = stages[member.stage]
             peers = () if member is leader else (addresses[leader],)
             senders = [m.name for m in before + (followers if member is leader else [])]
-            return Wiring(member.name, (controller, *senders), tuple(receivers), peers, patience_s)
+            return Wiring(
+                member.name, (controller, *senders), tuple(receivers), back, peers, patience_s
+            )
 
         unheard = await crew.call("linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s))
         blocked = [

@@ -9,11 +9,15 @@ from orchestrator.cluster.placement import HostPool
 from orchestrator.planning.memory import format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import make_plan
+from orchestrator.scheduling.picking import Pacing
 from orchestrator.settings import Settings
 from workers.errors import CheckpointError
 from workers.messages import StagePlan
 
 logger = logging.getLogger(__name__)
+
+# Enough rows to keep a CPU's matmuls efficient. An accelerator runs a whole step in less time.
+_CPU_MIXED_PREFILL_TOKENS = 64
 
 Stages = Sequence[Sequence[Member]]
 
@@ -32,6 +36,13 @@ class Deployment:
             self.plans = make_plan(self.model, self.settings, self.hosts.platform, facts)
             _log_plan(self.plans, self.settings, facts[0][0].device_kind)
         return self.plans
+
+    def pacing(self, stages: Stages) -> Pacing:
+        settings, on_cpu = self.settings, self.hosts.platform == "cpu"
+        groups = settings.decode_groups
+        run_ahead = settings.steps_in_flight > groups
+        mixed = settings.max_mixed_prefill_tokens or (_CPU_MIXED_PREFILL_TOKENS if on_cpu else None)
+        return Pacing(groups, run_ahead, mixed)
 
     def check_weights(self, stages: Stages) -> None:
         found = agree(self.plans, [{m.name: m.load for m in stage if m.load} for stage in stages])

@@ -69,8 +69,7 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
         return max(size / bandwidth, 2 * tokens * size / layout.item_bytes / flops)
 
     limits, replicas = plan.stages[0].limits, settings.data_parallel_size
-    # The running requests are spread over the steps in flight.
-    decodes = math.ceil(limits.max_num_seqs / settings.steps_in_flight)
+    decodes = math.ceil(limits.max_num_seqs / settings.decode_groups)
     chunk = limits.max_num_batched_tokens
     return ThroughputBound(
         one_stream=1 / sum(seconds(stage, 1) for stage in plan.stages),

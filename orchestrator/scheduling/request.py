@@ -5,11 +5,11 @@ import itertools
 import time
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from orchestrator.scheduling.pages import page_key
-from workers.messages import Chunk, Sampling, Scoring, TokenLogprobs
+from workers.messages import PENDING_TOKEN, Chunk, Sampling, Scoring, TokenLogprobs
 
 FinishReason = Literal["stop", "length"]
 
@@ -49,6 +49,7 @@ class Request:
         self.token_ids = array("i", prompt)  # The prompt, then the output.
         self.prompt_len = len(prompt)
         self.sampling = sampling
+        self._has_penalties = sampling.has_penalties
         self.max_tokens = max_tokens
         self.min_tokens = min_tokens
         self.stop_ids = stop_ids
@@ -86,7 +87,11 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        return len(self.token_ids) - self.num_scheduled
+        return max(len(self.token_ids) - self.num_scheduled, 0)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_len < len(self.token_ids) <= self.num_scheduled + 1
 
     @property
     def is_scoring(self) -> bool:
@@ -106,22 +111,34 @@ class Request:
 
     def take_chunk(self, count: int) -> Chunk:
         """Puts its next `count` tokens in a step."""
+        tokens, start = self.token_ids, self.num_scheduled
+        end = start + count
+        chunk = self._take(tokens[start:end].tolist(), samples=end == len(tokens))
+        if self.prompt_logprobs is not None:
+            first = max(start, self.first_logit_row)
+            chunk.logit_rows = max(end - first, 0)
+            if known := tokens[first + 1 : end + 1]:
+                chunk.scoring = Scoring(known.tolist(), self.prompt_logprobs)
+        return chunk
+
+    def take_pending(self, row: int) -> Chunk:
+        """Puts the token in a step that the oldest step in flight is sampling from that row."""
+        return self._take([PENDING_TOKEN - row], samples=True)
+
+    def _take(self, token_ids: list[int], samples: bool) -> Chunk:
         start = self.num_scheduled
-        end = self.num_scheduled = start + count
+        end = self.num_scheduled = start + len(token_ids)
         self.steps_in_flight += 1
-        chunk = Chunk(self.token_ids[start:end].tolist(), start, self.pages.tobytes())
-        first = max(start, self.first_logit_row)
-        chunk.logit_rows = max(end - first, 0)
-        if self.prompt_logprobs is not None and (known := self.token_ids[first + 1 : end + 1]):
-            chunk.scoring = Scoring(known.tolist(), self.prompt_logprobs)
-        if end == len(self.token_ids):
-            chunk.sampling, chunk.prompt_len = self.sampling, self.prompt_len
-            if self.sampling.has_penalties:
-                chunk.history = self.token_ids.tobytes()
-            if end - self.prompt_len < self.min_tokens:
-                chunk.banned = tuple(self.stop_ids)
-            if self.guide is not None:
-                chunk.grammar_mask = self.guide.mask
+        if not samples:
+            return Chunk(token_ids, start, self.pages.tobytes())
+        history = self.token_ids.tobytes() if self._has_penalties else b""
+        chunk = Chunk(
+            token_ids, start, self.pages.tobytes(), 1, self.sampling, history, self.prompt_len
+        )
+        if end - self.prompt_len < self.min_tokens:
+            chunk.banned = tuple(self.stop_ids)
+        if self.guide is not None:
+            chunk.grammar_mask = self.guide.mask
         return chunk
 
     def append(self, token: int) -> FinishReason | None:
@@ -143,4 +160,4 @@ class Update:
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None = None
     error: str | None = None
-    at: float = field(default_factory=time.monotonic)
+    at: float = 0.0  # When the step's result arrived, by `time.monotonic`.

@@ -7,6 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from orchestrator.scheduling.pages import PageAllocator
+from orchestrator.scheduling.picking import Follower, Pacing, pick
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from workers.errors import ServingError
 from workers.messages import Outcome, Step, StepLimits, StepResult
@@ -24,16 +25,21 @@ class Scheduler:
     A request is admitted with pages for all the tokens it has, and takes more as it decodes. If
     there are none, the worst-ranked request gives its pages back and waits to be computed again.
     A request keeps its pages until its last step in flight has retired.
+
+    When the pipeline is full, one more step may run ahead. It continues the requests of the oldest
+    step, whose tokens the workers fill in, so that they never wait for the controller. A request
+    that turns out to have stopped has then had one token computed in vain.
     """
 
-    def __init__(self, limits: StepLimits, steps_in_flight: int, prefix_caching: bool) -> None:
+    def __init__(self, limits: StepLimits, pacing: Pacing, prefix_caching: bool) -> None:
         self.pages = PageAllocator(limits.num_pages)
         self.preemptions = 0
-        self._limits, self._depth, self._prefix_caching = limits, steps_in_flight, prefix_caching
+        self._limits, self._pacing, self._prefix_caching = limits, pacing, prefix_caching
         self._queue: list[Request] = []  # A heap. It may still hold cancelled requests.
         self._waiting: set[Request] = set()
         self._running: list[Request] = []  # By rank.
         self._leaving: set[Request] = set()  # No longer running, but still in a step.
+        self._suspects: list[Request] = []  # Admitted with enough strikes to be run alone.
         self._in_flight: deque[_InFlight] = deque()
         self._next_step = 0
 
@@ -71,16 +77,28 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
-        if len(self._in_flight) >= self._depth:
+        if len(self._in_flight) >= self._pacing.steps_in_flight:
             return None
-        if self._grow_running():
+        followers = self._followers() if len(self._in_flight) == self._pacing.groups else []
+        if followers is None:
+            return None
+        has_room = self._grow_running()
+        followers = [f for f in followers if f[0] not in self._leaving and self._grow_ahead(f[0])]
+        if has_room:
             self._admit_waiting()
-        picks = self._pick()
-        if not picks:
+        if self._leaving:
+            followers = [f for f in followers if f[0] not in self._leaving]
+        running = self._running
+        if (suspect := self._prime_suspect()) is not None:
+            if any(flight.requests != [suspect] for flight in self._in_flight):
+                return None
+            running, followers = [suspect], []
+        requests, chunks = pick(running, followers, self._limits, self._pacing)
+        if not requests:
             return None
-        step = Step(self._next_step, [request.take_chunk(count) for request, count in picks])
+        step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
         self._next_step += 1
-        self._in_flight.append(_InFlight(step, [request for request, _ in picks]))
+        self._in_flight.append(_InFlight(step, requests))
         return step
 
     def record(self, result: StepResult) -> list[Update]:
@@ -88,15 +106,17 @@ class Scheduler:
         step, requests = self._in_flight.popleft()
         if result.number != step.number:
             raise ServingError(f"the result of step {step.number} was lost on its way back")
-        updates = []
+        updates, now, page_size = [], time.monotonic(), self._limits.page_size
         for request, chunk, outcome in zip(requests, step.chunks, result.outcomes, strict=True):
             request.steps_in_flight -= 1
-            request.scores += outcome.scores
-            if outcome.error is None:
-                self._publish(request, chunk.start + len(chunk.token_ids))
+            if outcome.scores:
+                request.scores += outcome.scores
+            full_pages = (chunk.start + len(chunk.token_ids)) // page_size
+            if full_pages > request.num_published and outcome.error is None:
+                self._publish(request, full_pages)
             if not request.finished and (outcome.token_ids or outcome.error):
-                updates.append(self._advance(request, outcome))
-            if request in self._leaving and not request.steps_in_flight:
+                updates.append(self._advance(request, outcome, now))
+            if not request.steps_in_flight and request in self._leaving:
                 self._leaving.remove(request)
                 self._release(request)
         return updates
@@ -115,34 +135,43 @@ class Scheduler:
                     return False
         return True
 
+    def _grow_ahead(self, request: Request) -> bool:
+        """Whether it has a page for a token that is still to come. Nobody is preempted for that."""
+        if len(request.token_ids) < len(request.pages) * self._limits.page_size:
+            return True
+        pages = self.pages.acquire((), 1)
+        request.pages.extend(pages or ())
+        return pages is not None
+
     def _admit_waiting(self) -> None:
+        backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
         while self._queue:
             request = self._queue[0]
             if request.finished:
                 heapq.heappop(self._queue)
-            elif self._backlog_before(request) >= self._limits.max_num_batched_tokens:
+                continue
+            place = bisect.bisect(self._running, request)
+            backlog += sum(other.num_unscheduled for other in self._running[counted:place])
+            counted = place
+            if backlog >= self._limits.max_num_batched_tokens:
                 return  # It could not run yet, and by waiting it may find its prefix cached.
-            elif len(self._running) < self._limits.max_num_seqs and self._take_pages(request):
+            if len(self._running) < self._limits.max_num_seqs and self._take_pages(request):
                 heapq.heappop(self._queue)
                 self._waiting.remove(request)
-                bisect.insort(self._running, request)
-            elif not (self._fits_beside_betters(request) and self._preempt_behind(request)):
+                self._running.insert(place, request)
+                if request.strikes >= STRIKES_TO_ISOLATE:
+                    self._suspects.append(request)
+            elif not (self._fits_beside_betters(request, place) and self._preempt_behind(request)):
                 return
 
-    def _fits_beside_betters(self, request: Request) -> bool:
-        """Whether preempting every request that it outranks would make room for it."""
-        ahead = self._running_before(request)
-        if len(ahead) == len(self._running):
+    def _fits_beside_betters(self, request: Request, place: int) -> bool:
+        """Whether preempting every request from that place on would make room for it."""
+        if place == len(self._running):
             return False
         held = set(self._cached_prefix(request))
         fresh = ceil_div(len(request.token_ids), self._limits.page_size) - len(held)
-        return len(held.union(*(other.pages for other in ahead))) + fresh <= self.pages.total
-
-    def _running_before(self, request: Request) -> list[Request]:
-        return self._running[: bisect.bisect(self._running, request)]
-
-    def _backlog_before(self, request: Request) -> int:
-        return sum(other.num_unscheduled for other in self._running_before(request))
+        held.update(*(other.pages for other in self._running[:place]))
+        return len(held) + fresh <= self.pages.total
 
     def _cached_prefix(self, request: Request) -> list[int]:
         page_size = self._limits.page_size
@@ -172,6 +201,8 @@ class Scheduler:
 
     def _stop_running(self, request: Request) -> None:
         del self._running[bisect.bisect_left(self._running, request)]
+        if request in self._suspects:
+            self._suspects.remove(request)
         if request.steps_in_flight:
             self._leaving.add(request)
         else:
@@ -184,69 +215,48 @@ class Scheduler:
         if not request.finished:
             self.add(request)
 
-    def _publish(self, request: Request, num_computed: int) -> None:
+    def _publish(self, request: Request, full_pages: int) -> None:
         page_size = self._limits.page_size
-        while (
-            self._prefix_caching and (number := request.num_published) < num_computed // page_size
-        ):
+        # A request that ended with a step running ahead never learns that step's token.
+        known_pages = min(full_pages, len(request.token_ids) // page_size)
+        for number in range(request.num_published, known_pages if self._prefix_caching else 0):
             self.pages.publish(request.pages[number], request.page_key(number, page_size))
-            request.num_published += 1
+        request.num_published = known_pages
 
     # What runs
 
-    def _pick(self) -> list[tuple[Request, int]]:
-        """Requests and their token counts. Decodes come first, so no prompt stalls a stream."""
-        page_size = self._limits.page_size
-        decodes, prefills = [], []
-        for request in self._may_run():
-            count = min(len(request.token_ids), len(request.pages) * page_size)
-            if request.guide is not None and request.guide.mask is None:
-                count = min(count, len(request.token_ids) - 1)  # It cannot be sampled for yet.
-            count -= request.num_scheduled
-            if count > 1:
-                prefills.append((request, count))
-            elif count == 1:
-                decodes.append((request, 1))
-        # A decode has one step in flight at most, so they are spread to give every stage work.
-        picks = decodes[: ceil_div(len(self._running) - len(prefills), self._depth)]
-        budget = self._limits.max_num_batched_tokens - len(picks)
-        # Each request has one of the step's rows of logits. Those being scored share the rest.
-        spare_rows = self._limits.max_num_seqs - len(picks) - len(prefills)
-        for request, count in prefills:
-            if budget == 0:
-                break
-            count = min(count, budget)
-            if request.is_scoring:
-                for_one_row = max(request.first_logit_row - request.num_scheduled, 0) + 1
-                count = min(count, for_one_row + spare_rows)
-                spare_rows -= max(count - for_one_row, 0)
-            picks.append((request, count))
-            budget -= count
-        return picks
+    def _followers(self) -> list[Follower] | None:
+        """Those that go on after the oldest step. None if the next step has to wait for it."""
+        step, requests = self._in_flight[0]
+        followers, rows = [], 0
+        for request, chunk in zip(requests, step.chunks, strict=True):
+            rows += chunk.logit_rows
+            length = len(request.token_ids)
+            if request.finished or chunk.start + len(chunk.token_ids) < length:
+                continue
+            if request.guide is not None:
+                return None  # Its mask depends on the token, and it would miss every other step.
+            if length + 1 - request.prompt_len < request.max_tokens:
+                followers.append((request, rows - 1))
+        return followers
 
-    def _may_run(self) -> list[Request]:
-        """All that are running; but one suspected of breaking the pipeline has it to itself."""
-        page_size = self._limits.page_size
+    def _prime_suspect(self) -> Request | None:
+        """A request that is suspected of breaking the pipeline has it to itself."""
         # One that has no page for its next token cannot run, and must not hold the others up.
-        suspects = [
+        able = (
             request
-            for request in self._running
+            for request in sorted(self._suspects)
             if request.strikes >= STRIKES_TO_ISOLATE
-            and len(request.token_ids) <= len(request.pages) * page_size
-        ]
-        if not suspects:
-            return self._running
-        suspect = max(suspects, key=lambda request: request.strikes)
-        return [suspect] if all(flight.requests == [suspect] for flight in self._in_flight) else []
+            and len(request.token_ids) <= len(request.pages) * self._limits.page_size
+        )
+        return max(able, key=lambda request: request.strikes, default=None)
 
-    def _advance(self, request: Request, outcome: Outcome) -> Update:
-        update = Update(request, [], [], error=outcome.error)
-        for token in outcome.token_ids:
-            update.token_ids.append(token)
+    def _advance(self, request: Request, outcome: Outcome, now: float) -> Update:
+        tokens, logprobs, reason = outcome.token_ids, outcome.logprobs, None
+        for count, token in enumerate(tokens, 1):
             if reason := request.append(token):
-                update.finish_reason = reason
+                tokens, logprobs = tokens[:count], logprobs[:count]
                 break
-        update.logprobs = outcome.logprobs[: len(update.token_ids)]
-        if update.finish_reason or update.error:
+        if reason or outcome.error:
             self.cancel(request)
-        return update
+        return Update(request, tokens, logprobs, reason, outcome.error, now)

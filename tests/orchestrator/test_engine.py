@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.engine import Engine
 from orchestrator.lane import Lane
+from orchestrator.scheduling.picking import Pacing
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from orchestrator.tasks import background
@@ -37,7 +38,7 @@ def engine_with(lanes):
     engine = Engine(max_queued=100)
     with ExitStack() as stack:
         for replica in range(lanes):
-            lane = Lane(Scheduler(LIMITS, 1, True), Counting(), replica)
+            lane = Lane(Scheduler(LIMITS, Pacing(), True), Counting(), replica)
             engine.attach(lane)
             stack.enter_context(background(lane.run(engine.deliver)))
         yield engine
@@ -79,7 +80,7 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
 
         async def recover_for_ever():
             while True:
-                formations.append(Lane(Scheduler(LIMITS, 1, True), Fragile(), 0))
+                formations.append(Lane(Scheduler(LIMITS, Pacing(), True), Fragile(), 0))
                 engine.attach(formations[-1])
                 with pytest.raises(ServingError) as failure:
                     await formations[-1].run(engine.deliver)
@@ -104,7 +105,7 @@ def test_hosts_that_fail_right_after_each_recovery_condemn_no_request():
         engine = Engine(max_queued=100)
         with engine.submit(Request([0], Sampling(), 5)) as ticket:
             for number in range(11):
-                lane = Lane(Scheduler(LIMITS, 1, True), Counting(), 0)
+                lane = Lane(Scheduler(LIMITS, Pacing(), True), Counting(), 0)
                 engine.attach(lane)
                 await asyncio.sleep(0)  # Its first step goes out.
                 if number < 10:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from orchestrator.scheduling.picking import Pacing
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from tests.support import reference
@@ -34,7 +35,8 @@ class LocalPipeline:
 
     def restart(self, limits=None):
         """A new scheduler, with an empty prefix cache and perhaps tighter limits."""
-        self.scheduler = Scheduler(limits or self.plans[0].limits, len(self.plans), True)
+        pacing = Pacing(len(self.plans), run_ahead=True)
+        self.scheduler = Scheduler(limits or self.plans[0].limits, pacing, True)
 
     def run(self, requests, later=None):
         """`later` has further requests, by the number of steps after which they arrive."""
@@ -42,15 +44,17 @@ class LocalPipeline:
         answers = {request: Answer() for request in [*requests, *later.values()]}
         for request in requests:
             self.scheduler.add(request)
-        steps, done = [], 0
-        while not all(request.finished for request in answers):
+        steps, sampled, done = [], {}, 0
+        while steps or not all(request.finished for request in answers):
             if done in later:
                 self.scheduler.add(later[done])
             done += 1
             steps += iter(self.scheduler.schedule, None)
             step, output = steps.pop(0), {}
             for runner in self.runners:
-                output = runner.launch(step.chunks, output)()
+                launch = runner.launch(step.chunks, output, sampled.get(step.oldest))
+                output = launch.collect()
+            sampled[step.number] = launch.sampled
             for update in self.scheduler.record(StepResult(step.number, output)):
                 answer = answers[update.request]
                 answer.token_ids += update.token_ids

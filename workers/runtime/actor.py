@@ -44,6 +44,7 @@ class Worker:
         self._inbox: Inbox | None = None
         self._links: dict[str, Link] = {}
         self._outputs: list[Link] = []
+        self._back: list[Link] = []
         self._wiring = threading.Lock()  # A call that the controller gave up on may still run.
         self._thread = ThreadPoolExecutor(1, "steps")
         self._serving: tuple[StepLoop, Future[None]] | None = None
@@ -91,14 +92,15 @@ class Worker:
             assert self._inbox is not None
             self._links = {
                 address: Link(address, self._epoch, wiring.name, wiring.patience_s)
-                for address in wiring.receivers + wiring.peers
+                for address in wiring.receivers + wiring.first_stage + wiring.peers
             }
             self._outputs = [self._links[address] for address in wiring.receivers]
+            self._back = [self._links[address] for address in wiring.first_stage]
             return self._inbox.await_senders(wiring.senders, timeout_s)
 
     def begin(self) -> None:
         assert self._inbox is not None
-        loop = self._host.step_loop(self._inbox, self._outputs)
+        loop = self._host.step_loop(self._inbox, self._outputs, self._back)
         self._serving = loop, self._thread.submit(loop.run)
 
     def watch(self) -> None:

@@ -67,8 +67,8 @@ class Host:
         cached = self._programs.from_cache
         return WarmReport(self._kernels.name, built - cached, cached)
 
-    def step_loop(self, inbox: Inbox, links: Sequence[Link]) -> StepLoop:
-        return StepLoop(self._runner, inbox, links, self._plan.is_first)
+    def step_loop(self, inbox: Inbox, links: Sequence[Link], back: Sequence[Link]) -> StepLoop:
+        return StepLoop(self._runner, inbox, links, back, self._plan.is_first)
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

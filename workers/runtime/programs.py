@@ -9,10 +9,11 @@ from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
+from workers.kernels.batch import Samples
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.placement import describe
-from workers.messages import StagePlan
+from workers.messages import PENDING_TOKEN, StagePlan
 from workers.models.blocks import Weights
 from workers.models.decoder import Decoder, Head
 from workers.runtime.batching import BatchShape, ladder
@@ -41,7 +42,8 @@ class StagePrograms:
         self._plan, self._mesh, self._kernels = plan, mesh, kernels
         layout, limits = plan.layout, plan.limits
         self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
-        self.row_sizes = ladder(limits.max_num_seqs, layout.style) if plan.is_last else ()
+        row_sizes = ladder(limits.max_num_seqs, layout.style)
+        self.row_sizes, self._most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
         self.pool: LocalArray = layout.kv_pool(
             limits.num_pages * len(plan.layers), limits.page_size
         )
@@ -58,8 +60,10 @@ class StagePrograms:
         ]
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
-        """What the stage takes from the one before it."""
-        return {} if self._plan.is_first else {"hidden": self._hidden(tokens)}
+        """What the stage takes from the one before it; the first, from the last."""
+        if self._plan.is_first:
+            return {"sampled": self._everywhere((self._most_rows,), "int32")}
+        return {"hidden": self._hidden(tokens)}
 
     def layers(self, tokens: int) -> Lowered:
         """(weights, pool, inputs, packed batch, page table) -> (outputs, pool); donates the pool.
@@ -73,9 +77,11 @@ class StagePrograms:
             weights: Weights, pool: jax.Array, inputs: Tensors, packed: jax.Array, table: jax.Array
         ) -> tuple[Tensors, jax.Array]:
             batch = shape.unpack(packed, table)
+            if plan.is_first:
+                batch = batch._replace(token_ids=_fill_pending(batch.token_ids, inputs["sampled"]))
             outputs, pool = Decoder(self._kernels, weights, plan.layers)(inputs, pool, batch)
             if plan.is_last:
-                padding = [(0, self.row_sizes[-1] - shape.seqs), (0, 0)]
+                padding = [(0, self._most_rows - shape.seqs), (0, 0)]
                 outputs = {"hidden": jnp.pad(outputs["hidden"][batch.logit_rows], padding)}
             return outputs, pool
 
@@ -91,7 +97,7 @@ class StagePrograms:
             return Head(self._kernels, weights)(hidden[:rows], live)
 
         weights = {key: self._weights[key] for key in self.head_keys}
-        hidden = self._hidden(self.row_sizes[-1])
+        hidden = self._hidden(self._most_rows)
         return self._lower(run_head, (weights, hidden, self._everywhere((1,), "int32")))
 
     def penalize(self, rows: int) -> Lowered:
@@ -118,10 +124,18 @@ class StagePrograms:
         return self._lower(run_mask, (logits, words))
 
     def sample(self, rows: int) -> Lowered:
-        """(raw logits, penalized logits, settings, live rows) -> Samples"""
+        """(raw logits, penalized logits, settings, live rows) -> Samples
+
+        The tokens have one fixed size, so that they can be an input of any step.
+        """
+
+        def run_sample(*arguments: jax.Array) -> Samples:
+            samples = self._kernels.sample(*arguments)
+            return samples._replace(tokens=jnp.pad(samples.tokens, (0, self._most_rows - rows)))
+
         settings = self._everywhere((rows, len(SETTINGS)), "float32")
         logits, live = self._logits(rows), self._everywhere((1,), "int32")
-        return self._lower(self._kernels.sample, (logits, logits, settings, live))
+        return self._lower(run_sample, (logits, logits, settings, live))
 
     def _hidden(self, rows: int) -> Shape:
         layout = self._plan.layout
@@ -153,3 +167,9 @@ class StagePrograms:
             per_device, donate_argnums=donate, keep_unused=True, compiler_options=options
         )
         return jitted.lower(*arguments)
+
+
+def _fill_pending(token_ids: jax.Array, sampled: jax.Array) -> jax.Array:
+    # A row without finite logits gave -1. Its request has failed, so any token will do.
+    known = jnp.maximum(sampled.take(PENDING_TOKEN - token_ids, mode="clip"), 0)
+    return jnp.where(token_ids <= PENDING_TOKEN, known, token_ids)

@@ -1,7 +1,7 @@
 """Runs one stage's steps. It works in one process, without Ray or sockets."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,11 +18,18 @@ from workers.models.blocks import Weights
 from workers.runtime import sampler
 from workers.runtime.batching import BatchShape, smallest_fit
 from workers.runtime.programs import StagePrograms
+from workers.runtime.sampler import Tokens
 from workers.specs.layout import ceil_div
 
 HostTensors = Mapping[str, NDArray[Any]]
-# Waits for the device, then gives the next stage's tensors or, on the last stage, the outcomes.
-Collect = Callable[[], HostTensors | list[Outcome]]
+
+
+class Launch(NamedTuple):
+    """A step that the device may still be working on."""
+
+    # Waits, then gives the next stage's tensors or, on the last stage, the outcomes.
+    collect: Callable[[], HostTensors | list[Outcome]]
+    sampled: Tokens | None = None
 
 
 class StageRunner:
@@ -33,6 +40,8 @@ class StageRunner:
         self._programs = StagePrograms(plan, mesh, kernels)
         self._pool = placement.zeros(self._programs.pool, mesh).block_until_ready()
         self._head_weights = {k: weights[k] for k in self._programs.head_keys if plan.is_last}
+        self._shapes = {n: BatchShape.of(n, plan.limits) for n in self._programs.token_sizes}
+        self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in self._programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}
 
     def compile(self, on_progress: OnProgress = ignore_progress) -> None:
@@ -51,38 +60,54 @@ class StageRunner:
         everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
         chunk = Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)
         chunk.grammar_mask = b"\xff" * 4 * ceil_div(self._plan.layout.config.vocab_size, 32)
-        self.launch([chunk] * seqs, self.blank_inputs(), at_least=self._programs.token_sizes[-1])()
+        largest = self._programs.token_sizes[-1]
+        self.launch([chunk] * seqs, self.blank_inputs(), at_least=largest).collect()
 
     def blank_inputs(self) -> HostTensors:
         """Inputs that padding turns into zeros, for a step whose result nobody wants."""
-        return {name: np.zeros(s.shape, s.dtype) for name, s in self._programs.inputs(0).items()}
+        return self._blank
 
-    def launch(self, chunks: Sequence[Chunk], inputs: HostTensors, at_least: int = 1) -> Collect:
-        """Starts a step. Every host of the stage must launch the same steps in the same order."""
+    def launch(
+        self,
+        chunks: Sequence[Chunk],
+        inputs: HostTensors,
+        earlier: Tokens | None = None,
+        at_least: int = 1,
+    ) -> Launch:
+        """Starts a step. Every host of the stage must launch the same steps in the same order.
+
+        If any chunk has a pending token, the first and last stages need the `earlier` step's.
+        """
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
         size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
-        packed, table = BatchShape.of(size, self._plan.limits).pack(chunks)
-        padded = {name: _pad_rows(tensor, size) for name, tensor in inputs.items()}
+        packed, table = self._shapes[size].pack(chunks)
+        padded: Mapping[str, Tokens]
+        if self._plan.is_first:
+            padded = self._blank if earlier is None else {"sampled": earlier}
+        else:
+            padded = {name: _pad_rows(tensor, size) for name, tensor in inputs.items()}
         outputs, self._pool = self._compiled["layers", size](
             self._weights, self._pool, padded, packed, table
         )
         if not self._plan.is_last:
-            return lambda: {name: np.asarray(tensor)[:tokens] for name, tensor in outputs.items()}
+            return Launch(lambda: {name: np.asarray(t)[:tokens] for name, t in outputs.items()})
 
         rows = sampler.logit_rows(chunks)
-        samples = self._sample(rows, outputs["hidden"]) if rows else None
+        samples = self._sample(rows, outputs["hidden"], earlier) if rows else None
 
         def collect() -> list[Outcome]:
             outputs["hidden"].block_until_ready()
             return sampler.read_outcomes(chunks, samples)
 
-        return collect
+        return Launch(collect, None if samples is None else samples.tokens)
 
-    def _sample(self, rows: list[sampler.Row], hidden: jax.Array) -> Samples:
+    def _sample(
+        self, rows: list[sampler.Row], hidden: jax.Array, earlier: Tokens | None
+    ) -> Samples:
         size = smallest_fit(self._programs.row_sizes, len(rows))
         live = np.array([len(rows)], np.int32)
         logits = raw = self._compiled["head", size](self._head_weights, hidden, live)
-        for places, penalties in sampler.penalty_lists(rows, size):
+        for places, penalties in sampler.penalty_lists(rows, size, earlier):
             logits = self._compiled["penalize", size](logits, places, penalties)
         if (masks := sampler.row_masks(rows, size, logits.shape[1])) is not None:
             logits = self._compiled["mask", size](logits, masks)

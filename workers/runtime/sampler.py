@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from workers.kernels.batch import Samples
 from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.digests import scramble
-from workers.messages import Chunk, Outcome, Sampling, TokenLogprobs
+from workers.messages import PENDING_TOKEN, Chunk, Outcome, Sampling, TokenLogprobs
 from workers.runtime.programs import PENALTIES_PER_CALL
 from workers.specs.layout import ceil_div
+
+Tokens = jax.Array | NDArray[np.int32]  # A step's sampled tokens, by row of logits.
 
 NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
@@ -60,14 +62,14 @@ def row_settings(rows: Sequence[Row], size: int) -> NDArray[np.float32]:
 
 
 def penalty_lists(
-    rows: Sequence[Row], size: int
+    rows: Sequence[Row], size: int, earlier: Tokens | None = None
 ) -> Iterator[tuple[NDArray[np.int32], NDArray[np.float32]]]:
     """Arguments for the penalize program, with one entry for each token whose logit changes."""
     places, penalties = [], []
     for number, row in enumerate(rows):
         own = row.sampling
         if row.known_token is None and (own.has_penalties or own.logit_bias or row.chunk.banned):
-            tokens, repetitions, amounts = _penalties(row)
+            tokens, repetitions, amounts = _penalties(row, earlier)
             places.append([np.full(len(tokens), number), tokens])
             penalties.append([repetitions, amounts])
     if not places:
@@ -83,10 +85,15 @@ def penalty_lists(
         )
 
 
-def _penalties(row: Row) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.float64]]:
+def _penalties(
+    row: Row, earlier: Tokens | None
+) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.float64]]:
     """The repetition penalty counts the prompt too; presence and frequency only the output."""
     chunk, own = row.chunk, row.sampling
     past = np.frombuffer(chunk.history, np.int32)[: row.position]
+    if own.has_penalties and earlier is not None and chunk.token_ids[0] <= PENDING_TOKEN:
+        # This waits for the earlier step, but the device has this one's layers to go on with.
+        past = np.append(past, max(np.asarray(earlier)[PENDING_TOKEN - chunk.token_ids[0]], 0))
     output = past[chunk.prompt_len :]
     repeated = past if own.repetition_penalty != 1 else output
     biased = np.array([token for token, _ in own.logit_bias], np.int32)

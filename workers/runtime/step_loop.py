@@ -4,26 +4,38 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 from jax.profiler import StepTraceAnnotation
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Step, StepResult
+from workers.messages import Activations, Departure, Sampled, Step, StepResult
 from workers.runtime.links import Envelope, Inbox, Link
-from workers.runtime.runner import Collect, HostTensors, StageRunner
+from workers.runtime.runner import HostTensors, Launch, StageRunner
+from workers.runtime.sampler import Tokens
 from workers.runtime.timesheet import Timesheet
 
 _POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
 
 
 class StepLoop:
-    """Serves one formation of the pipeline. `links` lead to the next stage or the controller."""
+    """Serves one formation of the pipeline.
+
+    `links` lead to the next stage or the controller, and `links_back` to the first stage.
+    """
 
     def __init__(
-        self, runner: StageRunner, inbox: Inbox, links: Sequence[Link], first: bool
+        self,
+        runner: StageRunner,
+        inbox: Inbox,
+        links: Sequence[Link],
+        links_back: Sequence[Link],
+        first: bool,
     ) -> None:
-        self._runner, self._inbox, self._links, self._first = runner, inbox, links, first
+        self._runner, self._inbox, self._first = runner, inbox, first
+        self._links, self._links_back = links, links_back
         self._steps: deque[Step] = deque()
         self._arrivals: deque[tuple[int, HostTensors]] = deque()
+        self._sampled: dict[int, Tokens] = {}  # By step, for those that run ahead.
         self._stop_at: int | None = None
         self._under_way = False  # Activations have been announced.
         self.timesheet = Timesheet()
@@ -42,13 +54,9 @@ class StepLoop:
         # Another thread waits for the device, so that this one can prepare the next step meanwhile.
         with ThreadPoolExecutor(1, "courier") as courier:
             while self._stop_at is None or self.started < self._stop_at:
-                if self._steps and (self._first or self._arrivals or self._stop_at is not None):
-                    step, inputs = self._take()
-                    self.started += 1
-                    self.timesheet.note(computing=+1)
-                    with StepTraceAnnotation("step", step_num=step.number):
-                        collect = self._runner.launch(step.chunks, inputs)
-                    deliveries.append(courier.submit(self._deliver, step.number, collect))
+                if self._steps and self._has_inputs(self._steps[0]):
+                    number = self.started
+                    deliveries.append(courier.submit(self._deliver, number, self._launch()))
                 else:
                     self._receive()
                 while deliveries and deliveries[0].done():
@@ -67,11 +75,20 @@ class StepLoop:
             case Envelope(Activations(number), tensors):
                 self._arrivals.append((number, tensors))
                 self._under_way = False
+            case Envelope(Sampled(number, token_ids)):
+                self._sampled[number] = np.array(token_ids, np.int32)
             case Envelope(Departure()):
                 self._under_way = True
         self.timesheet.note(transferring=self._under_way - was_under_way - 1)
 
-    def _take(self) -> tuple[Step, HostTensors]:
+    def _has_inputs(self, step: Step) -> bool:
+        if self._stop_at is not None:
+            return True
+        if self._first:
+            return step.oldest in self._sampled or not step.runs_ahead
+        return bool(self._arrivals)
+
+    def _launch(self) -> Launch:
         step = self._steps.popleft()
         if self._first or self._stop_at is not None:
             number, inputs = step.number, self._runner.blank_inputs()
@@ -80,16 +97,30 @@ class StepLoop:
         # A link that reconnects may lose messages. Running on would give wrong tokens.
         if not step.number == number == self.started:
             raise ServingError(f"step {self.started} was lost on its way to this host")
-        return step, inputs
+        self.started += 1
+        self.timesheet.note(computing=+1)
+        self._sampled = {n: tokens for n, tokens in self._sampled.items() if n >= step.oldest}
+        with StepTraceAnnotation("step", step_num=number):
+            launch = self._runner.launch(step.chunks, inputs, self._sampled.get(step.oldest))
+        if launch.sampled is not None:
+            self._sampled[number] = launch.sampled
+        return launch
 
-    def _deliver(self, number: int, collect: Collect) -> None:
-        output = collect()
+    def _deliver(self, number: int, launch: Launch) -> None:
+        if launch.sampled is not None and self._links_back:
+            tokens = Sampled(number, np.asarray(launch.sampled).tolist())
+            for link in self._live(self._links_back):
+                link.send(tokens)
+        output = launch.collect()
         self.timesheet.note(computing=-1, transferring=+1)
-        # After a stop, the output may have come from blank inputs.
-        for link in self._links if self._stop_at is None else ():
+        for link in self._live(self._links):
             if isinstance(output, list):
                 link.send(StepResult(number, output))
             else:
                 link.send_activations(number, output)
         self.timesheet.note(transferring=-1)
         self.finished += 1
+
+    def _live(self, links: Sequence[Link]) -> Sequence[Link]:
+        """After a stop, the output may have come from blank inputs."""
+        return links if self._stop_at is None else ()

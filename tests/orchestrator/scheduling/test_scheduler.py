@@ -1,14 +1,16 @@
 import random
 from array import array
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.scheduling.picking import Pacing
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
-from workers.messages import Outcome, Sampling, StepLimits, StepResult
+from workers.messages import PENDING_TOKEN, Outcome, Sampling, StepLimits, StepResult
 
 PAGE = 4
 
@@ -30,9 +32,11 @@ def alone(request):
 class Rig:
     """Runs steps on a pool that stores token ids, so any misuse of a page changes the output."""
 
-    def __init__(self, pages=64, seqs=8, tokens=16, depth=1, caching=True):
+    def __init__(self, pages=64, seqs=8, tokens=16, depth=1, caching=True, **pacing):
         self.limits = StepLimits(pages * PAGE, min(seqs, tokens), tokens, PAGE, pages)
-        self.scheduler, self.depth = Scheduler(self.limits, depth, caching), depth
+        pacing = Pacing(depth, **pacing)
+        self.scheduler, self.depth = Scheduler(self.limits, pacing, caching), pacing.steps_in_flight
+        self.sampled = {}
         self.pool, self.steps, self.outputs, self.ended = {}, deque(), defaultdict(list), []
 
     def add(self, prompt, max_tokens, **options):
@@ -55,9 +59,9 @@ class Rig:
 
     def retire(self):
         step = self.steps.popleft()
-        for update in self.scheduler.record(
-            StepResult(step.number, [*map(self._run, step.chunks)])
-        ):
+        outcomes = [self._run(chunk, self.sampled.get(step.oldest)) for chunk in step.chunks]
+        self.sampled[step.number] = [token for outcome in outcomes for token in outcome.token_ids]
+        for update in self.scheduler.record(StepResult(step.number, outcomes)):
             assert update.request not in self.ended
             self.outputs[update.request] += update.token_ids
             if update.finish_reason:
@@ -75,10 +79,13 @@ class Rig:
         assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
         assert scheduler.pages.num_free + scheduler.pages.num_cached == scheduler.pages.total
 
-    def _run(self, chunk):
+    def _run(self, chunk, earlier):
         pages, end = array("i", chunk.pages), chunk.start + len(chunk.token_ids)
         slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
-        self.pool.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
+        tokens = [
+            earlier[PENDING_TOKEN - token] if token < 0 else token for token in chunk.token_ids
+        ]
+        self.pool.update(zip(slots[chunk.start :], tokens, strict=True))
         return Outcome([next_token([self.pool[slot] for slot in slots])] * chunk.logit_rows)
 
 
@@ -113,22 +120,24 @@ def mixed_traffic(rig, rng, count):
     return cancelled
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(
     pages=st.integers(1, 20),
     seqs=st.integers(1, 6),
     tokens=st.integers(1, 24),
     depth=st.integers(1, 4),
     caching=st.booleans(),
+    run_ahead=st.booleans(),
+    mixed_prefill_tokens=st.none() | st.integers(1, 8),
     seed=st.integers(),
 )
-def test_any_traffic_gives_each_request_its_own_tokens(pages, seqs, tokens, depth, caching, seed):
-    mixed_traffic(Rig(pages, seqs, tokens, depth, caching), random.Random(seed), 30)
+def test_any_traffic_gives_each_request_its_own_tokens(seed, **options):
+    mixed_traffic(Rig(**options), random.Random(seed), 30)
 
 
 @pytest.mark.parametrize("depth", [1, 3])
 def test_l5_every_page_is_back_after_a_thousand_requests(depth):
-    rig = Rig(pages=14, depth=depth)
+    rig = Rig(pages=14, depth=depth, run_ahead=True)
     cancelled = mixed_traffic(rig, random.Random(depth), 1000)
     assert min(len(cancelled), len(rig.ended), rig.scheduler.preemptions) > 100
 
@@ -187,6 +196,50 @@ def test_there_is_a_step_for_every_stage(depth):
         rig.retire()
     counts = [len(rig.outputs[stream]) for stream in streams]
     assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_the_next_step_waits_on_the_workers_without_making_batches_smaller(depth):
+    rig = Rig(depth=depth, run_ahead=True)
+    streams = [rig.add([n], 20) for n in range(8)]
+    for _ in range(10):
+        rig.fill()
+        assert [len(step.chunks) for step in rig.steps] == [8 // depth] * (depth + 1)
+        assert rig.steps[-1].runs_ahead
+        rig.retire()
+    rig.advance()
+    assert [rig.outputs[stream] for stream in streams] == [*map(alone, streams)]
+    assert sum(map(len, rig.sampled.values())) == 8 * 20  # Nothing ran past a known end.
+
+
+def test_a_request_with_a_grammar_is_in_every_step():
+    rig = Rig(run_ahead=True)
+    free, guided = rig.add([1], 20), rig.add([2], 10)
+    guided.guide = SimpleNamespace(mask=b"any")
+    rig.advance(10)
+    assert (len(rig.outputs[free]), len(rig.outputs[guided])) == (10, 10)
+
+
+def test_a_page_whose_last_token_was_never_learnt_is_not_cached():
+    rig = Rig(run_ahead=True)
+    request = rig.add([1] * (PAGE - 1), 5)
+    rig.fill()
+    rig.scheduler.cancel(request)
+    rig.advance()
+    assert rig.scheduler.pages.num_cached == 0
+
+
+def test_prompts_go_in_small_chunks_only_while_someone_decodes():
+    rig = Rig(mixed_prefill_tokens=3)
+    rig.add([1], 3)
+    rig.advance(1)
+    rig.add([2] * 30, 1)
+    sizes = []
+    for _ in range(4):
+        rig.fill()
+        sizes.append([len(chunk.token_ids) for chunk in rig.steps[0].chunks])
+        rig.retire()
+    assert sizes == [[1, 3], [1, 3], [16], [8]]
 
 
 def test_prefixes_are_shared_within_a_scope_only():
