@@ -1,8 +1,12 @@
 """Ragged paged attention in plain JAX, over the page layout of the Pallas kernel.
 
 The pool is [pages, page_size, 2 * kv_heads, head_dim], with each head's key and value adjacent.
-Its loops run over the live part of the batch, so a step's cost does not follow the pool's size.
+Only pages that some query can see are read, so a step's cost follows their sum, and neither the
+pool's size, the page table's width nor the longest sequence.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -37,14 +41,20 @@ def attend(
     window: int | None,
 ) -> jax.Array:
     """[T, heads, head_dim] -> the same shape, in float32."""
-    tokens, table = len(queries), batch.page_table + first_page
+    tokens = len(queries)
     starts, counts = batch.query_starts[:-1], jnp.diff(batch.query_starts)
+
+    def read(sequences: jax.Array, pages: jax.Array) -> jax.Array:
+        stored = pool[batch.page_table[sequences, pages] + first_page]
+        return lax.bitcast_convert_type(stored, queries.dtype)
+
+    walk = partial(_attend_tiles, read=read, page_shape=pool.shape[1:], scale=scale, window=window)
 
     # Sequences with one token, the decoding ones, are done together.
     single = counts == 1
     positions = jnp.where(single, batch.kv_lens - 1, -1)[:, None]
-    own = queries[jnp.minimum(starts, tokens - 1), None]
-    decoded = _attend_tiles(own, positions, table, pool, scale, window)[:, 0]
+    lone = queries[jnp.minimum(starts, tokens - 1), None]
+    decoded = walk(lone, positions, jnp.arange(len(lone)))[:, 0]
     out = decoded[batch.sequences]
 
     # The others are cut into tiles of consecutive queries, which share the keys that they read.
@@ -59,9 +69,7 @@ def attend(
         inside = rows < batch.query_starts[sequence + 1]
         source = jnp.minimum(rows, tokens - 1)
         positions = jnp.where(inside, batch.positions[source], -1)
-        result = _attend_tiles(
-            queries[None, source], positions[None], table[None, sequence], pool, scale, window
-        )
+        result = walk(queries[None, source], positions[None], sequence[None])
         return out.at[jnp.where(inside, rows, tokens)].set(result[0], mode="drop")
 
     finished: jax.Array = lax.fori_loop(0, tile_ends[-1], prefill, out)
@@ -71,44 +79,86 @@ def attend(
 def _attend_tiles(
     queries: jax.Array,  # [tiles, height, heads, head_dim]
     positions: jax.Array,  # [tiles, height]; -1 where there is no query
-    table: jax.Array,  # [tiles, pages per sequence]
-    pool: jax.Array,
+    sequences: jax.Array,  # [tiles]
+    read: Callable[[jax.Array, jax.Array], jax.Array],  # Takes sequences and their page numbers.
+    page_shape: tuple[int, ...],
     scale: float,
     window: int | None,
 ) -> jax.Array:
-    """Walks over the keys a block at a time, keeping a running softmax."""
+    """Walks over a list of key blocks, keeping a running softmax for each tile.
+
+    The list has each tile's visible blocks, end to end. A trip takes as many blocks as there are
+    tiles, whichever tiles they belong to, so a long sequence uses the room that short ones leave.
+    """
     tiles, height, _, head_dim = queries.shape
-    page_size, kv_heads = pool.shape[1], pool.shape[2] // 2
+    page_size, kv_heads = page_shape[0], page_shape[1] // 2
     block_pages = max(1, _KEYS_PER_BLOCK // page_size)
     block = block_pages * page_size
     grouped = queries.reshape(tiles, height, kv_heads, -1, head_dim).astype(jnp.float32)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
     State = tuple[jax.Array, jax.Array, jax.Array]
 
-    def visit(number: jax.Array, state: State) -> State:
+    # A tile sees its sequence's pages from `first` to `last`. Its first query is its earliest.
+    latest = positions.max(axis=1)
+    first = 0 if window is None else jnp.maximum(positions[:, 0] - window + 1, 0) // page_size
+    last = lax.div(latest, page_size)
+    blocks = jnp.where(latest < 0, 0, lax.div(last - first, block_pages) + 1)
+    ends = jnp.cumsum(blocks)
+    origins = first - (ends - blocks) * block_pages  # Item n begins n blocks after this page.
+    spans = jnp.stack([sequences, origins, last], axis=1)
+
+    def visit(trip: jax.Array, state: State) -> State:
         peak, total, mixed = state
-        pages = table.take(number * block_pages + jnp.arange(block_pages), axis=1, mode="clip")
-        kv = lax.bitcast_convert_type(pool[pages], queries.dtype).astype(jnp.float32)
-        kv = kv.reshape(tiles, block, kv_heads, 2, head_dim)
-        distance = positions[:, :, None] - (number * block + jnp.arange(block))
+        # Past the end of the list, the last block is read again and belongs to no tile.
+        wanted = trip * tiles + jnp.arange(tiles)
+        items = jnp.minimum(wanted, ends[-1] - 1)
+        tile = jnp.sum(ends <= items[:, None], axis=1)
+        owns = (tile == jnp.arange(tiles)[:, None]) & (items == wanted)  # [tiles, items]
+
+        def own(array: jax.Array) -> jax.Array:
+            """[tiles, ...] -> [items, ...]"""
+            return array if tiles == 1 else array.take(tile, axis=0, mode="clip")
+
+        sequence, origin, limit = jnp.split(own(spans), 3, axis=1)
+        start = origin + items[:, None] * block_pages
+        kv = read(sequence, jnp.minimum(start + jnp.arange(block_pages), limit))
+        kv = kv.astype(jnp.float32).reshape(tiles, block, kv_heads, 2, head_dim)
+        distance = own(positions)[:, :, None] - (start * page_size + jnp.arange(block))[:, None]
         visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
         # Slots that no query sees hold another request's data, which may be NaN.
         values = jnp.where(visible.any(axis=1)[:, :, None, None], kv[:, :, :, 1], 0)
         visible = visible[:, :, None, None]
 
-        scores = jnp.einsum("tqhgd,tkhd->tqhgk", grouped, kv[:, :, :, 0], precision=precision)
+        scores = jnp.einsum("iqhgd,ikhd->iqhgk", own(grouped), kv[:, :, :, 0], precision=precision)
         scores = jnp.where(visible, scores * scale, _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights = jnp.where(visible, jnp.exp(scores - new_peak), 0)
+        peaks = scores.max(axis=-1, keepdims=True)
+        if tiles > 1:
+            peaks = jnp.where(owns[:, :, None, None, None, None], peaks, _MASKED).max(axis=1)
+        new_peak = jnp.maximum(peak, peaks)
+        weights = jnp.where(visible, jnp.exp(scores - own(new_peak)), 0)
+        update = jnp.einsum("iqhgk,ikhd->iqhgd", weights, values, precision=precision)
+        sums = weights.sum(axis=-1, keepdims=True)
+        if tiles > 1:
+            update, sums = _add_by_owner(owns, update, sums)
         fade = jnp.exp(peak - new_peak)
-        update = jnp.einsum("tqhgk,tkhd->tqhgd", weights, values, precision=precision)
-        return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), mixed * fade + update
+        return new_peak, total * fade + sums, mixed * fade + update
 
-    last = positions.max()
-    earliest = jnp.where(positions >= 0, positions, last).min()
-    first = 0 if window is None else jnp.maximum(earliest - window + 1, 0)
     column = (*grouped.shape[:-1], 1)
     empty = (jnp.full(column, _MASKED), jnp.zeros(column), jnp.zeros_like(grouped))
-    _, total, mixed = lax.fori_loop(first // block, last // block + 1, visit, empty)
+    _, total, mixed = lax.fori_loop(0, lax.div(ends[-1] + tiles - 1, tiles), visit, empty)
     result: jax.Array = mixed / jnp.where(total == 0, 1, total)
     return result.reshape(queries.shape)
+
+
+def _add_by_owner(
+    owns: jax.Array, update: jax.Array, sums: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Adds up each tile's items: [items, ...] -> [tiles, ...], given `owns` as [tiles, items].
+
+    A product does it, because a GPU's scatter-add has no fixed order. It would spread one
+    sequence's NaN to all, so that goes through `sums` instead, which are few enough to select.
+    """
+    finite = jnp.isfinite(update).all(axis=-1, keepdims=True)
+    update, sums = jnp.where(finite, update, 0), jnp.where(finite, sums, jnp.nan)
+    update = jnp.tensordot(owns.astype(update.dtype), update, 1, precision=lax.Precision.HIGHEST)
+    return update, jnp.where(owns[:, :, None, None, None, None], sums, 0).sum(axis=1)

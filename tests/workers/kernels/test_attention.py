@@ -11,9 +11,11 @@ import torch
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as pallas
 
 from tests.support.kernels import kernels_for
+from workers.kernels import plain_attention
 from workers.kernels.tpu import TpuKernels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
+from workers.specs.layout import round_up
 
 SHAPE = BatchShape(tokens=224, seqs=5, pages_per_seq=14)
 PAGES, FIRST_PAGE = 60, 60  # The second of two layers.
@@ -87,6 +89,46 @@ def test_attention_of_any_shape(choice, dtype, heads, kv_heads, head_dim, window
         choice, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim
     )
     assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
+
+
+class WatchedPool:
+    """A pool that notes the id of every page that is gathered from it."""
+
+    def __init__(self, pages):
+        self.pages, self.shape, self.reads = pages, pages.shape, []
+
+    def __getitem__(self, ids):
+        jax.debug.callback(lambda ids: self.reads.extend(np.ravel(ids).tolist()), ids)
+        return jnp.asarray(self.pages)[ids]
+
+
+@pytest.mark.parametrize(("window", "blocks"), [(None, 32 + 13), (200, 2 + 13)])
+def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, blocks):
+    """One long sequence decodes beside 13 short ones, of which one is NaN, and a short prefill."""
+    shape, rng = BatchShape(tokens=32, seqs=16, pages_per_seq=256), np.random.default_rng(0)
+    spans = [(20, 1), (3999, 1), (300, 5), *((9 * n, 1) for n in range(12))]
+    # Every entry of the table is a page of its own, so a read beyond a sequence's end shows.
+    table = rng.permutation(16 * 256).reshape(16, 256).astype(np.int32)
+    chunks = [Chunk([0] * n, start, table[s].tobytes()) for s, (start, n) in enumerate(spans)]
+    pool = WatchedPool(rng.standard_normal((table.size, 16, 2, 4), np.float32))
+    pool.pages[table[0], :, 1] = np.nan
+    queries = rng.standard_normal((shape.tokens, 1, 4), np.float32)
+    attend = jax.jit(lambda q, batch: plain_attention.attend(q, pool, batch, 0, 1.0, window))
+    found = np.asarray(attend(queries, shape.unpack(*shape.pack(chunks))))
+    jax.effects_barrier()
+
+    live, expected = set(), []
+    for pages, (start, count) in zip(table, spans, strict=False):
+        for end in range(start + 1, start + count + 1):
+            seen = np.arange(end)[-(window or end) :]
+            live.update(pages[seen // 16].tolist())
+            keys, values = pool.pages[pages[seen // 16], seen % 16].transpose(1, 0, 2)
+            weights = np.exp(keys @ queries[len(expected), 0])
+            expected.append(weights @ values / weights.sum())
+    np.testing.assert_allclose(found[: len(expected), 0], expected, atol=2e-5, equal_nan=True)
+    assert set(pool.reads) == live
+    # A block is 8 pages. Decoding takes them 16 at a time; the prefill has at most 3.
+    assert len(pool.reads) <= 8 * (round_up(blocks, shape.seqs) + 3)
 
 
 def test_a_page_outside_the_pool_is_refused_and_not_written():
