@@ -100,7 +100,9 @@ class Attention(nnx.Module):
         self, x: jax.Array, pool: jax.Array, batch: Batch, rotation: Rotation, first_page: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         layout, rows = self.kernels.layout, batch.num_tokens
-        qkv = self.qkv(x, rows).reshape(len(x), -1, layout.head_dim)
+        # Without the barrier, the TPU compiler moves the reshape onto the weight, and then copies
+        # the weight out of its stack in every layer.
+        qkv = lax.optimization_barrier(self.qkv(x, rows)).reshape(len(x), -1, layout.head_dim)
         if layout.config.qk_norm:
             q, k, v = jnp.split(qkv, [layout.query_heads, layout.query_heads + layout.kv_heads], 1)
             qkv = jnp.concatenate([self.q_norm(q, rows), self.k_norm(k, rows), v], axis=1)
