@@ -1,55 +1,129 @@
-"""Compiles stages for a TPU topology and prints what the compiler reports, as JSON.
+"""Compiles a stage's programs for a TPU that is not here, and reads the optimized HLO.
 
-It is a program of its own because libtpu can be set up once in a process.
+The compiler runs in a process of its own, because libtpu can be set up once in a process.
 """
 
 import json
+import math
 import os
+import pickle
+import re
+import subprocess
 import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-folder, topology, accelerator, device_gib, stages = sys.argv[1:]
-os.environ.update(
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_ACCELERATOR_TYPE=accelerator,
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_LOG_DIR="disabled",
-    JAX_ENABLE_COMPILATION_CACHE="false",
-)
+from orchestrator.planning.model import inspect_model
+from orchestrator.planning.planner import make_plan
+from orchestrator.settings import Settings
+from workers.messages import CompileJob, HostFacts
 
-
-def main():
-    from jax.experimental.topologies import get_topology_desc
-
-    from orchestrator.planning.model import inspect_model
-    from orchestrator.planning.planner import make_plan
-    from orchestrator.settings import Settings
-    from workers.kernels.choice import choose_kernels
-    from workers.loading.placement import stage_mesh
-    from workers.messages import HostFacts
-    from workers.runtime.programs import StagePrograms
-
-    mesh = stage_mesh(get_topology_desc(topology, "tpu").devices)
-    settings = Settings(pipeline_parallel_size=int(stages), tensor_parallel_size=mesh.size)
-    host = HostFacts(0, topology, int(float(device_gib) * 2**30), has_native_kernels=False)
-    plan = make_plan(inspect_model(folder, dummy=True), settings, "tpu", [[host]] * int(stages))[-1]
-    programs = StagePrograms(plan, mesh, choose_kernels(plan.layout))
-
-    steps = []
-    for size in (programs.token_sizes[0], programs.token_sizes[-1]):
-        compiled = programs.layers(size).compile()
-        text, memory = compiled.as_text(), compiled.memory_analysis()
-        steps.append(
-            {
-                "pallas_calls": text.count('custom_call_target="tpu_custom_call"'),
-                "arguments": memory.argument_size_in_bytes,
-                "donated": memory.alias_size_in_bytes,
-                "temporaries": memory.temp_size_in_bytes,
-            }
-        )
-    for lower in (programs.head, programs.penalize, programs.mask, programs.sample):
-        lower(programs.row_sizes[0]).compile()
-    weights = plan.layout.weight_bytes(plan.layers)
-    print(json.dumps({"pool": programs.pool.nbytes, "weights": weights, "steps": steps}))
+_ENVIRONMENT = {
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
+    "TPU_LOG_DIR": "disabled",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+_INSTRUCTION = re.compile(r"  (ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?")
 
 
-main()
+class Array(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    space: int  # 0 is HBM, 1 the core's vector memory and 5 the host's memory.
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+
+class Instruction(NamedTuple):
+    name: str
+    opcode: str
+    results: list[Array]
+    rest: str  # The operands and attributes.
+    computation: str
+    is_root: bool
+
+    def attribute(self, name):
+        found = re.search(rf'\b{name}=[%"]?([\w.-]+)', self.rest)
+        return found and found[1]
+
+
+@dataclass
+class Program:
+    """One device's program. The sizes are in bytes."""
+
+    text: str
+    arguments: int
+    donated: int
+    temporaries: int
+
+    @cached_property
+    def instructions(self):
+        found, computation = [], None
+        for line in self.text.splitlines():
+            if header := re.match(r"(ENTRY)|%(\S+) \(", line):
+                computation = header[1] or header[2]
+            elif match := _INSTRUCTION.match(line):
+                root, name, result, opcode, rest = match.groups()
+                arrays = [
+                    Array(dtype, tuple(map(int, re.findall(r"\d+", sizes))), int(space or 0))
+                    for dtype, sizes, space in _ARRAY.findall(result)
+                ]
+                found.append(Instruction(name, opcode, arrays, rest, computation, bool(root)))
+        return found
+
+    def root(self, computation="ENTRY"):
+        return next(i for i in self.instructions if i.is_root and i.computation == computation)
+
+    def within(self, computation):
+        """Its instructions, and those of all that it calls."""
+        for instruction in self.instructions:
+            if instruction.computation == computation:
+                yield instruction
+                if called := instruction.attribute("(?:calls|body|to_apply)"):
+                    yield from self.within(called)
+
+    @property
+    def unfused(self):
+        """The instructions whose results are stored. Inside a fusion they only pass through."""
+        fused = {i.attribute("calls") for i in self.instructions if i.opcode == "fusion"}
+        return [i for i in self.instructions if i.computation not in fused]
+
+
+def last_stage(folder, config, shape, stages=1):
+    """The job for the last of `stages` stages, each on a slice of that shape."""
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = Settings(pipeline_parallel_size=stages, tensor_parallel_size=shape.devices)
+    host = HostFacts(0, str(shape), shape.generation.device_bytes, has_native_kernels=False)
+    plans = make_plan(inspect_model(str(folder), dummy=True), settings, "tpu", [[host]] * stages)
+    return CompileJob(plans[-1], str(shape), shape.host_sizes, "auto")
+
+
+def compile_programs(wanted):
+    """{key: (job, a method of StagePrograms, size)} -> {key: Program}"""
+    command, env = [sys.executable, "-m", __name__], os.environ | _ENVIRONMENT
+    done = subprocess.run(
+        command, input=pickle.dumps(wanted), env=env, capture_output=True, timeout=500
+    )
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    reports = json.loads(done.stdout.splitlines()[-1])
+    return {key: Program(*report) for key, report in zip(wanted, reports, strict=True)}
+
+
+def _report(job, method, size):
+    from workers.runtime.ahead_of_time import programs_for
+
+    compiled = getattr(programs_for(job), method)(size).compile()
+    used = compiled.memory_analysis()
+    sizes = used.argument_size_in_bytes, used.alias_size_in_bytes, used.temp_size_in_bytes
+    return compiled.as_text(), *sizes
+
+
+if __name__ == "__main__":
+    print(json.dumps([_report(*each) for each in pickle.load(sys.stdin.buffer).values()]))
