@@ -38,38 +38,51 @@ void Softmax(float* scores, int size, int first, int end, float scale) {
   for (int i = 0; i < size; i += kLanes) Store(Load(scores + i) * share, scores + i);
 }
 
-// Sums the values, weighted, for the kRows heads from `head` on.
-template <bool kBf16, int kRows>
-void MixValues(const AttentionTask& task, int head) {
+// Sums the values, weighted, for the kRows heads from `head` on and kVectors vectors from `word` on.
+template <bool kBf16, int kRows, int kVectors>
+SLICEWAY_ALONE void MixValues(const AttentionTask& task, int head, int word) {
+  constexpr int kParts = kBf16 ? 2 : 1;
   const PageFormat& format = task.format;
-  const int base = task.first / kPanel * kPanel, size = format.head_dim;
-  const int words = format.value_words;
-  const float* weights = task.scores + head * task.score_stride;
-  for (int word = 0; word < Min(words, size); word += kLanes) {
-    Floats low[kRows], high[kRows];
-    SLICEWAY_UNROLL
-    for (int r = 0; r < kRows; ++r) low[r] = high[r] = Floats{};
-    for (int position = task.first; position < task.end;) {
-      const Word* values = task.pool + task.pages[position / kPanel] * format.page_stride +
-                           format.key_words * kPanel + position % kPanel * words + word;
-      const int page_end = Min((position / kPanel + 1) * kPanel, task.end);
-      for (; position < page_end; ++position, values += words) {
-        const Words value = Load(values);
+  const int size = format.head_dim, words = format.value_words;
+  const int64_t stride = task.score_stride;
+  const float* weights = task.scores + head * stride + task.first % kPanel;
+  Floats sums[kRows][kVectors][kParts] = {};
+  for (int position = task.first; position < task.end;) {
+    const Word* values = task.pool + task.pages[position / kPanel] * format.page_stride +
+                         format.key_words * kPanel + position % kPanel * words + word;
+    const int page_end = Min((position / kPanel + 1) * kPanel, task.end);
+    for (; position < page_end; ++position, ++weights, values += words) {
+      SLICEWAY_UNROLL
+      for (int part = 0; part < kParts; ++part) {
         SLICEWAY_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Floats weight = Splat(weights[r * task.score_stride + position - base]);
-          low[r] = MulAdd(kBf16 ? LowHalves(value) : (Floats)value, weight, low[r]);
-          if (kBf16) high[r] = MulAdd(HighHalves(value), weight, high[r]);
+        for (int v = 0; v < kVectors; ++v) {
+          const Words stored = Load((part ? Afresh(values) : values) + v * kLanes);
+          const Floats value = kBf16 ? Halves(stored, part) : (Floats)stored;
+          SLICEWAY_UNROLL
+          for (int r = 0; r < kRows; ++r)
+            sums[r][v][part] = InOrder(MulAdd(value, Splat(weights[r * stride]), sums[r][v][part]));
         }
       }
     }
+  }
+  SLICEWAY_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     SLICEWAY_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      float* out = task.out + (head + r) * size + word;
-      Store(low[r], out, size - word);
-      if (kBf16) Store(high[r], out + words, size - word - words);
+    for (int n = 0; n < kVectors * kParts; ++n) {
+      const int feature = word + n / kParts * kLanes + n % kParts * words;
+      Store(sums[r][n / kParts][n % kParts], task.out + (head + r) * size + feature, size - feature);
     }
   }
+}
+
+template <bool kBf16, int kRows>
+void MixHeads(const AttentionTask& task, int head) {
+  constexpr int kVectors = Min(TileVectors(kRows) / (kBf16 ? 2 : 1), 4);
+  const int words = Min(task.format.value_words, task.format.head_dim);
+  int word = 0;
+  for (; word + kVectors * kLanes <= words; word += kVectors * kLanes)
+    MixValues<kBf16, kRows, kVectors>(task, head, word);
+  for (; word < words; word += kLanes) MixValues<kBf16, kRows, 1>(task, head, word);
 }
 
 void Attend(const AttentionTask& task) {
@@ -79,22 +92,19 @@ void Attend(const AttentionTask& task) {
   Pack(format.bf16, task.queries, task.heads * format.head_dim, task.packed);
 
   // A page's keys are laid out as a panel, so the scores are a matmul.
-  for (int page = first_page; page <= last_page; page += kTilePanels) {
-    const Word* panels[kTilePanels];
-    for (int p = 0; p < kTilePanels; ++p)
-      panels[p] = task.pool + task.pages[Min(page + p, last_page)] * format.page_stride;
-    const int done = page * kPanel - base;
-    MultiplyRows(format.bf16, task.packed, task.heads, format.key_words, panels,
-                 panels[0] + format.key_words * kPanel, task.scores + done, task.score_stride,
-                 size - done);
-  }
+  const auto keys = [&](int n) {
+    return task.pool + task.pages[Min(first_page + n, last_page)] * format.page_stride;
+  };
+  const auto values = [&](int n, int) { return keys(n) + format.key_words * kPanel; };
+  Multiply(format.bf16, task.packed, task.heads, format.key_words, keys, values, task.scores,
+           task.score_stride, size);
   for (int head = 0; head < task.heads; ++head)
     Softmax(task.scores + head * task.score_stride, size, task.first - base, task.end - base,
             task.scale);
   for (int head = 0; head < task.heads; head += kTileRows) {
     WithRowCount(task.heads - head, [&](auto height) {
       constexpr int kRows = decltype(height)::value;
-      (format.bf16 ? MixValues<true, kRows> : MixValues<false, kRows>)(task, head);
+      (format.bf16 ? MixHeads<true, kRows> : MixHeads<false, kRows>)(task, head);
     });
   }
 }

@@ -65,21 +65,23 @@ T* Scratch(size_t size) {
 ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, bool bf16,
                   FloatsOut out) {
   constexpr int kTaskFeatures = kPanelsPerTask * kPanel;
-  constexpr int kTaskRows = 96;  // Their inputs and a task's panels fit the L2 cache together.
+  constexpr int kBlockWords = 48 << 10;  // These inputs and a task's panels fit the L2 cache.
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, x), features = out->dimensions()[1];
   const int64_t inputs = x.dimensions()[1], words = weight.dimensions()[1];
   if (rows == 0) return ffi::Error::Success();
 
-  Word* packed = Scratch<Word>(rows * words);
+  const int64_t stride = isa.input_words(bf16, words);
+  Word* packed = Scratch<Word>(rows * stride);
   ParallelFor(rows, rows * words / 4, [&](int row) {
-    isa.pack(bf16, x.typed_data() + row * inputs, inputs, packed + row * words);
+    isa.pack(bf16, x.typed_data() + row * inputs, inputs, packed + row * stride);
   });
-  const int across = CeilDiv(features, kTaskFeatures), down = CeilDiv(rows, kTaskRows);
+  const int block_rows = std::clamp<int>(kBlockWords / stride, 36, 96);
+  const int across = CeilDiv(features, kTaskFeatures), down = CeilDiv(rows, block_rows);
   ParallelFor(across * down, rows * words * features / kPanel, [&](int task) {
     const int feature = task % across * kTaskFeatures, block = task / across;
     const int top = rows * block / down, bottom = rows * (block + 1) / down;
-    isa.matmul({bf16, packed + top * words, bottom - top, int(words),
+    isa.matmul({bf16, packed + top * stride, bottom - top, int(words),
                 weight.typed_data() + feature * words, std::min(kTaskFeatures, features - feature),
                 out->typed_data() + int64_t{top} * features + feature, features});
   });
@@ -129,7 +131,8 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
     isa.attend({format, layer + head * head_words, pages_of(row), first, end,
                 qkv.typed_data() + row * row_size + head * group * size, group, scale,
                 out->typed_data() + (int64_t{row} * heads + head * group) * size,
-                Scratch<Word>(group * key_words), Scratch<float>(group * stride), stride});
+                Scratch<Word>(group * isa.input_words(bf16, key_words)),
+                Scratch<float>(group * stride), stride});
   });
   return ffi::Error::Success();
 }
@@ -183,8 +186,9 @@ ffi::Error Sample(int32_t isa_number, IntsIn live, FloatsIn raw, FloatsIn logits
     SamplingSettings own;
     std::memcpy(&own, settings.typed_data() + row * settings.dimensions()[1], sizeof own);
     own.logprobs = std::min<float>(own.logprobs, top);
+    float* scratch = Scratch<float>(3 * vocab);
     isa.sample({raw.typed_data() + row * vocab, logits.typed_data() + row * vocab, int(vocab), own,
-                Scratch<float>(vocab), tokens->typed_data() + row, logprobs->typed_data() + row,
+                scratch, scratch + vocab, tokens->typed_data() + row, logprobs->typed_data() + row,
                 top_ids->typed_data() + row * top, top_logprobs->typed_data() + row * top});
   });
   return ffi::Error::Success();

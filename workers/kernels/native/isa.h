@@ -18,7 +18,7 @@ constexpr int kPanelsPerTask = 4;
 
 struct MatmulTask {
   bool bf16;
-  const Word* x;  // [rows, words]
+  const Word* x;  // [rows, input_words(words)]
   int rows, words;
   const Word* panels;  // [ceil(features / kPanel), words, kPanel]
   int features;
@@ -45,7 +45,7 @@ struct AttentionTask {
   int heads;
   float scale;
   float* out;     // [heads, head_dim]
-  Word* packed;   // Scratch, [heads, key_words].
+  Word* packed;   // Scratch, [heads, input_words(key_words)].
   float* scores;  // Scratch, [heads, score_stride], with room for the pages of [first, end).
   int64_t score_stride;
 };
@@ -60,7 +60,8 @@ struct SampleTask {
   const float* logits;  // [vocab], after penalties.
   int vocab;
   SamplingSettings settings;
-  float* weights;  // Scratch, [vocab].
+  float* weights;    // Scratch, [vocab].
+  float* shortlist;  // Scratch, [2, vocab].
   int32_t* token;
   float* logprob;
   int32_t* top_ids;
@@ -68,7 +69,9 @@ struct SampleTask {
 };
 
 struct Isa {
-  // Rounds `size` floats to words.
+  // The length of a packed row that meets `words` words of weights or keys.
+  int (*input_words)(bool bf16, int words);
+  // Rounds `size` floats to a packed row.
   void (*pack)(bool bf16, const float* values, int size, Word* out);
   void (*matmul)(const MatmulTask&);
   void (*store_kv)(const PageFormat&, const float* key, const float* value, int slot, Word* page);

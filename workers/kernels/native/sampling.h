@@ -51,11 +51,30 @@ float FloatOfRank(Word rank) {
   return value;
 }
 
-// The highest floor that leaves at least `wanted` weight, found a bit at a time.
-float HighestFloor(const float* logits, const float* weights, int size, float wanted) {
-  Word rank = 0;
-  for (Word bit = 1u << 31; bit; bit >>= 1)
-    if (WeightFrom(logits, weights, size, FloatOfRank(rank | bit)) >= wanted) rank |= bit;
+// The highest floor that leaves at least `wanted` weight, or with null weights that many tokens.
+float HighestFloor(const SampleTask& task, const float* weights, float peak, float wanted) {
+  // Few tokens lie near the peak, so a few passes over all of them give a short list that is enough.
+  float bottom = -kInfinity;
+  for (float depth = 3; depth < 64 && bottom == -kInfinity; depth *= 1.5f) {
+    const float trial = peak - depth * task.settings.temperature;
+    if (WeightFrom(task.logits, weights, task.vocab, trial) >= wanted) bottom = trial;
+  }
+  float *listed = task.shortlist, *own_weights = listed + task.vocab;
+  int size = 0;
+  for (int start = 0; start < task.vocab; start += kLanes) {
+    if (!AnyAtLeast(Load(task.logits + start, task.vocab - start), bottom)) continue;
+    for (int i = start; i < Min(start + kLanes, task.vocab); ++i) {
+      listed[size] = task.logits[i];
+      own_weights[size] = weights ? weights[i] : 1;
+      size += task.logits[i] >= bottom;
+    }
+  }
+  Word rank = 0;  // It is found a bit at a time.
+  for (Word bit = 1u << 31; bit; bit >>= 1) {
+    const float trial = FloatOfRank(rank | bit);
+    if (trial > peak) continue;
+    if (trial <= bottom || WeightFrom(listed, own_weights, size, trial) >= wanted) rank |= bit;
+  }
   return rank ? FloatOfRank(rank) : -kInfinity;
 }
 
@@ -68,19 +87,26 @@ void Drop(const float* logits, float floor, float* weights, float least_weight, 
   }
 }
 
+float SumOf(const float* values, int size) {
+  Floats total{};
+  for (int i = 0; i < size; i += kLanes) total += Load(values + i, size - i);
+  return SumOfLanes(total);
+}
+
 // The token at which the running sum of weights passes `noise` times their total.
 int Draw(const float* weights, int size, float noise) {
+  constexpr int kBlock = 8 * kLanes;
   double total = 0;
-  for (int i = 0; i < size; i += kLanes) total += SumOfLanes(Load(weights + i, size - i));
+  for (int i = 0; i < size; i += kBlock) total += SumOf(weights + i, Min(kBlock, size - i));
   double left = noise * total;
   int start = 0;
-  for (; start + kLanes < size; start += kLanes) {
-    const double block = SumOfLanes(Load(weights + start));
+  for (; start + kBlock < size; start += kBlock) {
+    const double block = SumOf(weights + start, kBlock);
     if (left < block) break;
     left -= block;
   }
   int token = start;
-  for (; token < Min(start + kLanes, size) - 1; ++token) {
+  for (; token < Min(start + kBlock, size) - 1; ++token) {
     if (left < weights[token]) return token;
     left -= weights[token];
   }
@@ -95,18 +121,18 @@ int Choose(const SampleTask& task, float peak) {
   const int size = task.vocab;
   if (settings.temperature == 0) {
     int token = 0;
-    while (token + kLanes <= size && MaxOfLanes(Load(logits + token)) != peak) token += kLanes;
+    while (token + kLanes <= size && !AnyAtLeast(Load(logits + token), peak)) token += kLanes;
     while (logits[token] != peak) ++token;
     return token;
   }
   Weigh(logits, size, peak, 1 / settings.temperature, weights);
   float floor = -kInfinity;
   if (settings.top_k > 0 && settings.top_k < size)
-    floor = HighestFloor(logits, nullptr, size, settings.top_k);
+    floor = HighestFloor(task, nullptr, peak, settings.top_k);
   if (settings.top_p < 1) {
     // The likeliest token weighs 1, so a wish for less than that keeps just that token.
     const float wanted = settings.top_p * WeightFrom(logits, weights, size, floor);
-    const float nucleus = HighestFloor(logits, weights, size, wanted > 1 ? wanted : 1);
+    const float nucleus = HighestFloor(task, weights, peak, wanted > 1 ? wanted : 1);
     floor = nucleus > floor ? nucleus : floor;
   }
   if (floor > -kInfinity || settings.min_p > 0) Drop(logits, floor, weights, settings.min_p, size);

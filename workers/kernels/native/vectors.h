@@ -15,20 +15,30 @@
 #endif
 
 #define SLICEWAY_INLINE inline __attribute__((always_inline))
+#define SLICEWAY_ALONE __attribute__((noinline))  // For a loop that needs every register.
 #define SLICEWAY_UNROLL _Pragma("GCC unroll 8")
 
 namespace sliceway {
 namespace {
 
-// A tile of sums is kTileRows x kTileVectors, as many as the registers hold.
+// A tile of sums has up to kTileRows rows of TileVectors(rows) vectors, as many as the registers
+// hold. Without an instruction for pairs of bf16, both sides of a product are widened to float32.
 #if defined(__AVX512BF16__)
-constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+constexpr int kLanes = 16, kTileRows = 6;
+constexpr bool kWidens = false;
+constexpr int TileVectors(int) { return 4; }
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 4;
+constexpr int kLanes = 8, kTileRows = 6;
+constexpr bool kWidens = true;
+constexpr int TileVectors(int rows) { return rows == 1 ? 8 : rows <= 3 ? 4 : 2; }
 #else
-constexpr int kLanes = 4, kTileRows = 2, kTileVectors = 4;
+#if defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 4;
+#else
+constexpr int kLanes = 4, kTileRows = 2;
+#endif
+constexpr bool kWidens = true;
+constexpr int TileVectors(int) { return 4; }
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -36,7 +46,7 @@ typedef Word Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
-SLICEWAY_INLINE int Min(int a, int b) { return a < b ? a : b; }
+constexpr int Min(int a, int b) { return a < b ? a : b; }
 SLICEWAY_INLINE Floats Splat(float value) { return value - Floats{}; }
 SLICEWAY_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -73,18 +83,33 @@ SLICEWAY_INLINE Floats MulAdd(Floats a, Floats b, Floats sum) {
 #endif
 }
 
-SLICEWAY_INLINE Floats LowHalves(Words words) { return (Floats)(words << 16); }
-SLICEWAY_INLINE Floats HighHalves(Words words) { return (Floats)(words & 0xFFFF0000u); }
+// The low (0) or high (1) bf16 of each word.
+SLICEWAY_INLINE Floats Halves(Words words, int half) {
+  return (Floats)(half ? words & 0xFFFF0000u : words << 16);
+}
 
-// Adds to each lane the dot product of that lane's two words.
-template <bool kBf16>
-SLICEWAY_INLINE Floats DotAdd(Words a, Words b, Floats sum) {
-  if (!kBf16) return MulAdd((Floats)a, (Floats)b, sum);
-#if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-  return MulAdd(HighHalves(a), HighHalves(b), MulAdd(LowHalves(a), LowHalves(b), sum));
+// The same value, computed here and now. GCC would reorder a tile's products until its sums spill.
+SLICEWAY_INLINE Floats InOrder(Floats sum) {
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
+  asm volatile("" : "+x"(sum));
 #endif
+  return sum;
+}
+
+// Adds to each lane the dot product of that lane's two words, which are bf16 pairs if kPairs.
+template <bool kPairs>
+SLICEWAY_INLINE Floats DotAdd(Words a, Words b, Floats sum) {
+#if defined(__AVX512BF16__)
+  if (kPairs) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+  return InOrder(MulAdd((Floats)a, (Floats)b, sum));
+}
+
+// The same pointer, but the compiler loads through it anew, where it would hold values in registers
+// that the sums need.
+SLICEWAY_INLINE const Word* Afresh(const Word* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 SLICEWAY_INLINE float SumOfLanes(Floats values) {
@@ -100,6 +125,16 @@ SLICEWAY_INLINE float MaxOfLanes(Floats values) {
   float most = values[0];
   for (int i = 1; i < kLanes; ++i) most = values[i] > most ? values[i] : most;
   return most;
+}
+
+SLICEWAY_INLINE bool AnyAtLeast(Floats values, float floor) {
+#if defined(__AVX512BF16__)
+  return _mm512_cmp_ps_mask(values, Splat(floor), _CMP_GE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(values >= floor));
+#else
+  return MaxOfLanes(values) >= floor;
+#endif
 }
 
 // e^x for x <= 0, to about two units in the last place. Exactly 0 below -87; NaN stays NaN.
