@@ -22,7 +22,7 @@ from workers.specs.layout import PANEL
 logger = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
-_TARGETS = ("matmul", "attention", "rms_norm", "swiglu", "rotate", "sample")
+_TARGETS = ("matmul", "attention", "rms_norm", "swiglu", "rotate", "add", "sample")
 _MAX_THREADS = 32  # Memory bandwidth is used up well before this.
 
 
@@ -73,9 +73,12 @@ class CpuKernels(Kernels):
 
     def rotate(self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, rows: jax.Array) -> jax.Array:
         heads = np.int32(self.layout.query_heads + self.layout.kv_heads)
-        (out,) = self._call(
-            "rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, in_place={1: 0}, heads=heads
-        )
+        (out,) = self._call("rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, heads=heads)
+        return out
+
+    def add(self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False) -> jax.Array:
+        # XLA would add the padding too, and on threads that compete with ours.
+        (out,) = self._call("add", [_floats(*a.shape)], rows, a, b, to_bf16=rounded and self._bf16)
         return out
 
     def attention(

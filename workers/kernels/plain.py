@@ -10,6 +10,8 @@ from workers.kernels import plain_attention, plain_sampling
 from workers.kernels.batch import Batch, Samples
 from workers.specs.layout import Layout
 
+_MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -56,6 +58,12 @@ class Kernels:
         cos, sin = cos[:, None], sin[:, None]
         turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
         return jnp.concatenate([turned, values], axis=1)
+
+    def add(self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False) -> jax.Array:
+        """The sum, which if `rounded` has only the precision of the model's dtype."""
+        # XLA may drop a cast, but not this.
+        bits = _MANTISSA_BITS[self.layout.dtype]
+        return lax.reduce_precision(a + b, 8, bits) if rounded else a + b
 
     def attention(
         self,

@@ -20,8 +20,6 @@ from workers.specs.weights import Axis
 
 Weights = Mapping[str, jax.Array]
 
-_MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
-
 
 class Rotation(NamedTuple):
     cos: jax.Array  # [T, head_dim / 2]
@@ -124,7 +122,7 @@ class Mlp(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, kernels: Kernels, weights: Weights, window: int | None) -> None:
-        self.dtype = kernels.layout.dtype
+        self.kernels = kernels
         self.attention_norm = RmsNorm(kernels, weights["attention_norm"])
         self.attention = Attention(kernels, weights, window)
         self.mlp_norm = RmsNorm(kernels, weights["mlp_norm"])
@@ -137,8 +135,6 @@ class Layer(nnx.Module):
         mixed, pool = self.attention(
             self.attention_norm(x, rows), pool, batch, rotation, first_page
         )
-        x += mixed
-        x += self.mlp(self.mlp_norm(x, rows), rows)
+        x = self.kernels.add(x, mixed, rows)
         # A stage boundary rounds to the model's dtype, so every layer boundary does the same.
-        # XLA may drop a cast, but not this.
-        return lax.reduce_precision(x, 8, _MANTISSA_BITS[self.dtype]), pool
+        return self.kernels.add(x, self.mlp(self.mlp_norm(x, rows), rows), rows, rounded=True), pool

@@ -86,6 +86,7 @@ def _exercise(
         "matmul": kernels.matmul(x, weight, _FEATURES, rows),
         "norm": kernels.rms_norm(x, x[0], _INPUTS, rows),
         "swiglu": kernels.swiglu(x, rows),
+        "add": kernels.add(x, x[::-1], rows, rounded=True),
         "rotary": kernels.rotate(data["qkv"][0], cos, sin, rows),
         "sampling": kernels.sample(x, x, data["settings"], rows).logprobs,
     }

@@ -50,6 +50,14 @@ def test_norm_and_swiglu_match_torch(choice, size):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sum_is_rounded_as_torch_does(choice, dtype):
+    kernels, a, b = kernels_for(choice, dtype), normal(5, 77), normal(5, 77)
+    np.testing.assert_array_equal(kernels.add(a, b, live(5)), a + b)
+    expected = torch.tensor(a + b).to(getattr(torch, dtype)).float()
+    np.testing.assert_array_equal(kernels.add(a, b, live(5), rounded=True), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
     if choice == "jax":
         pytest.skip("only the C++ kernels promise this")

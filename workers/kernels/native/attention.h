@@ -1,5 +1,5 @@
-// Paged attention for one token. Its sums follow absolute positions, so it does not matter whether
-// the token is being prefilled or decoded, or which pages it has.
+// Paged attention. A token's sums follow absolute positions, so it does not matter whether it is
+// being prefilled or decoded, or which pages it has.
 #pragma once
 
 #include "matmul.h"
@@ -38,19 +38,26 @@ void Softmax(float* scores, int size, int first, int end, float scale) {
   for (int i = 0; i < size; i += kLanes) Store(Load(scores + i) * share, scores + i);
 }
 
-// Sums the values, weighted, for the kRows heads from `head` on and kVectors vectors from `word` on.
+// One token's weights, from the start of the page of `first`, and the place for its result.
+struct Mix {
+  int first, end;
+  const float* weights;  // [heads, score_stride]
+  float* out;            // [heads, head_dim]
+};
+
+// Sums the values, weighted, for kRows heads from `head` on and kVectors vectors from `word` on.
 template <bool kBf16, int kRows, int kVectors>
-SLICEWAY_ALONE void MixValues(const AttentionTask& task, int head, int word) {
+SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int word) {
   constexpr int kParts = kBf16 ? 2 : 1;
   const PageFormat& format = task.format;
   const int size = format.head_dim, words = format.value_words;
   const int64_t stride = task.score_stride;
-  const float* weights = task.scores + head * stride + task.first % kPanel;
+  const float* weights = mix.weights + head * stride + mix.first % kPanel;
   Floats sums[kRows][kVectors][kParts] = {};
-  for (int position = task.first; position < task.end;) {
+  for (int position = mix.first; position < mix.end;) {
     const Word* values = task.pool + task.pages[position / kPanel] * format.page_stride +
                          format.key_words * kPanel + position % kPanel * words + word;
-    const int page_end = Min((position / kPanel + 1) * kPanel, task.end);
+    const int page_end = Min((position / kPanel + 1) * kPanel, mix.end);
     for (; position < page_end; ++position, ++weights, values += words) {
       SLICEWAY_UNROLL
       for (int part = 0; part < kParts; ++part) {
@@ -60,7 +67,8 @@ SLICEWAY_ALONE void MixValues(const AttentionTask& task, int head, int word) {
           const Floats value = kBf16 ? Halves(stored, part) : (Floats)stored;
           SLICEWAY_UNROLL
           for (int r = 0; r < kRows; ++r)
-            sums[r][v][part] = InOrder(MulAdd(value, Splat(weights[r * stride]), sums[r][v][part]));
+            sums[r][v][part] =
+                InOrder(MulAdd(value, Splat(weights[r * stride]), sums[r][v][part]));
         }
       }
     }
@@ -70,42 +78,60 @@ SLICEWAY_ALONE void MixValues(const AttentionTask& task, int head, int word) {
     SLICEWAY_UNROLL
     for (int n = 0; n < kVectors * kParts; ++n) {
       const int feature = word + n / kParts * kLanes + n % kParts * words;
-      Store(sums[r][n / kParts][n % kParts], task.out + (head + r) * size + feature, size - feature);
+      Store(sums[r][n / kParts][n % kParts], mix.out + (head + r) * size + feature, size - feature);
     }
   }
 }
 
 template <bool kBf16, int kRows>
-void MixHeads(const AttentionTask& task, int head) {
+void MixHeads(const AttentionTask& task, Mix mix, int head) {
   constexpr int kVectors = Min(TileVectors(kRows) / (kBf16 ? 2 : 1), 4);
   const int words = Min(task.format.value_words, task.format.head_dim);
   int word = 0;
   for (; word + kVectors * kLanes <= words; word += kVectors * kLanes)
-    MixValues<kBf16, kRows, kVectors>(task, head, word);
-  for (; word < words; word += kLanes) MixValues<kBf16, kRows, 1>(task, head, word);
+    MixValues<kBf16, kRows, kVectors>(task, mix, head, word);
+  for (; word < words; word += kLanes) MixValues<kBf16, kRows, 1>(task, mix, head, word);
+}
+
+// The scores of all tokens and heads, for `count` pages. A page's keys are laid out as a panel.
+void Score(const AttentionTask& task, int first_page, int count) {
+  const PageFormat& format = task.format;
+  const int token_words = task.heads * InputWords(format.bf16, format.key_words);
+  for (int token = 0; token < task.tokens; ++token)
+    Pack(format.bf16, task.queries + token * task.query_stride, task.heads * format.head_dim,
+         task.packed + token * token_words);
+  const auto keys = [&](int n) {
+    return task.pool + task.pages[first_page + Min(n, count - 1)] * format.page_stride;
+  };
+  const auto ahead = [&](int n, int step) {
+    // A decode finds nothing in the cache, and pages are too short for the hardware to fetch ahead.
+    const int words = (format.key_words + format.value_words) * kPanel;
+    for (int next = n + step; task.tokens == 1 && next < Min(n + 2 * step, count); ++next)
+      for (int word = 0; word < words; word += kPanel) __builtin_prefetch(keys(next) + word, 0, 2);
+    return keys(n) + format.key_words * kPanel;
+  };
+  Multiply(format.bf16, task.packed, task.tokens * task.heads, format.key_words, keys, ahead,
+           task.scores, task.score_stride, count * kPanel);
 }
 
 void Attend(const AttentionTask& task) {
-  const PageFormat& format = task.format;
-  const int first_page = task.first / kPanel, last_page = (task.end - 1) / kPanel;
-  const int base = first_page * kPanel, size = (last_page + 1) * kPanel - base;
-  Pack(format.bf16, task.queries, task.heads * format.head_dim, task.packed);
-
-  // A page's keys are laid out as a panel, so the scores are a matmul.
-  const auto keys = [&](int n) {
-    return task.pool + task.pages[Min(first_page + n, last_page)] * format.page_stride;
-  };
-  const auto values = [&](int n, int) { return keys(n) + format.key_words * kPanel; };
-  Multiply(format.bf16, task.packed, task.heads, format.key_words, keys, values, task.scores,
-           task.score_stride, size);
-  for (int head = 0; head < task.heads; ++head)
-    Softmax(task.scores + head * task.score_stride, size, task.first - base, task.end - base,
-            task.scale);
-  for (int head = 0; head < task.heads; head += kTileRows) {
-    WithRowCount(task.heads - head, [&](auto height) {
-      constexpr int kRows = decltype(height)::value;
-      (format.bf16 ? MixHeads<true, kRows> : MixHeads<false, kRows>)(task, head);
-    });
+  const auto first_seen = [&](int position) { return position - Min(task.window - 1, position); };
+  const int first_page = first_seen(task.position) / kPanel;
+  Score(task, first_page, (task.position + task.tokens - 1) / kPanel + 1 - first_page);
+  for (int token = 0; token < task.tokens; ++token) {
+    const int first = first_seen(task.position + token), end = task.position + token + 1;
+    const int base = first / kPanel * kPanel, size = (end + kPanel - 1) / kPanel * kPanel - base;
+    float* scores =
+        task.scores + token * task.heads * task.score_stride + base - first_page * kPanel;
+    for (int head = 0; head < task.heads; ++head)
+      Softmax(scores + head * task.score_stride, size, first - base, end - base, task.scale);
+    const Mix mix{first, end, scores, task.out + token * task.out_stride};
+    for (int head = 0; head < task.heads; head += kTileRows) {
+      WithRowCount(task.heads - head, [&](auto height) {
+        constexpr int kRows = decltype(height)::value;
+        (task.format.bf16 ? MixHeads<true, kRows> : MixHeads<false, kRows>)(task, mix, head);
+      });
+    }
   }
 }
 

@@ -66,6 +66,7 @@ ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, b
                   FloatsOut out) {
   constexpr int kTaskFeatures = kPanelsPerTask * kPanel;
   constexpr int kBlockWords = 48 << 10;  // These inputs and a task's panels fit the L2 cache.
+  constexpr int kBlockUnit = 6;          // The rows of a full tile on x86.
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, x), features = out->dimensions()[1];
   const int64_t inputs = x.dimensions()[1], words = weight.dimensions()[1];
@@ -76,11 +77,13 @@ ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, b
   ParallelFor(rows, rows * words / 4, [&](int row) {
     isa.pack(bf16, x.typed_data() + row * inputs, inputs, packed + row * stride);
   });
-  const int block_rows = std::clamp<int>(kBlockWords / stride, 36, 96);
+  const int block_rows = std::clamp<int>(kBlockWords / stride / kBlockUnit, 6, 16) * kBlockUnit;
   const int across = CeilDiv(features, kTaskFeatures), down = CeilDiv(rows, block_rows);
+  const int units = CeilDiv(rows, kBlockUnit);
   ParallelFor(across * down, rows * words * features / kPanel, [&](int task) {
     const int feature = task % across * kTaskFeatures, block = task / across;
-    const int top = rows * block / down, bottom = rows * (block + 1) / down;
+    const int top = units * block / down * kBlockUnit;
+    const int bottom = std::min(units * (block + 1) / down * kBlockUnit, rows);
     isa.matmul({bf16, packed + top * stride, bottom - top, int(words),
                 weight.typed_data() + feature * words, std::min(kTaskFeatures, features - feature),
                 out->typed_data() + int64_t{top} * features + feature, features});
@@ -93,6 +96,7 @@ ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, b
 ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, IntsIn positions,
                      IntsIn sequences, IntsIn table, IntsIn first_page, bool bf16, int32_t window,
                      float scale, FloatsOut out, WordsOut pool) {
+  constexpr int kTokensPerRun = 4;
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, qkv), heads = out->dimensions()[1], size = qkv.dimensions()[2];
   const int kv_heads = pool->dimensions()[1], group = heads / kv_heads;
@@ -106,6 +110,7 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
 
   // The table comes from the network, so it is checked before any page is touched.
   int64_t cost = 0;
+  std::vector<int> runs;  // The first rows of a few tokens that read their keys together.
   for (int row = 0; row < rows; ++row) {
     bool valid = sequence[row] >= 0 && sequence[row] < table.dimensions()[0] &&
                  position[row] >= 0 && position[row] < table_width * kPanel;
@@ -113,6 +118,8 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
     for (int n = follows ? position[row - 1] / kPanel : 0; valid && n <= position[row] / kPanel; ++n)
       valid = pages_of(row)[n] >= 0 && pages_of(row)[n] + offset < pool->dimensions()[0];
     if (!valid) return ffi::Error::InvalidArgument("a token's page is outside the KV pool");
+    if (!follows || position[row] != position[row - 1] + 1 || row - runs.back() == kTokensPerRun)
+      runs.push_back(row);
     cost += int64_t{position[row] + kPanel} * heads * size / 4;
   }
 
@@ -124,15 +131,16 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
       isa.store_kv(format, keys + head * size, keys + (kv_heads + head) * size,
                    position[row] % kPanel, page + head * head_words);
   });
-  ParallelFor(rows * kv_heads, cost, [&](int task) {
-    const int row = task % rows, head = task / rows, end = position[row] + 1;
-    const int first = window > 0 ? std::max(end - window, 0) : 0;
-    const int64_t stride = end - first + 2 * kPanel;
-    isa.attend({format, layer + head * head_words, pages_of(row), first, end,
-                qkv.typed_data() + row * row_size + head * group * size, group, scale,
-                out->typed_data() + (int64_t{row} * heads + head * group) * size,
-                Scratch<Word>(group * isa.input_words(bf16, key_words)),
-                Scratch<float>(group * stride), stride});
+  const int count = runs.size(), span = window > 0 ? window : table_width * kPanel;
+  runs.push_back(rows);
+  ParallelFor(count * kv_heads, cost, [&](int task) {
+    const int row = runs[task % count], tokens = runs[task % count + 1] - row, head = task / count;
+    const int64_t stride = std::min(position[row], span) + tokens + 2 * kPanel;
+    isa.attend({format, layer + head * head_words, pages_of(row), position[row], tokens, span,
+                qkv.typed_data() + row * row_size + head * group * size, row_size, group, scale,
+                out->typed_data() + (int64_t{row} * heads + head * group) * size, heads * size,
+                Scratch<Word>(tokens * group * isa.input_words(bf16, key_words)),
+                Scratch<float>(tokens * group * stride), stride});
   });
   return ffi::Error::Success();
 }
@@ -162,16 +170,32 @@ ffi::Error Swiglu(int32_t isa_number, IntsIn live, FloatsIn x, FloatsOut out) {
   return ffi::Error::Success();
 }
 
-// Rotates the first `heads` heads of x [capacity, all heads, head_dim] in place.
+// Rotates the first `heads` heads of x [capacity, all heads, head_dim], and copies the others.
 ffi::Error Rotate(int32_t isa_number, IntsIn live, FloatsIn x, FloatsIn cos, FloatsIn sin,
                   int32_t heads, FloatsOut out) {
   const Isa& isa = *FindIsa(isa_number);
-  const int64_t size = x.dimensions()[2], half = size / 2;
+  const int64_t size = x.dimensions()[2], half = size / 2, row_size = x.dimensions()[1] * size;
   const int rows = LiveRows(live, x);
-  ParallelFor(rows, rows * heads * size / 4, [&](int row) {
+  ParallelFor(rows, rows * row_size / 4, [&](int row) {
+    const float* from = x.typed_data() + row * row_size;
+    float* to = out->typed_data() + row * row_size;
     for (int head = 0; head < heads; ++head)
       isa.rotate(cos.typed_data() + row * half, sin.typed_data() + row * half, half,
-                 out->typed_data() + (row * x.dimensions()[1] + head) * size);
+                 from + head * size, to + head * size);
+    std::copy(from + heads * size, from + row_size, to + heads * size);
+  });
+  return ffi::Error::Success();
+}
+
+// a and b [capacity, size] -> the same shape
+ffi::Error Add(int32_t isa_number, IntsIn live, FloatsIn a, FloatsIn b, bool to_bf16,
+               FloatsOut out) {
+  const Isa& isa = *FindIsa(isa_number);
+  const int64_t size = a.dimensions()[1];
+  const int rows = LiveRows(live, a);
+  ParallelFor(rows, rows * size / 8, [&](int row) {
+    isa.add(a.typed_data() + row * size, b.typed_data() + row * size, size, to_bf16,
+            out->typed_data() + row * size);
   });
   return ffi::Error::Success();
 }
@@ -219,6 +243,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sliceway_swiglu, Swiglu, Bind().Arg<FloatsIn>().Re
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rotate, Rotate,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("heads").Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_add, Add, Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<bool>("to_bf16").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_sample, Sample,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>()

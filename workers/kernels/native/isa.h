@@ -35,18 +35,21 @@ struct PageFormat {
   int64_t page_stride;
 };
 
-// The query heads of one token that share one KV head.
+// The query heads that share one KV head, for a few consecutive tokens of one sequence.
 struct AttentionTask {
   PageFormat format;
   const Word* pool;  // This KV head in page 0.
   const int32_t* pages;
-  int first, end;  // The positions to attend to.
-  const float* queries;  // [heads, head_dim]
+  int position, tokens;
+  int window;            // A token sees this many positions, up to its own.
+  const float* queries;  // [tokens, query_stride], each beginning with [heads, head_dim]
+  int64_t query_stride;
   int heads;
   float scale;
-  float* out;     // [heads, head_dim]
-  Word* packed;   // Scratch, [heads, input_words(key_words)].
-  float* scores;  // Scratch, [heads, score_stride], with room for the pages of [first, end).
+  float* out;  // [tokens, out_stride], likewise
+  int64_t out_stride;
+  Word* packed;   // Scratch, [tokens * heads, input_words(key_words)].
+  float* scores;  // Scratch, [tokens * heads, score_stride], with room for every page seen.
   int64_t score_stride;
 };
 
@@ -79,7 +82,8 @@ struct Isa {
   void (*rms_norm)(const float* x, const float* weight, int size, int divisor, float eps,
                    float* out);
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
-  void (*rotate)(const float* cos, const float* sin, int half, float* head);
+  void (*rotate)(const float* cos, const float* sin, int half, const float* head, float* out);
+  void (*add)(const float* a, const float* b, int size, bool to_bf16, float* out);
   void (*sample)(const SampleTask&);
 };
 

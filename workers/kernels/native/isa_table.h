@@ -9,7 +9,7 @@
 namespace sliceway {
 namespace {
 
-constexpr Isa kIsa = {InputWords, Pack, Matmul, StoreKv, Attend, RmsNorm, Swiglu, Rotate, Sample};
+constexpr Isa kIsa = {InputWords, Pack, Matmul, StoreKv, Attend, RmsNorm, Swiglu, Rotate, Add, Sample};
 
 }  // namespace
 }  // namespace sliceway

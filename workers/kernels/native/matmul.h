@@ -33,29 +33,33 @@ SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, const Word* const* pa
   constexpr int kParts = InputWords(kBf16, 1), kPerPanel = kPanel / kLanes;
   const int64_t stride = int64_t{words} * kParts;
   Floats sums[kRows][kVectors] = {};
-  for (int64_t k = 0; k < words; ++k) {
-    __builtin_prefetch((const void*)(ahead.start + k * ahead.step), 0, 2);
+  const Word* lines[kVectors / kPerPanel];
+  for (int p = 0; p < kVectors / kPerPanel; ++p) lines[p] = panels[p];
+  for (const Word* end = x + stride; x != end; x = Afresh(x + kParts), ahead.start += ahead.step) {
+    __builtin_prefetch((const void*)ahead.start, 0, 2);
     SLICEWAY_UNROLL
     for (int part = 0; part < kParts; ++part) {
       Words inputs[kRows], weights[kVectors];
       SLICEWAY_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Word* line = panels[v / kPerPanel] + k * kPanel;
-        weights[v] = Load((part ? Afresh(line) : line) + v % kPerPanel * kLanes);
+        weights[v] = Load(lines[v / kPerPanel] + v % kPerPanel * kLanes);
         if (kParts == 2) weights[v] = (Words)Halves(weights[v], part);
+        // A wide tile keeps its inputs in registers, and a tall one its weights.
         SLICEWAY_UNROLL
         for (int r = 0; kVectors > kRows && r < kRows; ++r) {
-          if (v == 0) inputs[r] = Words{} + x[r * stride + k * kParts + part];
+          if (v == 0) inputs[r] = Words{} + x[r * stride + part];
           sums[r][v] = DotAdd<kBf16 && !kWidens>(weights[v], inputs[r], sums[r][v]);
         }
       }
       SLICEWAY_UNROLL
       for (int r = 0; kVectors <= kRows && r < kRows; ++r) {
-        const Words input = Words{} + x[r * stride + k * kParts + part];
+        const Words input = Words{} + x[r * stride + part];
         SLICEWAY_UNROLL
         for (int v = 0; v < kVectors; ++v)
           sums[r][v] = DotAdd<kBf16 && !kWidens>(weights[v], input, sums[r][v]);
       }
+      SLICEWAY_UNROLL
+      for (const Word*& line : lines) line = Afresh(line + (part == kParts - 1 ? kPanel : 0));
     }
   }
   SLICEWAY_UNROLL

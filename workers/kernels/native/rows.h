@@ -26,13 +26,22 @@ void Swiglu(const float* gate, const float* up, int size, float* out) {
   }
 }
 
-void Rotate(const float* cos, const float* sin, int half, float* head) {
+void Rotate(const float* cos, const float* sin, int half, const float* head, float* out) {
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
     const Floats c = Load(cos + i, left), s = Load(sin + i, left);
     const Floats a = Load(head + i, left), b = Load(head + half + i, left);
-    Store(a * c - b * s, head + i, left);
-    Store(b * c + a * s, head + half + i, left);
+    Store(a * c - b * s, out + i, left);
+    Store(b * c + a * s, out + half + i, left);
+  }
+}
+
+void Add(const float* __restrict a, const float* __restrict b, int size, bool to_bf16,
+         float* __restrict out) {
+  for (int i = 0; i < size; ++i) {
+    const float sum = a[i] + b[i];
+    const Word rounded = RoundToBf16(sum) << 16;
+    out[i] = to_bf16 ? FloatOfBits(rounded) : sum;
   }
 }
 

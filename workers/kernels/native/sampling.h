@@ -44,12 +44,7 @@ float WeightFrom(const float* logits, const float* weights, int size, float floo
 }
 
 // Maps unsigned integers onto floats, keeping their order.
-float FloatOfRank(Word rank) {
-  const Word bits = rank >> 31 ? rank ^ 0x80000000u : ~rank;
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
+float FloatOfRank(Word rank) { return FloatOfBits(rank >> 31 ? rank ^ 0x80000000u : ~rank); }
 
 // The highest floor that leaves at least `wanted` weight, or with null weights that many tokens.
 float HighestFloor(const SampleTask& task, const float* weights, float peak, float wanted) {

@@ -160,6 +160,12 @@ SLICEWAY_INLINE Word RoundToBf16(float value) {
   return nan ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
 }
 
+SLICEWAY_INLINE float FloatOfBits(Word bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 template <int N>
 struct Constant {
   static constexpr int value = N;
