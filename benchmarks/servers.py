@@ -1,10 +1,11 @@
 """Starts servers for the benchmarks, and waits on them."""
 
+import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -21,9 +22,13 @@ class Server(NamedTuple):
     start_seconds: float  # From launching it to its being ready.
     http_port: int
 
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.http_port}"
+
 
 @contextmanager
-def serving(*arguments: str) -> Iterator[Server]:
+def serving(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
     with (
         socket.create_server(("127.0.0.1", 0)) as one,
         socket.create_server(("127.0.0.1", 0)) as two,
@@ -32,7 +37,8 @@ def serving(*arguments: str) -> Iterator[Server]:
     began = time.monotonic()
     command = [SLICEWAY, "serve", *arguments, "--device", "cpu", "--no-log-requests"]
     command += ["--grpc-port", str(port), "--http-port", str(http_port)]
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+    variables = {**os.environ, **(environment or {})}
+    with subprocess.Popen(command, stdout=sys.stderr, env=variables) as process:
         try:
             with Client(f"127.0.0.1:{port}", resume_timeout=0) as client:
                 client.wait_ready(timeout=600)

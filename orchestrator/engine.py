@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from orchestrator.lane import Lane
 from orchestrator.scheduling.request import STRIKES_TO_FAIL, Request, Update
+from orchestrator.waking import Waker
 
 # In routing, each request that a replica already has weighs as much as this many tokens to prefill.
 _LOAD_TOKENS = 64
@@ -42,6 +43,7 @@ class Engine:
         self._max_queued = max_queued
         self._tickets: dict[Request, Ticket] = {}
         self._parked: dict[Ticket, None] = {}  # Waiting for a lane.
+        self._waker = Waker()
         self._past_preemptions = 0
         self._stopped: str | None = None
         self._idle = asyncio.Event()
@@ -81,6 +83,10 @@ class Engine:
 
     async def take(self, ticket: Ticket) -> list[Update]:
         """All that has arrived, so that a slow reader catches up in one go."""
+        if ticket.unread:  # One that is behind waits for its turn too.
+            ticket.changed.clear()
+            self._waker.wake(ticket.changed)
+            await ticket.changed.wait()
         while not ticket.unread:
             if self._stopped is not None:
                 raise EngineStopped(self._stopped)
@@ -137,7 +143,7 @@ class Engine:
     def deliver(self, update: Update) -> None:
         ticket = self._tickets[update.request]
         ticket.unread.append(update)
-        ticket.changed.set()
+        self._waker.wake(ticket.changed)
         if len(ticket.unread) >= _MOST_UNREAD and not update.request.finished:
             self.withdraw(ticket)
             ticket.paused = True

@@ -38,7 +38,11 @@ class Detokenizer:
         if text and not text.endswith(_UNFINISHED):
             new = text[self._sent :]
             self._context, self._pending, self._sent = self._pending, [], 0
-            self._context_text = self._tokenizer.decode(self._context)
+            self._context_text = (
+                self._tokenizer.decode_one(token)
+                if len(self._context) == 1
+                else self._tokenizer.decode(self._context)
+            )
             return new
         new = text.rstrip(_UNFINISHED)[self._sent :]
         self._sent += len(new)

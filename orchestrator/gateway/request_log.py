@@ -47,7 +47,7 @@ class Account:
         self._closed = False
 
     def note(self, updates: list[Update]) -> None:
-        metrics = self._metrics
+        metrics, before = self._metrics, self._new_tokens
         for update in updates:
             if not update.token_ids:
                 continue
@@ -57,7 +57,7 @@ class Account:
                 self._note_first(update)
             self._last_at = update.at
             self._new_tokens += len(update.token_ids)
-            metrics.generation_tokens.inc(len(update.token_ids))
+        metrics.generation_tokens.inc(self._new_tokens - before)
 
     def close(self, reason: "pb.FinishReason.ValueType | None") -> None:
         """Without a reason, the client has left. Only the first call counts."""

@@ -43,10 +43,11 @@ class OutputStreamer:
     def push(self, updates: Sequence[Update]) -> pb.Output:
         """The next piece. One with a finish reason is the last; tokens after a stop are dropped."""
         output = pb.Output(seed=self._request.sampling.seed)
-        reason = None
+        reason, texts = None, list[str]()
         for update in updates:
-            if reason := self._add(update, output):
+            if reason := self._add(update, output, texts):
                 break
+        output.text = "".join(texts)
         if self._calls is not None:
             output.text, calls = self._calls.push(output.text, last=reason is not None)
             output.tool_calls.extend(calls)
@@ -82,7 +83,7 @@ class OutputStreamer:
         output.ClearField("tool_calls")
         return output
 
-    def _add(self, update: Update, output: pb.Output) -> str | None:
+    def _add(self, update: Update, output: pb.Output, texts: list[str]) -> str | None:
         """Returns the finish reason, if this is the end."""
         request, stops = update.request, self._stops
         self.cached_tokens = min(request.num_cached_tokens or 0, request.prompt_len)
@@ -101,11 +102,11 @@ class OutputStreamer:
                 output.logprobs.append(_entry(token, update.logprobs[number]))
             if self._detokenizer and token not in request.stop_ids:
                 text = self._detokenizer.push(token)
-                output.text += stops.push(text, may_match=self._num_tokens >= request.min_tokens)
+                texts.append(stops.push(text, self._num_tokens >= request.min_tokens))
             if stops.matched:
                 return "stop"
         if update.finish_reason and self._detokenizer:
-            output.text += stops.push(self._detokenizer.flush()) + stops.flush()
+            texts += stops.push(self._detokenizer.flush()), stops.flush()
         if update.finish_reason and not request.max_tokens:
             return "length"
         return "stop" if stops.matched else update.finish_reason

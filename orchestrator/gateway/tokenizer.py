@@ -35,6 +35,7 @@ class Tokenizer:
         self.added_ids = {entry.content: token for token, entry in added.items()}
         self.size: int = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         self.digest = hashlib.sha256(self.to_json().encode()).hexdigest()[:32]
+        self._texts: dict[int, str] = {}
         self._bos_id: int | None = pretrained.bos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -51,6 +52,11 @@ class Tokenizer:
         if len(token_ids) > _PIECE // 16:  # Only this form lets other threads run meanwhile.
             return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def decode_one(self, token: int) -> str:
+        if (text := self._texts.get(token)) is None:
+            text = self._texts[token] = self.decode([token])
+        return text
 
     def check_count(self, tokens: int) -> None:
         if tokens > self._max_tokens:

@@ -34,11 +34,11 @@ class Counting:
 
 
 @contextmanager
-def engine_with(lanes):
+def engine_with(lanes, limits=LIMITS):
     engine = Engine(max_queued=100)
     with ExitStack() as stack:
         for replica in range(lanes):
-            lane = Lane(Scheduler(LIMITS, Pacing(), True), Counting(), replica)
+            lane = Lane(Scheduler(limits, Pacing(), True), Counting(), replica)
             engine.attach(lane)
             stack.enter_context(background(lane.run(engine.deliver)))
         yield engine
@@ -62,6 +62,27 @@ def test_a_reader_that_stops_holds_no_pages_and_loses_nothing():
             assert len(stalled.unread) == 256
             assert engine.lanes[0].scheduler.pages.num_used == 0
             assert await read(engine, stalled) == list(range(1, 2001))
+
+    asyncio.run(scenario())
+
+
+def test_steps_go_on_while_many_readers_take_their_turns():
+    async def scenario():
+        with (
+            engine_with(lanes=1, limits=StepLimits(64, 96, 96, 16, 512)) as engine,
+            ExitStack() as stack,
+        ):
+            (lane,), made_by_then = engine.lanes, []
+
+            async def read_once(ticket):
+                await engine.take(ticket)
+                made_by_then.append(lane.tokens_made)
+
+            tickets = [
+                stack.enter_context(engine.submit(Request([0], Sampling(), 50))) for _ in range(96)
+            ]
+            await asyncio.gather(*map(read_once, tickets))
+            assert made_by_then[0] < made_by_then[-1]
 
     asyncio.run(scenario())
 

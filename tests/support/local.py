@@ -52,7 +52,9 @@ class LocalPipeline:
             steps += iter(self.scheduler.schedule, None)
             step, output = steps.pop(0), {}
             for runner in self.runners:
-                launch = runner.launch(step.chunks, output, sampled.get(step.oldest))
+                launch = runner.launch(
+                    runner.prepare(step.chunks), output, sampled.get(step.oldest)
+                )
                 output = launch.collect()
             sampled[step.number] = launch.sampled
             for update in self.scheduler.record(StepResult(step.number, output)):

@@ -25,7 +25,8 @@ from workers.messages import Activations, Departure, Hello, Message, TensorHeade
 
 logger = logging.getLogger(__name__)
 
-_ANNOUNCED_BYTES = 1 << 16  # Less than this arrives about as soon as word of it would.
+# Less than this arrives about as soon as word of it would, and is quicker to copy than to lend.
+_LARGE_BYTES = 1 << 18
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
@@ -76,10 +77,10 @@ class Link:
     def send_activations(self, number: int, tensors: Mapping[str, NDArray[Any]]) -> None:
         headers = [TensorHeader(name, t.dtype.name, t.shape) for name, t in tensors.items()]
         frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
-        if sum(frame.nbytes for frame in frames) >= _ANNOUNCED_BYTES:
+        if large := sum(frame.nbytes for frame in frames) >= _LARGE_BYTES:
             self.send(Departure())
         header = encode(Activations(number, headers))
-        self._socket.send_multipart([self._epoch, header, *frames], copy=False)
+        self._socket.send_multipart([self._epoch, header, *frames], copy=not large)
 
     def close(self) -> None:
         with self._watching:

@@ -16,12 +16,23 @@ from workers.loading import placement
 from workers.messages import Chunk, Outcome, Sampling, StagePlan
 from workers.models.blocks import Weights
 from workers.runtime import sampler
-from workers.runtime.batching import BatchShape, smallest_fit
+from workers.runtime.batching import BatchShape, Ints, smallest_fit
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
 from workers.specs.layout import ceil_div
 
 HostTensors = Mapping[str, NDArray[Any]]
+
+
+class Prepared(NamedTuple):
+    """All of a step's arguments that can be made before its inputs have come."""
+
+    chunks: Sequence[Chunk]
+    tokens: int
+    size: int  # With padding.
+    batch: tuple[Ints, Ints]
+    rows: list[sampler.Row]
+    settings: NDArray[np.float32] | None  # For the rows, with padding. None if there are none.
 
 
 class Launch(NamedTuple):
@@ -61,58 +72,55 @@ class StageRunner:
         chunk = Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)
         chunk.grammar_mask = b"\xff" * 4 * ceil_div(self._plan.layout.config.vocab_size, 32)
         largest = self._programs.token_sizes[-1]
-        self.launch([chunk] * seqs, self.blank_inputs(), at_least=largest).collect()
+        self.launch(self.prepare([chunk] * seqs, at_least=largest), self._blank).collect()
 
     def blank_inputs(self) -> HostTensors:
         """Inputs that padding turns into zeros, for a step whose result nobody wants."""
         return self._blank
 
-    def launch(
-        self,
-        chunks: Sequence[Chunk],
-        inputs: HostTensors,
-        earlier: Tokens | None = None,
-        at_least: int = 1,
-    ) -> Launch:
+    def prepare(self, chunks: Sequence[Chunk], at_least: int = 1) -> Prepared:
+        tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
+        rows, settings = sampler.logit_rows(chunks) if self._plan.is_last else [], None
+        if rows:
+            settings = sampler.row_settings(rows, smallest_fit(self._programs.row_sizes, len(rows)))
+        return Prepared(chunks, tokens, size, self._shapes[size].pack(chunks), rows, settings)
+
+    def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None = None) -> Launch:
         """Starts a step. Every host of the stage must launch the same steps in the same order.
 
         If any chunk has a pending token, the first and last stages need the `earlier` step's.
         """
-        tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
-        packed, table = self._shapes[size].pack(chunks)
         padded: Mapping[str, Tokens]
         if self._plan.is_first:
             padded = self._blank if earlier is None else {"sampled": earlier}
         else:
-            padded = {name: _pad_rows(tensor, size) for name, tensor in inputs.items()}
-        outputs, self._pool = self._compiled["layers", size](
-            self._weights, self._pool, padded, packed, table
+            padded = {name: _pad_rows(tensor, step.size) for name, tensor in inputs.items()}
+        outputs, self._pool = self._compiled["layers", step.size](
+            self._weights, self._pool, padded, *step.batch
         )
         if not self._plan.is_last:
-            return Launch(lambda: {name: np.asarray(t)[:tokens] for name, t in outputs.items()})
+            return Launch(lambda: {k: np.asarray(t)[: step.tokens] for k, t in outputs.items()})
 
-        rows = sampler.logit_rows(chunks)
-        samples = self._sample(rows, outputs["hidden"], earlier) if rows else None
+        samples = self._sample(step, outputs["hidden"], earlier)
 
         def collect() -> list[Outcome]:
             outputs["hidden"].block_until_ready()
-            return sampler.read_outcomes(chunks, samples)
+            return sampler.read_outcomes(step.chunks, samples)
 
         return Launch(collect, None if samples is None else samples.tokens)
 
-    def _sample(
-        self, rows: list[sampler.Row], hidden: jax.Array, earlier: Tokens | None
-    ) -> Samples:
-        size = smallest_fit(self._programs.row_sizes, len(rows))
+    def _sample(self, step: Prepared, hidden: jax.Array, earlier: Tokens | None) -> Samples | None:
+        if step.settings is None:
+            return None
+        rows, size = step.rows, len(step.settings)
         live = np.array([len(rows)], np.int32)
         logits = raw = self._compiled["head", size](self._head_weights, hidden, live)
         for places, penalties in sampler.penalty_lists(rows, size, earlier):
             logits = self._compiled["penalize", size](logits, places, penalties)
         if (masks := sampler.row_masks(rows, size, logits.shape[1])) is not None:
             logits = self._compiled["mask", size](logits, masks)
-        settings = sampler.row_settings(rows, size)
-        samples: Samples = self._compiled["sample", size](raw, logits, settings, live)
+        samples: Samples = self._compiled["sample", size](raw, logits, step.settings, live)
         return samples
 
 

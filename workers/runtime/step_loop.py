@@ -10,7 +10,7 @@ from jax.profiler import StepTraceAnnotation
 from workers.errors import ServingError
 from workers.messages import Activations, Departure, Sampled, Step, StepResult
 from workers.runtime.links import Envelope, Inbox, Link
-from workers.runtime.runner import HostTensors, Launch, StageRunner
+from workers.runtime.runner import HostTensors, Launch, Prepared, StageRunner
 from workers.runtime.sampler import Tokens
 from workers.runtime.timesheet import Timesheet
 
@@ -33,7 +33,7 @@ class StepLoop:
     ) -> None:
         self._runner, self._inbox, self._first = runner, inbox, first
         self._links, self._links_back = links, links_back
-        self._steps: deque[Step] = deque()
+        self._steps: deque[tuple[Step, Prepared]] = deque()
         self._arrivals: deque[tuple[int, HostTensors]] = deque()
         self._sampled: dict[int, Tokens] = {}  # By step, for those that run ahead.
         self._stop_at: int | None = None
@@ -54,7 +54,7 @@ class StepLoop:
         # Another thread waits for the device, so that this one can prepare the next step meanwhile.
         with ThreadPoolExecutor(1, "courier") as courier:
             while self._stop_at is None or self.started < self._stop_at:
-                if self._steps and self._has_inputs(self._steps[0]):
+                if self._steps and self._has_inputs(self._steps[0][0]):
                     number = self.started
                     deliveries.append(courier.submit(self._deliver, number, self._launch()))
                 else:
@@ -71,7 +71,7 @@ class StepLoop:
         self.timesheet.note(transferring=+1)
         match self._inbox.take():
             case Envelope(Step() as step):
-                self._steps.append(step)
+                self._steps.append((step, self._runner.prepare(step.chunks)))
             case Envelope(Activations(number), tensors):
                 self._arrivals.append((number, tensors))
                 self._under_way = False
@@ -89,7 +89,7 @@ class StepLoop:
         return bool(self._arrivals)
 
     def _launch(self) -> Launch:
-        step = self._steps.popleft()
+        step, prepared = self._steps.popleft()
         if self._first or self._stop_at is not None:
             number, inputs = step.number, self._runner.blank_inputs()
         else:
@@ -101,7 +101,7 @@ class StepLoop:
         self.timesheet.note(computing=+1)
         self._sampled = {n: tokens for n, tokens in self._sampled.items() if n >= step.oldest}
         with StepTraceAnnotation("step", step_num=number):
-            launch = self._runner.launch(step.chunks, inputs, self._sampled.get(step.oldest))
+            launch = self._runner.launch(prepared, inputs, self._sampled.get(step.oldest))
         if launch.sampled is not None:
             self._sampled[number] = launch.sampled
         return launch

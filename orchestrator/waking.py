@@ -1,0 +1,33 @@
+"""Wakes readers a few at a time, so that the event loop keeps coming back to the pipeline."""
+
+import asyncio
+from collections import deque
+
+_PER_TURN = 8  # Each takes about a tenth of a millisecond to send its tokens.
+
+
+class Waker:
+    """Waking all of a step's readers at once would hold up the next step until they are done.
+
+    When they cannot keep up, each finds several tokens in its turn, which cost little more than one.
+    """
+
+    def __init__(self) -> None:
+        self._queue: deque[asyncio.Event] = deque()
+        self._queued: set[asyncio.Event] = set()
+
+    def wake(self, event: asyncio.Event) -> None:
+        """Sets the event soon, after those that were named before it."""
+        if event not in self._queued:
+            if not self._queue:
+                asyncio.get_running_loop().call_soon(self._take_turn)
+            self._queued.add(event)
+            self._queue.append(event)
+
+    def _take_turn(self) -> None:
+        for _ in range(min(_PER_TURN, len(self._queue))):
+            event = self._queue.popleft()
+            self._queued.remove(event)
+            event.set()
+        if self._queue:
+            asyncio.get_running_loop().call_soon(self._take_turn)
