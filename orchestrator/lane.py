@@ -63,6 +63,7 @@ class Lane:
                 await asyncio.wait(masks, timeout=_MASK_WAIT_S)
                 self._held = False
                 self._dispatch()
+            await asyncio.sleep(0)  # If the next result is there already, `receive` does not yield.
 
     def add(self, request: Request) -> None:
         if request.guide is not None:

@@ -4,12 +4,13 @@ import asyncio
 from collections import deque
 
 _PER_TURN = 8  # Each takes about a tenth of a millisecond to send its tokens.
+_MOST_TURNS = 32  # Or readers would fall so far behind that they count as stalled.
 
 
 class Waker:
     """Waking all of a step's readers at once would hold up the next step until they are done.
 
-    When they cannot keep up, each finds several tokens in its turn, which cost little more than one.
+    When they cannot keep up, each finds several tokens in its turn, and sends them as one.
     """
 
     def __init__(self) -> None:
@@ -25,7 +26,8 @@ class Waker:
             self._queue.append(event)
 
     def _take_turn(self) -> None:
-        for _ in range(min(_PER_TURN, len(self._queue))):
+        waiting = len(self._queue)
+        for _ in range(min(max(_PER_TURN, waiting // _MOST_TURNS), waiting)):
             event = self._queue.popleft()
             self._queued.remove(event)
             event.set()

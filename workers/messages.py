@@ -201,7 +201,7 @@ class Scoring(msgspec.Struct, array_like=True):
 
 
 class Chunk(msgspec.Struct, array_like=True, gc=False):
-    """One request's part of a step. It is complete: a worker remembers nothing of a request."""
+    """One request's part of a step. A worker remembers nothing of a request."""
 
     token_ids: list[int]
     start: int  # The position of the first token. All before it is in the pages already.

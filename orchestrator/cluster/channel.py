@@ -78,8 +78,13 @@ async def open_channel(
             )
 
         unheard = await crew.call("linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s))
+        # A link is blamed on the later of its stages, so that a partition costs only one of them.
+        stage_of = {member.name: member.stage for member in addresses}
         blocked = [
-            (f"from {sender} to {member.name}, which listens on {addresses[member]}", member.stage)
+            (
+                f"from {sender} to {member.name}, which listens on {addresses[member]}",
+                max(member.stage, stage_of.get(sender, 0)),
+            )
             for member, senders in unheard.items()
             for sender in senders
         ]

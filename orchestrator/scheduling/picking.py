@@ -48,8 +48,9 @@ def pick(
         chunks.append(request.take_pending(row))
 
     budget = limits.max_num_batched_tokens - len(requests)
-    if prefills and pacing.mixed_prefill_tokens and any(r.is_decoding for r in running):
-        budget = min(budget, pacing.mixed_prefill_tokens)
+    most = pacing.mixed_prefill_tokens
+    if prefills and most and (followers or any(request.is_decoding for request in running)):
+        budget = min(budget, most)
     # Each request has one of the step's rows of logits. Those being scored share the rest.
     spare_rows = limits.max_num_seqs - len(requests) - len(prefills)
     for request, count in prefills:

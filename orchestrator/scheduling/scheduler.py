@@ -13,6 +13,8 @@ from workers.errors import ServingError
 from workers.messages import Outcome, Step, StepLimits, StepResult
 from workers.specs.layout import ceil_div
 
+_WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be computed twice.
+
 
 class _InFlight(NamedTuple):
     step: Step
@@ -131,7 +133,7 @@ class Scheduler:
             while len(request.token_ids) > len(request.pages) * page_size:
                 if (pages := self.pages.acquire((), 1)) is not None:
                     request.pages.extend(pages)
-                elif not self._preempt_behind(request):
+                elif not self._preempt_behind(request, 1):
                     return False
         return True
 
@@ -144,33 +146,58 @@ class Scheduler:
         return pages is not None
 
     def _admit_waiting(self) -> None:
+        page_size = self._limits.page_size
         backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
+        prefilling: list[Request] = []  # Those of them that still have much to put in the cache.
         while self._queue:
             request = self._queue[0]
             if request.finished:
                 heapq.heappop(self._queue)
                 continue
             place = bisect.bisect(self._running, request)
-            backlog += sum(other.num_unscheduled for other in self._running[counted:place])
+            for other in self._running[counted:place]:
+                backlog += other.num_unscheduled
+                if other.num_published * page_size + _WORTH_WAITING <= other.prompt_len:
+                    prefilling.append(other)
             counted = place
             if backlog >= self._limits.max_num_batched_tokens:
                 return  # It could not run yet, and by waiting it may find its prefix cached.
-            if len(self._running) < self._limits.max_num_seqs and self._take_pages(request):
+            has_slot = len(self._running) < self._limits.max_num_seqs
+            if not has_slot and place == len(self._running):
+                return
+            shared = self._cached_prefix(request)
+            if self._has_prefix_coming(request, len(shared), prefilling):
+                return
+            fresh = ceil_div(len(request.token_ids), page_size) - len(shared)
+            if has_slot and self._take_pages(request, shared, fresh):
                 heapq.heappop(self._queue)
                 self._waiting.remove(request)
                 self._running.insert(place, request)
                 if request.strikes >= STRIKES_TO_ISOLATE:
                     self._suspects.append(request)
-            elif not (self._fits_beside_betters(request, place) and self._preempt_behind(request)):
+            elif not (
+                self._fits_beside_betters(place, shared, fresh)
+                and self._preempt_behind(request, fresh)
+            ):
                 return
 
-    def _fits_beside_betters(self, request: Request, place: int) -> bool:
-        """Whether preempting every request from that place on would make room for it."""
+    def _has_prefix_coming(self, request: Request, cached: int, others: list[Request]) -> bool:
+        """Whether one of them is computing much of what comes after its cached pages."""
+        page_size = self._limits.page_size
+        page = cached + ceil_div(_WORTH_WAITING, page_size) - 1
+        if not self._prefix_caching or page >= request.first_logit_row // page_size:
+            return False
+        return any(
+            other.num_published <= page < other.prompt_len // page_size
+            and other.page_key(page, page_size) == request.page_key(page, page_size)
+            for other in others
+        )
+
+    def _fits_beside_betters(self, place: int, shared: list[int], fresh: int) -> bool:
+        """Whether preempting every request from that place on would make room for these pages."""
         if place == len(self._running):
             return False
-        held = set(self._cached_prefix(request))
-        fresh = ceil_div(len(request.token_ids), self._limits.page_size) - len(held)
-        held.update(*(other.pages for other in self._running[:place]))
+        held = set(shared).union(*(other.pages for other in self._running[:place]))
         return len(held) + fresh <= self.pages.total
 
     def _cached_prefix(self, request: Request) -> list[int]:
@@ -178,10 +205,9 @@ class Scheduler:
         reusable = request.first_logit_row // page_size if self._prefix_caching else 0
         return self.pages.lookup(request.page_key(n, page_size) for n in range(reusable))
 
-    def _take_pages(self, request: Request) -> bool:
-        page_size, length = self._limits.page_size, len(request.token_ids)
-        shared = self._cached_prefix(request)
-        pages = self.pages.acquire(shared, ceil_div(length, page_size) - len(shared))
+    def _take_pages(self, request: Request, shared: list[int], fresh: int) -> bool:
+        page_size = self._limits.page_size
+        pages = self.pages.acquire(shared, fresh)
         if pages is None:
             return False
         request.pages.extend(pages)
@@ -191,9 +217,12 @@ class Scheduler:
             request.num_cached_tokens = request.num_scheduled
         return True
 
-    def _preempt_behind(self, request: Request) -> bool:
+    def _preempt_behind(self, request: Request, wanted: int) -> bool:
         """Preempts the worst request ranked after this one. False if there is cause to wait."""
-        if self._leaving or not self._running or not request < self._running[-1]:
+        if not self._running or not request < self._running[-1]:
+            return False
+        coming = sum(len(other.pages) for other in self._leaving)
+        if coming and coming + self.pages.num_free + self.pages.num_cached >= wanted:
             return False
         self.preemptions += 1
         self._stop_running(self._running[-1])

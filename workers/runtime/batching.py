@@ -1,5 +1,6 @@
 """Turns a step's chunks into the padded arrays of a compiled shape."""
 
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from workers.messages import Chunk, StepLimits
 from workers.specs.layout import Style
 
 Ints = NDArray[np.int32]
+
+_MAPPED_BYTES = 1 << 18
 
 # The smallest size and the ratio between sizes. The native kernels skip padding rows, so few sizes
 # do. XLA's CPU matmul is ten times slower on one row than on two. A TPU tile has 16 bf16 rows.
@@ -49,8 +52,11 @@ class BatchShape:
         return [1, 1, *[self.tokens] * 3, self.seqs, self.seqs + 1, self.seqs]
 
     def empty(self) -> tuple[Ints, Ints]:
-        table = np.zeros((self.seqs, self.pages_per_seq), np.int32)
-        return np.zeros(sum(self._lengths), np.int32), table
+        shape, size = (self.seqs, self.pages_per_seq), 4 * self.seqs * self.pages_per_seq
+        # The table has room for the longest context, and a step writes little of it. Mapped memory
+        # costs only what is written, and is aligned, so that a CPU device takes it without a copy.
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _MAPPED_BYTES else bytearray(size)
+        return np.zeros(sum(self._lengths), np.int32), np.ndarray(shape, np.int32, memory)
 
     def unpack(self, packed: Any, page_table: Any) -> Batch:
         """Views of NumPy arrays, or slices of traced ones."""

@@ -242,6 +242,24 @@ def test_prompts_go_in_small_chunks_only_while_someone_decodes():
     assert sizes == [[1, 3], [1, 3], [16], [8]]
 
 
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_burst_computes_its_common_prefix_once(depth):
+    rig = Rig(pages=200, tokens=100, depth=depth, run_ahead=True)
+    requests = [rig.add([1] * 96 + [n], 2) for n in range(4)]
+    rig.advance()
+    assert [request.num_cached_tokens for request in requests] == [0, 96, 96, 96]
+
+
+def test_an_urgent_request_does_not_wait_for_its_victims_one_by_one():
+    rig = Rig(pages=8, tokens=32, run_ahead=True)
+    for n in range(8):
+        rig.add([n], 3, priority=1)
+    rig.fill()
+    urgent = rig.add([1] * 23, 1)
+    rig.advance(4)
+    assert (rig.ended[-1], rig.scheduler.preemptions) == (urgent, 6)
+
+
 def test_prefixes_are_shared_within_a_scope_only():
     rig, prompt = Rig(), [1, 2, 3, 4] * 3
     hits = []

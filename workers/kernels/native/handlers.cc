@@ -64,7 +64,6 @@ T* Scratch(size_t size) {
 // x [capacity, inputs], weight [panels, words, kPanel] -> [capacity, features]
 ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, bool bf16,
                   FloatsOut out) {
-  constexpr int kTaskFeatures = kPanelsPerTask * kPanel;
   constexpr int kBlockWords = 48 << 10;  // These inputs and a task's panels fit the L2 cache.
   constexpr int kBlockUnit = 6;          // The rows of a full tile on x86.
   const Isa& isa = *FindIsa(isa_number);
@@ -78,14 +77,16 @@ ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, b
     isa.pack(bf16, x.typed_data() + row * inputs, inputs, packed + row * stride);
   });
   const int block_rows = std::clamp<int>(kBlockWords / stride / kBlockUnit, 6, 16) * kBlockUnit;
-  const int across = CeilDiv(features, kTaskFeatures), down = CeilDiv(rows, block_rows);
+  // Narrow tasks, so that a small matrix is shared out evenly too.
+  const int width = std::max(isa.tile_features(rows), 2 * kPanel);
+  const int across = CeilDiv(features, width), down = CeilDiv(rows, block_rows);
   const int units = CeilDiv(rows, kBlockUnit);
   ParallelFor(across * down, rows * words * features / kPanel, [&](int task) {
-    const int feature = task % across * kTaskFeatures, block = task / across;
+    const int feature = task % across * width, block = task / across;
     const int top = units * block / down * kBlockUnit;
     const int bottom = std::min(units * (block + 1) / down * kBlockUnit, rows);
     isa.matmul({bf16, packed + top * stride, bottom - top, int(words),
-                weight.typed_data() + feature * words, std::min(kTaskFeatures, features - feature),
+                weight.typed_data() + feature * words, std::min(width, features - feature),
                 out->typed_data() + int64_t{top} * features + feature, features});
   });
   return ffi::Error::Success();

@@ -13,8 +13,6 @@ using Word = uint32_t;
 
 // Output features in a panel of weights, and tokens in a KV page. One cache line of words.
 constexpr int kPanel = 16;
-// Panels in one matmul task.
-constexpr int kPanelsPerTask = 4;
 
 struct MatmulTask {
   bool bf16;
@@ -76,6 +74,8 @@ struct Isa {
   int (*input_words)(bool bf16, int words);
   // Rounds `size` floats to a packed row.
   void (*pack)(bool bf16, const float* values, int size, Word* out);
+  // The features that it multiplies this many rows by at once, which is the least for a task.
+  int (*tile_features)(int rows);
   void (*matmul)(const MatmulTask&);
   void (*store_kv)(const PageFormat&, const float* key, const float* value, int slot, Word* page);
   void (*attend)(const AttentionTask&);

@@ -9,7 +9,8 @@
 namespace sliceway {
 namespace {
 
-constexpr Isa kIsa = {InputWords, Pack, Matmul, StoreKv, Attend, RmsNorm, Swiglu, Rotate, Add, Sample};
+constexpr Isa kIsa = {InputWords, Pack,   TileFeatures, Matmul, StoreKv, Attend,
+                      RmsNorm,    Swiglu, Rotate,       Add,    Sample};
 
 }  // namespace
 }  // namespace sliceway

@@ -7,6 +7,7 @@ namespace sliceway {
 namespace {
 
 constexpr int InputWords(bool bf16, int words) { return bf16 && kWidens ? 2 * words : words; }
+constexpr int TileFeatures(int rows) { return TileVectors(Min(rows, kTileRows)) * kLanes; }
 
 void Pack(bool bf16, const float* __restrict values, int size, Word* __restrict out) {
   if (!bf16) {
