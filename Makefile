@@ -9,6 +9,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inferen
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+# The end-to-end tests have deadlines to meet, so they get the machine to themselves.
+PYTEST = $(if $(ARGS),$(BIN)/pytest $(1) $(ARGS),\
+	$(BIN)/pytest $(1) -n 2 --dist loadfile --ignore tests/e2e && $(BIN)/pytest $(1) tests/e2e)
 
 .PHONY: install run test test-slow lint protos ray-bundle client-wheel
 
@@ -23,10 +26,10 @@ run: install
 	$(BIN)/sliceway generate "$$PROMPT" --chat --temperature 0 --model $(MODEL) --device cpu -pp 2
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(call PYTEST)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(call PYTEST,-m slow)
 
 lint: install
 	$(BIN)/ruff check .
