@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import ssl
+import time
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,11 @@ def api_server(folder):
         server = ApiServer(folder)
         files = [f"--filename={Path(crds, f'ray.io_ray{n}.yaml')}" for n in ("jobs", "clusters")]
         server.run("kubectl", "create", "--validate=false", *files)
+        # `kubectl wait` fails, where it should wait, on an object that has no conditions yet.
+        deadline = time.monotonic() + 60
+        conditions = ("kubectl", "get", "--output=jsonpath={.items[*].status.conditions}", *files)
+        while server.run(*conditions).count("NamesAccepted") < len(files):
+            assert time.monotonic() < deadline, "the API server never looked at the CRDs"
         server.run("kubectl", "wait", "--for=condition=Established", "--timeout=60s", *files)
         restricted = "pod-security.kubernetes.io/enforce=restricted"
         server.run("kubectl", "label", "namespace", "default", restricted)
