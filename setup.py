@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -21,7 +22,11 @@ class BuildKernels(build_ext):
     """Compiles each instruction set with its own flags, so that one library runs on any CPU."""
 
     def build_extension(self, ext: Extension) -> None:
-        ext.extra_objects = [self._compile_isa(name, flags) for name, flags in X86_FLAGS.items()]
+        Path(self.build_temp, NATIVE).mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor() as compilers:
+            ext.extra_objects = list(
+                compilers.map(self._compile_isa, X86_FLAGS, X86_FLAGS.values())
+            )
         super().build_extension(ext)
 
     def _compile_isa(self, name: str, flags: list[str]) -> str:
