@@ -71,6 +71,7 @@ def stand_in(step_s: float, stages: int) -> Iterator[Server]:
     path = [str(Path(__file__).with_name("stand_in")), os.environ.get("PYTHONPATH", "")]
     environment = {"PYTHONPATH": os.pathsep.join(path), "STAND_IN_STEP_S": str(step_s)}
     flags = f"-pp {stages} --max-num-seqs {STREAMS} --max-num-batched-tokens 2048"
+    flags += f" --max-steps-in-flight {stages + 1}"  # The default for stages on separate hosts.
     flags += " --max-mixed-prefill-tokens 2048 --kv-cache-tokens 200000 --load-format dummy"
     with serving(SMOLLM, *flags.split(), environment=environment) as server:
         yield server

@@ -107,7 +107,8 @@ class Settings:
 
     max_steps_in_flight: int | None = None
     """Steps in the pipeline at once, at least one for each stage. Default: one more than that,
-    which waits on the workers so that they never wait for the controller."""
+    which waits on the workers so that they never wait for the controller. By default, stages that
+    share one machine's CPUs count as one."""
 
     kv_cache_tokens: int | None = None
     """The size of the KV cache. Default: from device memory."""

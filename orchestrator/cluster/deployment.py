@@ -41,6 +41,9 @@ class Deployment:
         settings, on_cpu = self.settings, self.hosts.platform == "cpu"
         groups = settings.decode_groups
         run_ahead = settings.steps_in_flight > groups
+        if on_cpu and settings.max_steps_in_flight is None:
+            # Stages that share cores cannot work at once, and each step reads their weights anew.
+            groups = len({stage[0].host.address for stage in stages})
         mixed = settings.max_mixed_prefill_tokens or (_CPU_MIXED_PREFILL_TOKENS if on_cpu else None)
         return Pacing(groups, run_ahead, mixed)
 

@@ -22,7 +22,9 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(cluster, tiny):
     folder = tiny("llama", **LONG_CONTEXT)
-    with cluster.serve(folder, "-pp", 3, "--failure-timeout", 8, *ROOMY) as server:
+    with cluster.serve(
+        folder, "-pp", 3, "--max-steps-in-flight", 4, "--failure-timeout", 8, *ROOMY
+    ) as server:
         server.ready()
         server.undisturbed = run_streams(server.client)
         yield server
