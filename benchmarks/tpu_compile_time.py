@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.tpus import SliceShape, parse_slice
@@ -28,15 +29,6 @@ LLAMA_3_70B = {
     "max_position_embeddings": 131_072,
     "rope_theta": 500_000.0,
     "torch_dtype": "bfloat16",
-}
-ENVIRONMENT = {
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "JAX_ENABLE_COMPILATION_CACHE": "false",
-    "JAX_PLATFORMS": "cpu",
-    "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
-    "TPU_LOG_DIR": "disabled",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
 }
 
 
@@ -57,7 +49,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 2048])
     args = parser.parse_args()
 
-    os.environ.update(ENVIRONMENT)  # JAX reads these as it is imported.
+    os.environ.update(COMPILER_ENVIRONMENT)  # JAX reads these as it is imported.
     from workers.runtime.ahead_of_time import programs_for
 
     programs_for(job_for(2, args.tpu)).layers(32).compile()  # The first compile pays for set-up.

@@ -13,6 +13,17 @@ from orchestrator.settings import Settings
 from workers.errors import ServingError
 from workers.messages import CompiledMemory, CompileJob, StagePlan
 
+# For a process that compiles for a TPU without having one.
+COMPILER_ENVIRONMENT = {
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
+    "TPU_LOG_DIR": "disabled",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
 
 def compile_stages(
     stages: Sequence[StagePlan], shape: SliceShape, settings: Settings, begin: Callable[[int], None]
@@ -39,15 +50,7 @@ def _compile(stage: StagePlan, shape: SliceShape, settings: Settings) -> Compile
     # On a TPU host, the variables that describe its own slice would contradict ours.
     theirs = ("TPU_", "MEGASCALE_", "CLOUD_TPU_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
-    env |= {
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "JAX_PLATFORMS": "cpu",
-        "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
-        "TPU_LOG_DIR": "disabled",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-    }
+    env |= COMPILER_ENVIRONMENT
     job = pickle.dumps(CompileJob(stage, str(shape), shape.host_sizes, settings.kernels))
     timeout_s = settings.startup_timeout
     command = [sys.executable, "-P", "-m", "workers.runtime.ahead_of_time"]

@@ -14,19 +14,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
 
-_ENVIRONMENT = {
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "JAX_ENABLE_COMPILATION_CACHE": "false",
-    "TPU_ACCELERATOR_TYPE": "v6e-4",  # Any will do, so long as libtpu need not ask a server.
-    "TPU_LOG_DIR": "disabled",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-}
 _INSTRUCTION = re.compile(r"  (ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?")
 
@@ -107,7 +100,7 @@ def last_stage(folder, config, shape, stages=1):
 
 def compile_programs(wanted):
     """{key: (job, a method of StagePrograms, size)} -> {key: Program}"""
-    command, env = [sys.executable, "-m", __name__], os.environ | _ENVIRONMENT
+    command, env = [sys.executable, "-m", __name__], os.environ | COMPILER_ENVIRONMENT
     done = subprocess.run(
         command, input=pickle.dumps(wanted), env=env, capture_output=True, timeout=500
     )
