@@ -1,5 +1,6 @@
 """The header of a safetensors file: which tensors it holds, and where."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ STORED_DTYPES: dict[str, np.dtype[np.generic]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -27,6 +29,11 @@ class StoredTensor:
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     offset: int  # From the start of the file.
+    header: str  # A digest of where all of the file's tensors lie.
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * STORED_DTYPES[self.dtype].itemsize
 
 
 class _Entry(msgspec.Struct):
@@ -67,6 +74,7 @@ def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
     expected = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size < expected:
         raise _cut_off(where, str(expected), size)
+    digest = hashlib.sha256(repr((data_start, sorted(entries.items()))).encode()).hexdigest()[:16]
     tensors = {}
     for name, entry in entries.items():
         begin, end = entry.data_offsets
@@ -76,7 +84,7 @@ def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
                 f"{where} has a damaged header: {name} is {entry.dtype} {list(entry.shape)} but "
                 f"spans bytes {begin} to {end}"
             )
-        tensors[name] = StoredTensor(file, entry.dtype, entry.shape, data_start + begin)
+        tensors[name] = StoredTensor(file, entry.dtype, entry.shape, data_start + begin, digest)
     return tensors
 
 

@@ -28,6 +28,7 @@ class HubRevision:
     commit: str
     listing: frozenset[str]
     token: str | None = field(default=None, repr=False)
+    streams = False
 
     def files(self) -> frozenset[str]:
         return self.listing

@@ -8,7 +8,8 @@ from typing import Any
 
 from workers.checkpoint import hub
 from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
-from workers.checkpoint.sources import Folder, Source, read_local_start
+from workers.checkpoint.reader import FileReader, Reader
+from workers.checkpoint.sources import Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
@@ -29,6 +30,10 @@ def open_source(model: str) -> Source:
     if model.startswith(("/", ".", "~")):
         raise CheckpointError(f"the folder {model} does not exist")
     return hub.resolve(model)
+
+
+def open_reader(source: Source, on_progress: OnProgress) -> Reader:
+    return FileReader(source, on_progress)
 
 
 def read_json(source: Source, file: str) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Reads rectangles out of stored tensors, and no byte more."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,34 +30,46 @@ class Region(NamedTuple):
         return self.shape[0] * self.shape[1]
 
 
+class Read(NamedTuple):
+    name: str
+    tensor: StoredTensor
+    region: Region
+
+
+class Reader(Protocol):
+    bytes_read: int
+
+    def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
+        """Each region's elements in turn, as a matrix in the dtype in which they are stored."""
+
+
 class FileReader:
-    """Reads `tensors` from this host's copies of their files."""
+    """Reads from this host's copies of the files."""
 
-    def __init__(
-        self, source: Source, tensors: Mapping[str, StoredTensor], on_progress: OnProgress
-    ) -> None:
-        self._tensors = tensors
-        self._paths: dict[str, Path] = {}
+    def __init__(self, source: Source, on_progress: OnProgress) -> None:
+        self._source, self._on_progress = source, on_progress
         self.bytes_read = 0
-        for file in sorted({tensor.file for tensor in tensors.values()}):
-            path = self._paths[file] = source.fetch(file, on_progress)
-            here = read_header(Folder(path.parent), path.name)
-            for name, planned in tensors.items():
-                if planned.file == file and not _same_place(here.get(name), planned):
-                    raise CheckpointError(
-                        f"this host's {path} differs from the controller's copy, at {name}"
-                    )
 
-    def read(self, name: str, region: Region) -> NDArray[Any]:
-        tensor = self._tensors[name]
-        dtype = STORED_DTYPES[tensor.dtype]
-        row_bytes = dtype.itemsize * (tensor.shape[1] if len(tensor.shape) == 2 else 1)
+    def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
+        headers = {read.tensor.file: read.tensor.header for read in reads}
+        paths = {file: self._fetch(file, header) for file, header in sorted(headers.items())}
+        for read in reads:
+            yield self._read(paths[read.tensor.file], *read)
+
+    def _fetch(self, file: str, header: str) -> Path:
+        path = self._source.fetch(file, self._on_progress)
+        here = read_header(Folder(path.parent), path.name)
+        if {tensor.header for tensor in here.values()} != {header}:
+            raise CheckpointError(f"this host's {path} differs from the controller's copy")
+        return path
+
+    def _read(self, path: Path, name: str, tensor: StoredTensor, region: Region) -> NDArray[Any]:
+        dtype, row_bytes = STORED_DTYPES[tensor.dtype], tensor.row_bytes
         first = tensor.offset + region.top * row_bytes + region.left * dtype.itemsize
         rows, columns = region.shape
         raw = np.empty((rows, columns * dtype.itemsize), np.uint8)
         # Whole rows are one run of bytes; a column shard is one run per row.
         runs = raw.reshape(1, -1) if raw.shape[1] == row_bytes else raw
-        path = self._paths[tensor.file]
         try:
             with path.open("rb", buffering=0) as file:
                 for number, run in enumerate(runs):
@@ -66,12 +78,6 @@ class FileReader:
             raise CheckpointError(f"cannot read {name} from {path}: {error}") from error
         self.bytes_read += raw.nbytes
         return raw.view(dtype)
-
-
-def _same_place(found: StoredTensor | None, planned: StoredTensor) -> bool:
-    return found is not None and (
-        (found.dtype, found.shape, found.offset) == (planned.dtype, planned.shape, planned.offset)
-    )
 
 
 def _fill(descriptor: int, buffer: memoryview, offset: int) -> None:

@@ -23,6 +23,10 @@ class Source(Protocol):
     def name(self) -> str:
         """What to call the checkpoint in messages."""
 
+    @property
+    def streams(self) -> bool:
+        """Whether hosts fetch ranges of whole rows, and keep no copy of the weights' files."""
+
     def files(self) -> frozenset[str]:
         """The paths of its files, relative to its root."""
 
@@ -46,6 +50,7 @@ class Folder:
     """A folder that every host has at the same path."""
 
     path: Path
+    streams = False
 
     @property
     def name(self) -> str:

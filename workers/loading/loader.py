@@ -7,15 +7,16 @@ import jax
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from workers.checkpoint.reader import FileReader, Region
+from workers.checkpoint.index import open_reader
+from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.loading import placement
 from workers.loading.digests import checksum, order_digest
 from workers.loading.dummy import DummyReader
 from workers.loading.transforms import assemble, device_region
-from workers.messages import LoadReport, Piece, StagePlan
+from workers.messages import Checkpoint, LoadReport, Piece, StagePlan
 from workers.specs.layout import Layout, Slot
-from workers.specs.weights import Parameter, Tensor, stage_tensors
+from workers.specs.weights import Parameter, Tensor
 
 Weights = dict[str, jax.Array]
 
@@ -54,9 +55,21 @@ def load_stage(
 def _open(plan: StagePlan, on_progress: OnProgress) -> Reader:
     if plan.checkpoint is None:
         return DummyReader()
-    stored = plan.checkpoint.tensors
-    needed = {t.name: stored[t.name] for t in stage_tensors(plan.layout.config, plan.layers)}
-    return FileReader(plan.checkpoint.source, needed, on_progress)
+    return _OneByOne(plan.checkpoint, on_progress)
+
+
+class _OneByOne:
+    def __init__(self, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
+        self._tensors, self._reader = (
+            checkpoint.tensors,
+            open_reader(checkpoint.source, on_progress),
+        )
+        self.bytes_read = 0
+
+    def read(self, name: str, region: Region) -> NDArray[Any]:
+        (values,) = self._reader.stream([Read(name, self._tensors[name], region)])
+        self.bytes_read = self._reader.bytes_read
+        return values
 
 
 def _device_arrays(
