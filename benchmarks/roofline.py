@@ -8,6 +8,7 @@ import numpy as np
 from workloads import Workload
 
 from orchestrator.planning.model import inspect_model
+from orchestrator.settings import Settings
 from workers.specs.weights import stage_parameters
 
 
@@ -26,7 +27,7 @@ def measure_machine() -> Machine:
 
 def bound(model: str, load: Workload, machine: Machine) -> float:
     """Tokens a second, if a step cost only the larger of reading bf16 weights and multiplying."""
-    config = inspect_model(model, dummy=True).config
+    config = inspect_model(model, Settings(load_format="dummy")).config
     layers = sum(
         math.prod(axis.size(config) for axis in part.axes)
         for parameter in stage_parameters(config, range(config.num_layers))

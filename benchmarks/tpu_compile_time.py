@@ -36,7 +36,7 @@ def job_for(layers: int, shape: SliceShape) -> CompileJob:
     with tempfile.TemporaryDirectory() as folder:
         config = LLAMA_3_70B | {"num_hidden_layers": layers}
         Path(folder, "config.json").write_text(json.dumps(config))
-        model = inspect_model(folder, dummy=True)
+        model = inspect_model(folder, Settings(load_format="dummy"))
     settings = Settings(pipeline_parallel_size=1, tensor_parallel_size=shape.devices)
     host = HostFacts(0, str(shape), shape.generation.device_bytes, has_native_kernels=False)
     (plan,) = make_plan(model, settings, "tpu", [[host]])

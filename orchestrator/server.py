@@ -123,7 +123,7 @@ async def _open(
     """Reads the model's files, joins Ray, and sees what there is to run on."""
     hardware = named_hardware(settings)
     state.enter_phase(f"reading {model_name}")
-    inspecting = asyncio.to_thread(inspect_model, model_name, settings.load_format == "dummy")
+    inspecting = asyncio.to_thread(inspect_model, model_name, settings)
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
     check_layout(model.config, settings)
     if hardware is not None:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from workers.messages import KernelChoice
+from workers.specs.layout import KvDType
 
 _MAY_BE_ZERO = ("grpc_port", "http_port", "max_recoveries", "drain_timeout")
 
@@ -86,8 +87,19 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of weights and KV cache. `auto` is float32 for a float32 checkpoint, else bfloat16."""
 
-    load_format: Literal["auto", "dummy"] = "auto"
-    """`dummy` makes weights up, and needs only config.json."""
+    quantization: Annotated[str | None, Parameter(alias="-q")] = None
+    """Quantize the layers' weights while loading: int8 or fp8; with activations too, int8_w8a8 or
+    fp8_w8a8; or a YAML file of Qwix rules. A checkpoint that is in fp8 needs none of these."""
+
+    kv_cache_dtype: KvDType = "auto"
+    """`fp8` holds keys and values in 8 bits, with the checkpoint's scales if it has them."""
+
+    enable_expert_parallel: bool = False
+    """Give each device of a stage some whole experts, instead of a part of every expert."""
+
+    load_format: Literal["auto", "dummy", "runai_streamer"] = "auto"
+    """`dummy` makes weights up, and needs only config.json. `runai_streamer` reads them with the
+    Run:ai model streamer, which is an extra."""
 
     kernels: KernelChoice = "auto"
     """An instruction set for the CPU kernels, or `jax` for plain JAX on any device."""

@@ -3,9 +3,9 @@
 The start-up messages travel through Ray. Those of the step path travel over links, as MessagePack.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,8 @@ from workers.specs.layout import Layout, ceil_div
 
 Platform = Literal["cpu", "gpu", "tpu"]
 KernelChoice = Literal["auto", "avx512-bf16", "avx2", "portable", "jax"]
+# Gives (name, tensor) pairs. If it takes `wanted`, that says which names this host needs.
+WeightsFactory = Callable[..., Iterable[tuple[str, Any]]]
 
 MAX_TOP_LOGPROBS = 20
 
@@ -76,7 +78,8 @@ class StagePlan:
     layout: Layout
     layers: range
     limits: StepLimits
-    checkpoint: Checkpoint | None  # None loads dummy weights.
+    checkpoint: Checkpoint | None  # With neither this nor a factory, weights are made up.
+    factory: WeightsFactory | None = None  # If given, the weights come from it.
 
     @property
     def is_first(self) -> bool:

@@ -56,7 +56,7 @@ def plan(
     if json and values_to_stdout:
         raise UsageError("with --json, give --helm-values a file")
     hardware = named_hardware(settings)
-    inspected = inspect_model(model, settings.load_format == "dummy")
+    inspected = inspect_model(model, settings)
     _check_language(inspected, settings)
     hardware = hardware or _live_hardware(settings)
     layout = choose_layout(inspected, settings, hardware)

@@ -38,8 +38,8 @@ def compile_stages(
     found: dict[object, CompiledMemory] = {}
     memories = []
     for number, stage in enumerate(stages):
-        windows = stage.layout.config.windows[stage.layers.start : stage.layers.stop]
-        if (kind := (stage.is_first, stage.is_last, windows)) not in found:
+        kinds = stage.layout.layer_kinds[stage.layers.start : stage.layers.stop]
+        if (kind := (stage.is_first, stage.is_last, kinds)) not in found:
             begin(number)
             found[kind] = _compile(stage, shape, settings)
         memories.append(found[kind])

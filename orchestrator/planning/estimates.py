@@ -7,27 +7,40 @@ from orchestrator.planning.planner import Plan
 from orchestrator.planning.tpus import Generation
 from orchestrator.settings import Settings
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
+from workers.loading.targets import host_region
 from workers.messages import StagePlan
-from workers.specs.weights import Tensor, stage_parameters, stage_tensors
+from workers.specs.layout import Layout
+from workers.specs.weights import Parameter, Tensor, stage_parameters, stage_tensors
 
 
 def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
-    """With dummy weights, what a checkpoint in the plan's dtype would cost."""
+    """Without the checkpoint's headers, what one in the plan's dtype would cost."""
     layout, total = stage.layout, 0
-    first, last = rank * host_devices, (rank + 1) * host_devices - 1
-    for tensor in stage_tensors(layout.config, stage.layers):
-        spans = (layout.share(a, last).stop - layout.share(a, first).start for a in tensor.axes)
-        total += math.prod(spans) * _item_bytes(stage, tensor)
+    ranks = range(rank * host_devices, (rank + 1) * host_devices)
+    experts = len({expert for device in ranks for expert in layout.experts_on(device)})
+    for parameter in stage_parameters(layout.config, stage.layers):
+        for tensor in (*parameter.parts, *parameter.scales):
+            region = host_region(layout, parameter, tensor, ranks, streams(stage))
+            count = experts if parameter.per_expert else 1
+            fp8 = bool(parameter.scales) and not tensor.block
+            total += count * region.size * _item_bytes(stage, tensor, fp8)
     return total
+
+
+def streams(stage: StagePlan) -> bool:
+    return stage.checkpoint is not None and stage.checkpoint.source.streams
 
 
 def bytes_of_files(stage: StagePlan) -> int:
     """The size of the files that hold the stage's tensors: what each host downloads of them."""
-    tensors = stage_tensors(stage.layout.config, stage.layers)
+    if streams(stage):
+        return 0
+    config = stage.layout.config
+    tensors = stage_tensors(config, stage.layers)
     if stage.checkpoint is None:
-        return sum(math.prod(t.shape(stage.layout.config)) * _item_bytes(stage, t) for t in tensors)
+        return sum(math.prod(t.shape(config)) * _item_bytes(stage, t, fp8) for t, fp8 in tensors)
     stored = stage.checkpoint.tensors
-    ends = dict.fromkeys((stored[tensor.name].file for tensor in tensors), 0)
+    ends = dict.fromkeys((stored[tensor.name].file for tensor, _ in tensors), 0)
     for each in stored.values():
         if each.file in ends:
             ends[each.file] = max(ends[each.file], _end(each))
@@ -38,10 +51,10 @@ def _end(tensor: StoredTensor) -> int:
     return tensor.offset + math.prod(tensor.shape) * STORED_DTYPES[tensor.dtype].itemsize
 
 
-def _item_bytes(stage: StagePlan, tensor: Tensor) -> int:
+def _item_bytes(stage: StagePlan, tensor: Tensor, fp8: bool) -> int:
     if stage.checkpoint is None:
-        return stage.layout.item_bytes
-    return STORED_DTYPES[stage.checkpoint.tensors[tensor.name].dtype].itemsize
+        return 1 if fp8 else stage.layout.item_bytes
+    return STORED_DTYPES[stage.checkpoint.tensors[tensor.of_expert(0).name].dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -58,15 +71,13 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
     flops = generation.chip_flops / generation.devices_per_chip
 
     def seconds(stage: StagePlan, tokens: int, with_head: bool = True) -> float:
-        layout = stage.layout
-        size = sum(
-            layout.local_array(parameter).nbytes
-            for parameter in stage_parameters(layout.config, stage.layers)
-            if parameter.layer is not None
-        )
+        config, end = stage.layout.config, stage.layers.stop
+        used = [p for p in stage_parameters(config, stage.layers) if p.layer is not None]
         if with_head and stage.is_last:
-            size += layout.weight_bytes(range(stage.layers.stop, stage.layers.stop))
-        return max(size / bandwidth, 2 * tokens * size / layout.item_bytes / flops)
+            used += stage_parameters(config, range(end, end))
+        costs = [_cost(stage.layout, parameter, tokens) for parameter in used]
+        size, operations = map(sum, zip(*costs, strict=True))
+        return float(max(size / bandwidth, operations / flops))
 
     limits, replicas = plan.stages[0].limits, settings.data_parallel_size
     decodes = math.ceil(limits.max_num_seqs / settings.decode_groups)
@@ -76,3 +87,15 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
         all_streams=replicas * decodes / max(seconds(stage, decodes) for stage in plan.stages),
         prefill=replicas * chunk / max(seconds(stage, chunk, False) for stage in plan.stages),
     )
+
+
+def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, float]:
+    """A device's bytes read, and its operations at the rate of bf16. Routing counts as even."""
+    size = float(layout.parameter_bytes(parameter))
+    operations = 2.0 * tokens * math.prod(layout.local_arrays(parameter)[0].shape)
+    if parameter.scheme and parameter.scheme.activations:
+        operations /= 2  # No generation multiplies 8 bits more than twice as fast.
+    if parameter.per_expert and (experts := layout.config.experts):
+        share = experts.per_token / experts.count
+        return size * (1 - (1 - share) ** tokens), operations * share
+    return size, operations

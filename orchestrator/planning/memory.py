@@ -103,7 +103,12 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
     The layers are done with theirs before sampling begins. Hosts verify it by running a step.
     """
     hidden = layout.size(Axis.HIDDEN)
-    of_layers = tokens * (4 * hidden + 3 * layout.size(Axis.MLP) + 4 * layout.size(Axis.QUERY))
+    mlp = 3 * layout.size(Axis.MLP)
+    if experts := layout.config.experts:
+        # There is room for all of a token's choices, because they may all fall to one device.
+        routed = experts.per_token * (2 * hidden + 3 * layout.size(Axis.EXPERT_MLP))
+        mlp = routed if experts.layers >= set(layers) else max(routed, mlp)
+    of_layers = tokens * (4 * hidden + mlp + 4 * layout.size(Axis.QUERY))
     logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
     return 4 * max(of_layers, 8 * logits + tokens * hidden)
 

@@ -6,13 +6,17 @@ from typing import Annotated, Any
 
 import msgspec
 
-from workers.checkpoint.index import list_tensors, open_source, read_json
+from orchestrator.settings import Settings
+from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, open_source, read_json
 from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
-from workers.messages import Checkpoint
+from workers.loading.runai import RunaiStreamer
+from workers.messages import Checkpoint, WeightsFactory
 from workers.specs.architectures import translate_config
 from workers.specs.config import DType, ModelConfig
-from workers.specs.weights import bind_tied_tensors, match_checkpoint
+from workers.specs.matching import match_checkpoint, without_headers
+from workers.specs.prequantized import left_alone
+from workers.specs.rules import quantized
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -37,9 +41,10 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
 class Model:
     source: Source
     config: ModelConfig
-    checkpoint: Checkpoint | None  # None with dummy weights.
+    checkpoint: Checkpoint | None  # None if there are no files to go by.
     natural_dtype: DType
     defaults: GenerationDefaults
+    factory: WeightsFactory | None = None
 
     @property
     def eos_ids(self) -> list[int]:
@@ -48,23 +53,35 @@ class Model:
     @property
     def config_digest(self) -> str:
         """Of what decides the output, apart from the weights and the tokenizer."""
-        return hashlib.sha256(repr((self.config, self.defaults)).encode()).hexdigest()[:32]
+        described = msgspec.json.encode((self.config, self.defaults), order="deterministic")
+        return hashlib.sha256(described).hexdigest()[:32]
 
 
-def inspect_model(name: str, dummy: bool = False) -> Model:
-    """Raises for every fault that can be seen without reading the weights."""
-    source = open_source(name)
+def inspect_model(
+    name: str, settings: Settings | None = None, factory: WeightsFactory | None = None
+) -> Model:
+    """Raises for every fault that can be seen without reading the weights.
+
+    With a factory, the model needs no weights' files. If it has them, their headers give the plan.
+    """
+    settings, source = settings or Settings(), open_source(name)
     raw = read_json(source, "config.json")
     config = translate_config(raw)
-    if dummy:
+    has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
+    if settings.load_format == "dummy" or (factory is not None and not has_files):
+        config = without_headers(config, left_alone(raw))
         checkpoint, wide = None, (raw.get("dtype") or raw.get("torch_dtype")) == "float32"
     else:
-        stored = list_tensors(source)
-        config = bind_tied_tensors(config, stored)
-        checkpoint = Checkpoint(source, match_checkpoint(config, stored))
-        wide = all(tensor.dtype == "F32" for tensor in checkpoint.tensors.values())
+        listed = list_tensors(source)
+        config, stored = match_checkpoint(config, listed)
+        checkpoint = Checkpoint(source, stored)
+        wide = all(tensor.dtype == "F32" for tensor in stored.values())
+        if settings.load_format == "runai_streamer":
+            factory = RunaiStreamer(source.name, listed)
+    if settings.quantization is not None:
+        config = quantized(config, settings.quantization)
     dtype: DType = "float32" if wide else "bfloat16"
-    return Model(source, config, checkpoint, dtype, _read_defaults(source, raw))
+    return Model(source, config, checkpoint, dtype, _read_defaults(source, raw), factory)
 
 
 def _read_defaults(source: Source, config: dict[str, Any]) -> GenerationDefaults:

@@ -52,6 +52,13 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
             f"--tensor-parallel-size {settings.width} is more than the model's "
             f"{config.num_heads} attention heads; use more stages instead"
         )
+    if settings.enable_expert_parallel and config.experts is None:
+        raise LayoutError(f"--enable-expert-parallel: {config.architecture} has no experts")
+    if settings.enable_expert_parallel and config.experts and settings.width > config.experts.count:
+        raise LayoutError(
+            f"--tensor-parallel-size {settings.width} is more than the model's "
+            f"{config.experts.count} experts; leave out --enable-expert-parallel"
+        )
     if (settings.max_model_len or 0) > config.max_positions:
         raise LayoutError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
@@ -75,11 +82,20 @@ def draft_plan(
     dtype = model.natural_dtype if settings.dtype == "auto" else settings.dtype
     native = all(host.has_native_kernels for hosts in stages for host in hosts)
     style = _style(settings, platform, native)
-    layout = Layout(model.config, dtype, settings.width, style)
+    layout = Layout(
+        model.config,
+        dtype,
+        settings.width,
+        style,
+        settings.kv_cache_dtype,
+        settings.enable_expert_parallel,
+    )
     capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
     split = split_layers(layout, capacities)
     limits, memory, problem = budget(layout, settings, platform, split, capacities)
-    planned = [StagePlan(layout, layers, limits, model.checkpoint) for layers in split]
+    planned = [
+        StagePlan(layout, layers, limits, model.checkpoint, model.factory) for layers in split
+    ]
     return Plan(planned, memory, problem)
 
 

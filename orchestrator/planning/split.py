@@ -21,7 +21,7 @@ def split_layers(layout: Layout, capacities: Sequence[int]) -> list[range]:
     layer_bytes = [0] * layers
     for parameter in stage_parameters(layout.config, range(layers)):
         if parameter.layer is not None:
-            layer_bytes[parameter.layer] += layout.local_array(parameter).nbytes
+            layer_bytes[parameter.layer] += layout.parameter_bytes(parameter)
     before = [0, *accumulate(layer_bytes)]
     ends = [0] * stages
     ends[0] += layout.weight_bytes(range(0))

@@ -35,6 +35,25 @@ ARCHITECTURES = {
     },
     "qwen3": {"head_dim": 40, "num_attention_heads": 6, "num_key_value_heads": 3},
 }
+MIXTURES = {
+    "mixtral": {"num_local_experts": 5, "intermediate_size": 53},
+    "qwen3_moe": {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 37,
+        "mlp_only_layers": [3],
+    },
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 4,
+        "intermediate_size": 48,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 0.7,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 1.7,
+    },
+}
 
 
 def fetch_smollm():
@@ -44,7 +63,7 @@ def fetch_smollm():
 def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        architecture, **_SHARED | ARCHITECTURES[architecture] | changes
+        architecture, **_SHARED | (ARCHITECTURES | MIXTURES)[architecture] | changes
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -14,11 +14,11 @@ from workers.messages import HostFacts
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 256}
 
 
-def plan(folder, stages=1, width=1, platform="cpu", **flags):
+def plan(folder, stages=1, width=1, platform="cpu", factory=None, **flags):
     settings = Settings(pipeline_parallel_size=stages, tensor_parallel_size=width, **SMALL | flags)
     native = platform == "cpu" and bool(available_instruction_sets())
     host = HostFacts(pid=0, device_kind=platform, device_bytes=8 << 30, has_native_kernels=native)
-    model = inspect_model(str(folder), dummy=settings.load_format == "dummy")
+    model = inspect_model(str(folder), settings, factory)
     return make_plan(model, settings, platform, [[host]] * stages)
 
 

@@ -18,7 +18,10 @@ def prompts(lengths=(3, 16, 45), vocab=200, seed=0):
 
 @lru_cache(maxsize=3)
 def _model(folder, dtype):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    # The other implementation of experts takes only round sizes.
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    ).eval()
 
 
 @torch.no_grad()

@@ -89,12 +89,17 @@ class Program:
         return [i for i in self.instructions if i.computation not in fused]
 
 
-def last_stage(folder, config, shape, stages=1):
+def last_stage(folder, config, shape, stages=1, **flags):
     """The job for the last of `stages` stages, each on a slice of that shape."""
     (folder / "config.json").write_text(json.dumps(config))
-    settings = Settings(pipeline_parallel_size=stages, tensor_parallel_size=shape.devices)
+    settings = Settings(
+        pipeline_parallel_size=stages,
+        tensor_parallel_size=shape.devices,
+        load_format="dummy",
+        **flags,
+    )
     host = HostFacts(0, str(shape), shape.generation.device_bytes, has_native_kernels=False)
-    plans = make_plan(inspect_model(str(folder), dummy=True), settings, "tpu", [[host]] * stages)
+    plans = make_plan(inspect_model(str(folder), settings), settings, "tpu", [[host]] * stages)
     return CompileJob(plans[-1], str(shape), shape.host_sizes, "auto")
 
 

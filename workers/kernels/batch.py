@@ -22,6 +22,16 @@ class Batch(NamedTuple):
     page_table: jax.Array  # [S, pages per sequence]
 
 
+class Routes(NamedTuple):
+    """The choices that fell to this device's E experts, as rows sorted by expert and then token."""
+
+    tokens: jax.Array  # [T * K] The token of each row.
+    places: jax.Array  # [T, K] The row of each choice, best first; -1 if its expert is elsewhere.
+    gates: jax.Array  # [T, K] What each choice's result is multiplied by.
+    sizes: jax.Array  # [E] The rows of each expert.
+    rows: jax.Array  # [1] Their sum.
+
+
 class Samples(NamedTuple):
     tokens: jax.Array  # [R] -1 where the logits were not finite.
     # These are set only in rows that asked for them.

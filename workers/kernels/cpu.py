@@ -14,6 +14,7 @@ from jax import ShapeDtypeStruct as Shape
 from jax import lax
 
 from workers.kernels.batch import Batch, Samples
+from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
 from workers.machine import usable_cores
@@ -52,12 +53,16 @@ class CpuKernels(Kernels):
     def name(self) -> str:
         return f"C++ ({self.instruction_set})"
 
-    def matmul(self, x: jax.Array, weight: jax.Array, features: int, rows: jax.Array) -> jax.Array:
-        (out,) = self._call("matmul", [_floats(len(x), features)], rows, x, weight, bf16=self._bf16)
+    def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
+        (out,) = self._call(
+            "matmul", [_floats(len(x), features)], rows, x, weight.values, bf16=self._bf16
+        )
         return out
 
-    def take_rows(self, weight: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
-        values = lax.bitcast_convert_type(weight[ids // PANEL, :, ids % PANEL], self.layout.dtype)
+    def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
+        values = lax.bitcast_convert_type(
+            weight.values[ids // PANEL, :, ids % PANEL], self.layout.dtype
+        )
         return values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
 
     def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
@@ -76,9 +81,18 @@ class CpuKernels(Kernels):
         (out,) = self._call("rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, heads=heads)
         return out
 
-    def add(self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False) -> jax.Array:
+    def add(
+        self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False, scale: float = 1.0
+    ) -> jax.Array:
         # XLA would add the padding too, and on threads that compete with ours.
-        (out,) = self._call("add", [_floats(*a.shape)], rows, a, b, to_bf16=rounded and self._bf16)
+        (out,) = self._call(
+            "add",
+            [_floats(*a.shape)],
+            rows,
+            a,
+            b if scale == 1 else b * scale,
+            to_bf16=rounded and self._bf16,
+        )
         return out
 
     def attention(

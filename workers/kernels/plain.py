@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from workers.kernels import plain_attention, plain_sampling
-from workers.kernels.batch import Batch, Samples
+from workers.kernels import matrix, plain_attention, plain_experts, plain_sampling
+from workers.kernels.batch import Batch, Routes, Samples
+from workers.kernels.matrix import Matrix
 from workers.specs.layout import Layout
 
 _MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
+_FP8_MAX = 448.0
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,40 @@ class Kernels:
     def name(self) -> str:
         return "plain JAX"
 
-    def matmul(self, x: jax.Array, weight: jax.Array, features: int, rows: jax.Array) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
         """[T, inputs] -> [T, features]"""
-        # Accelerators multiply float32 at a lower precision unless they are told not to.
-        precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
-        x = x.astype(weight.dtype)
-        return jnp.einsum(
-            "ti,fi->tf", x, weight, precision=precision, preferred_element_type=jnp.float32
-        )
+        return matrix.multiply(x, weight, self.layout.dtype)
 
-    def take_rows(self, weight: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
+    def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
         """The rows `ids` of a matrix, as [len(ids), inputs]."""
-        return weight[ids].astype(jnp.float32)
+        return matrix.scale_rows(weight.values[ids].astype(jnp.float32), weight, ids)
+
+    def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
+        """Picks each token's experts by [T, all experts]. This device has those from `first` on."""
+        experts = self.layout.config.experts
+        assert experts is not None
+        return plain_experts.route(logits, experts, first, self.layout.experts, rows)
+
+    def dispatch(self, x: jax.Array, routes: Routes) -> jax.Array:
+        """[T, features] -> [T * K, features]"""
+        return x[routes.tokens]
+
+    def grouped_matmul(
+        self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
+    ) -> jax.Array:
+        """[T * K, inputs] -> [T * K, features], each row by its expert's matrix.
+
+        The layer's experts begin at `base` of the stack, which may hold other layers' too.
+        """
+
+        def multiply(tile: jax.Array, expert: jax.Array) -> jax.Array:
+            return self.matmul(tile, weight.at(base + expert), features, jnp.array([len(tile)]))
+
+        return plain_experts.by_group(multiply, x, routes.sizes, features)
+
+    def combine(self, y: jax.Array, routes: Routes, rows: jax.Array) -> jax.Array:
+        """[T * K, features] -> [T, features]: each token's rows, gated and added up."""
+        return plain_experts.combine(y, routes)
 
     def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
         """Normalizes the last axis, of which `size` features are not padding."""
@@ -59,11 +83,14 @@ class Kernels:
         turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
         return jnp.concatenate([turned, values], axis=1)
 
-    def add(self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False) -> jax.Array:
-        """The sum, which if `rounded` has only the precision of the model's dtype."""
+    def add(
+        self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False, scale: float = 1.0
+    ) -> jax.Array:
+        """`a + b * scale`, which if `rounded` has only the precision of the model's dtype."""
+        total = a + (b if scale == 1 else b * scale)
         # XLA may drop a cast, but not this.
         bits = _MANTISSA_BITS[self.layout.dtype]
-        return lax.reduce_precision(a + b, 8, bits) if rounded else a + b
+        return lax.reduce_precision(total, 8, bits) if rounded else total
 
     def attention(
         self,
@@ -75,12 +102,15 @@ class Kernels:
     ) -> tuple[jax.Array, jax.Array]:
         """Stores the new keys and values, then attends: [T, query heads, head_dim], and the pool.
 
-        The layer's pages begin at `first_page` of the pool.
+        The layer's pages begin at `first_page` of the pool. An fp8 pool holds keys and values as
+        they come, clipped to its range.
         """
-        heads, kv_heads = self.layout.query_heads, self.layout.kv_heads
-        queries, keys, values = jnp.split(
-            qkv.astype(self.layout.dtype), [heads, heads + kv_heads], axis=1
-        )
+        heads = self.layout.query_heads
+        queries, stored = jnp.split(qkv, [heads], axis=1)
+        if self.layout.kv_is_fp8:
+            stored = stored.clip(-_FP8_MAX, _FP8_MAX)
+        keys, values = jnp.split(stored.astype(self.layout.kv_item), 2, axis=1)
+        queries = queries.astype(self.layout.dtype)
         pool = plain_attention.store_kv(pool, keys, values, batch, first_page)
         return self._attend(queries, pool, batch, first_page, window), pool
 
@@ -91,7 +121,8 @@ class Kernels:
 
     @property
     def score_scale(self) -> float:
-        return float(self.layout.config.head_dim**-0.5)
+        config = self.layout.config
+        return config.multipliers.scores or float(config.head_dim**-0.5)
 
     def _attend(
         self,
@@ -101,4 +132,5 @@ class Kernels:
         first_page: jax.Array,
         window: int | None,
     ) -> jax.Array:
-        return plain_attention.attend(queries, pool, batch, first_page, self.score_scale, window)
+        scale, item = self.score_scale, self.layout.kv_item
+        return plain_attention.attend(queries, pool, item, batch, first_page, scale, window)

@@ -35,6 +35,7 @@ def store_kv(
 def attend(
     queries: jax.Array,
     pool: jax.Array,
+    item: str,  # The dtype whose bits the pool holds.
     batch: Batch,
     first_page: jax.Array,
     scale: float,
@@ -46,7 +47,7 @@ def attend(
 
     def read(sequences: jax.Array, pages: jax.Array) -> jax.Array:
         stored = pool[batch.page_table[sequences, pages] + first_page]
-        return lax.bitcast_convert_type(stored, queries.dtype)
+        return lax.bitcast_convert_type(stored, item)
 
     walk = partial(_attend_tiles, read=read, page_shape=pool.shape[1:], scale=scale, window=window)
 

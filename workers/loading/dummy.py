@@ -1,5 +1,6 @@
 """Made-up weights, for trying a deployment without its checkpoint."""
 
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -8,22 +9,30 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
 from workers.loading.digests import index_keys
+from workers.loading.targets import Target
 
 _LEVELS = np.linspace(-0.03, 0.03, 256)
+_FP8_SCALE = 2**-12
 _MATRIX_VALUES = _LEVELS.astype(ml_dtypes.bfloat16)
 _NORM_VALUES = (1 + _LEVELS).astype(ml_dtypes.bfloat16)
+_FP8_VALUES = (_LEVELS / _FP8_SCALE).astype(ml_dtypes.float8_e4m3fn)
+_SCALE_VALUES = ((1 + _LEVELS) * _FP8_SCALE).astype(np.float32)
 
 
-class DummyReader:
+class MadeUp:
     """Each element follows from its name and index, so every layout gets the same model."""
 
     bytes_read = 0
 
-    def read(self, name: str, region: Region) -> NDArray[Any]:
-        row_keys, column_keys = (keys.astype(np.uint32) for keys in index_keys(name, region))
-        levels = _NORM_VALUES if name.endswith("norm.weight") else _MATRIX_VALUES
-        values = np.empty(region.shape, levels.dtype)
-        for top in range(0, len(values), 256):
-            rows = slice(top, top + 256)
-            values[rows] = levels[np.outer(row_keys[rows], column_keys) >> 24]
-        return values
+    def deliver(
+        self, strips: Sequence[tuple[Target, Region]]
+    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+        for target, strip in strips:
+            rows, columns = (k.astype(np.uint32) for k in index_keys(target.tensor.name, strip))
+            yield target, strip, _levels(target)[np.outer(rows, columns) >> 24]
+
+
+def _levels(target: Target) -> NDArray[Any]:
+    if target.slot.parameter.scales:
+        return _SCALE_VALUES if target.tensor.block else _FP8_VALUES
+    return _NORM_VALUES if target.tensor.name.endswith("norm.weight") else _MATRIX_VALUES

@@ -1,6 +1,8 @@
-"""Loads this host's share of a stage: on one thread, in the canonical order, a tensor at a time."""
+"""Loads this host's share of a stage: on one thread, a strip of a tensor at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -11,105 +13,70 @@ from workers.checkpoint.index import open_reader
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.loading import placement
-from workers.loading.digests import checksum, order_digest
-from workers.loading.dummy import DummyReader
-from workers.loading.transforms import assemble, device_region
-from workers.messages import Checkpoint, LoadReport, Piece, StagePlan
-from workers.specs.layout import Layout, Slot
-from workers.specs.weights import Parameter, Tensor
+from workers.loading.arrivals import Arrivals
+from workers.loading.digests import order_digest
+from workers.loading.dummy import MadeUp
+from workers.loading.placer import Placer
+from workers.loading.targets import Target, host_targets
+from workers.messages import Checkpoint, LoadReport, StagePlan
+from workers.specs.weights import stage_parameters
 
 Weights = dict[str, jax.Array]
+_Strips = Sequence[tuple[Target, Region]]
 
 
-class Reader(Protocol):
-    bytes_read: int
+class _Supply(Protocol):
+    @property
+    def bytes_read(self) -> int: ...
 
-    def read(self, name: str, region: Region) -> NDArray[Any]:
-        """The region's elements as a matrix, in the dtype in which they are stored."""
+    def deliver(
+        self, strips: _Strips
+    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+        """Each strip once, with its elements as they are stored."""
 
 
 def load_stage(
     plan: StagePlan, mesh: Mesh, on_progress: OnProgress = ignore_progress
 ) -> tuple[Weights, LoadReport]:
-    layout, reader = plan.layout, _open(plan, on_progress)
-    devices = placement.local_devices(mesh)
-    slots = layout.slots(plan.layers)
-    shards: dict[str, dict[jax.Device, jax.Array]] = {slot.key: {} for slot in slots}
-    pieces: list[Piece] = []
-    loaded: list[Parameter] = []
-    for slot in slots:
-        on_progress("loading weights", len(loaded), len(slots))
-        arrays = _device_arrays(layout, slot.parameter, list(devices), reader, pieces)
-        for device, values in zip(devices.values(), arrays, strict=True):
-            _place(slot, values, device, shards[slot.key])
-        loaded.append(slot.parameter)
-    on_progress("loading weights", len(loaded), len(slots))
-
-    weights = {
-        key: placement.join(array, mesh, list(shards[key].values()))
-        for key, array in layout.arrays(plan.layers).items()
-    }
-    return weights, LoadReport(order_digest(loaded), tuple(pieces), reader.bytes_read)
+    layout, supply = plan.layout, _open(plan, on_progress)
+    targets = host_targets(layout, plan.layers, list(placement.local_devices(mesh)))
+    strips = [(target, strip) for target in targets for strip in target.strips(layout)]
+    placer = Placer(layout, plan.layers, mesh)
+    with closing(supply.deliver(strips)) as delivered:
+        for done, strip in enumerate(delivered, 1):
+            placer.place(*strip)
+            on_progress("loading weights", done, len(strips))
+    order = order_digest(stage_parameters(layout.config, plan.layers))
+    return placer.finish(), LoadReport(order, placer.pieces(), supply.bytes_read)
 
 
-def _open(plan: StagePlan, on_progress: OnProgress) -> Reader:
-    if plan.checkpoint is None:
-        return DummyReader()
-    return _OneByOne(plan.checkpoint, on_progress)
+def _open(plan: StagePlan, on_progress: OnProgress) -> _Supply:
+    if plan.factory is not None:
+        return Arrivals(plan.factory, plan.layout.config, on_progress)
+    return MadeUp() if plan.checkpoint is None else _Files(plan.checkpoint, on_progress)
 
 
-class _OneByOne:
+class _Files:
+    """Delivers in the canonical order."""
+
     def __init__(self, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
-        self._tensors, self._reader = (
-            checkpoint.tensors,
-            open_reader(checkpoint.source, on_progress),
-        )
-        self.bytes_read = 0
+        self._stored, self._reader = checkpoint.tensors, open_reader(checkpoint.source, on_progress)
 
-    def read(self, name: str, region: Region) -> NDArray[Any]:
-        (values,) = self._reader.stream([Read(name, self._tensors[name], region)])
-        self.bytes_read = self._reader.bytes_read
-        return values
+    @property
+    def bytes_read(self) -> int:
+        return self._reader.bytes_read
 
+    def deliver(
+        self, strips: _Strips
+    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+        reads = [self._read(target, strip) for target, strip in strips]
+        with closing(self._reader.stream(reads)) as found:
+            for (target, strip), values in zip(strips, found, strict=True):
+                yield target, strip, values
 
-def _device_arrays(
-    layout: Layout, parameter: Parameter, ranks: Sequence[int], reader: Reader, pieces: list[Piece]
-) -> Iterator[NDArray[Any]]:
-    """The parameter's array for each of `ranks`. Appends what it reads to `pieces`."""
-    parts = [_read_part(layout, part, ranks, reader, pieces) for part in parameter.parts]
-    for device_pieces in zip(*parts, strict=True):
-        yield assemble(layout, parameter, device_pieces)
-
-
-def _read_part(
-    layout: Layout, tensor: Tensor, ranks: Sequence[int], reader: Reader, pieces: list[Piece]
-) -> list[NDArray[Any]]:
-    """Reads the host's share once, and gives each device a view of its own part of that."""
-    regions = [device_region(layout, tensor, rank) for rank in ranks]
-    share = Region(regions[0].top, regions[-1].bottom, regions[0].left, regions[-1].right)
-    values = reader.read(tensor.name, share)
-    views = {
-        region: values[
-            region.top - share.top : region.bottom - share.top,
-            region.left - share.left : region.right - share.left,
-        ]
-        for region in regions
-    }
-    pieces += (
-        Piece(tensor.name, region, checksum(tensor.name, region, view))
-        for region, view in views.items()
-        if region.size
-    )
-    return [views[region] for region in regions]
-
-
-def _place(
-    slot: Slot, values: NDArray[Any], device: jax.Device, shards: dict[jax.Device, jax.Array]
-) -> None:
-    if slot.depth is None:
-        shards[device] = jax.device_put(values, device)
-    else:
-        stack = shards[device] if slot.depth else placement.zeros_on(device, slot.array)
-        shards[device] = placement.set_layer(stack, slot.depth, values)
-    # Transfers left to queue up would each keep their host copy alive.
-    shards[device].block_until_ready()
+    def _read(self, target: Target, strip: Region) -> Read:
+        name = target.tensor.name
+        stored = self._stored[name]
+        if target.tensor.block:  # Its axes of length one may differ from ours.
+            stored = replace(stored, shape=strip.shape)
+        return Read(name, stored, strip)

@@ -1,14 +1,11 @@
 """Puts arrays on a stage's devices from local shards only, so that no collective is needed."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from numpy.typing import NDArray
 
 from workers.specs.layout import LocalArray
 
@@ -52,10 +49,3 @@ def zeros_on(device: jax.Device, array: LocalArray) -> jax.Array:
 
 def zeros(array: LocalArray, mesh: Mesh) -> jax.Array:
     return join(array, mesh, [zeros_on(device, array) for device in local_devices(mesh).values()])
-
-
-@partial(jax.jit, donate_argnums=0)
-def set_layer(stack: jax.Array, index: int, values: NDArray[Any]) -> jax.Array:
-    """Fills one layer of a stack in place, so that the host never holds the whole stack."""
-    filled: jax.Array = jax.lax.dynamic_update_index_in_dim(stack, values, index, 0)
-    return filled

@@ -1,47 +1,27 @@
-"""Turns raw pieces of checkpoint tensors into one device's array."""
+"""Turns raw pieces of checkpoint tensors into pieces of one device's arrays."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of narrow floats)
 import numpy as np
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
-from workers.specs.layout import PANEL, Layout, round_up
+from workers.specs.layout import PANEL, Layout, ceil_div, round_up
 from workers.specs.weights import Axis, Parameter, Tensor
 
 _OF_HEADS = (Axis.QUERY, Axis.KV, Axis.HEAD)
 
 
-def device_region(layout: Layout, tensor: Tensor, device: int) -> Region:
-    rows, *columns = (layout.share(axis, device)[:2] for axis in tensor.axes)
-    return Region(*rows, *(columns[0] if columns else (0, 1)))
+def padded_length(layout: Layout, axis: Axis, features: int) -> int:
+    """The room that these features, which are whole heads, take on a device."""
+    return features // layout.config.head_dim * layout.head_dim if axis in _OF_HEADS else features
 
 
-def assemble(layout: Layout, parameter: Parameter, pieces: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Casts, pads and fuses one device's piece of each part. The pieces are matrices."""
-    axes = parameter.parts[0].axes
-    outputs = [layout.size(part.axes[0]) for part in parameter.parts]
-    inputs = layout.size(axes[1]) if len(axes) == 2 else 1
-    fused = np.zeros(
-        (sum(outputs), inputs), "float32" if parameter.keeps_precision else layout.dtype
-    )
-    top = 0
-    for part, piece, size in zip(parameter.parts, pieces, outputs, strict=True):
-        for dimension, axis in enumerate(part.axes):
-            if axis in _OF_HEADS:
-                piece = _pad_heads(piece, dimension, layout.config.head_dim, layout.head_dim)
-        fused[top : top + piece.shape[0], : piece.shape[1]] = piece
-        top += size
-    if parameter.keeps_precision:
-        return fused[:, 0]
-    return pack_panels(fused) if layout.style == "native" else fused
-
-
-def _pad_heads(piece: NDArray[Any], dimension: int, size: int, padded: int) -> NDArray[Any]:
+def pad_heads(layout: Layout, axis: Axis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
     """Pads the two halves of each head separately, so that rotary still pairs their features."""
-    if size == padded:
+    size, padded = layout.config.head_dim, layout.head_dim
+    if size == padded or axis not in _OF_HEADS:
         return piece
     piece = np.moveaxis(piece, dimension, 0)
     halves, rest = 2 * len(piece) // size, piece.shape[1]
@@ -50,14 +30,49 @@ def _pad_heads(piece: NDArray[Any], dimension: int, size: int, padded: int) -> N
     return np.moveaxis(wide.reshape(halves * padded // 2, rest), 0, dimension)
 
 
-def pack_panels(matrix: NDArray[Any]) -> NDArray[np.uint32]:
-    """[outputs, inputs] -> [panels, words, PANEL], the order in which the native matmul reads.
+def scales_by_row(tensor: Tensor, stored: NDArray[Any], features: Region) -> NDArray[Any]:
+    """A checkpoint's scales, repeated for each of these rows of the matrix."""
+    rows, each = np.arange(features.top, features.bottom), tensor.block[0]
+    repeated: NDArray[Any] = stored[rows // each if each else rows * 0]
+    return repeated
 
-    A word is one float32 input or two adjacent bf16 inputs of one output feature.
+
+def device_tiles(layout: Layout, parameter: Parameter, features: Region) -> NDArray[Any]:
+    """For each of a device's tiles of inputs, the whole matrix's tile that it lies in."""
+    assert parameter.scheme is not None
+    axis, tile = parameter.parts[0].axes[1], parameter.scheme.tile
+    held = pad_heads(layout, axis, np.arange(features.left, features.right)[:, None], 0)[:, 0]
+    # Padding multiplies by zero, so any scale will do for it.
+    firsts = np.pad(held, (0, layout.size(axis) - len(held)))[:: layout.tile(parameter)]
+    return firsts // tile if tile else firsts * 0
+
+
+def write_panels(panels: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
+    """Writes [outputs, inputs] into [panels, items, PANEL], from output `top` on.
+
+    That is the order in which the native matmul reads. An item is one float32 input, two adjacent
+    bf16 inputs, or the byte of one quantized input.
     """
+    per_item = panels.itemsize // rows.itemsize
+    if odd := round_up(rows.shape[1], per_item) - rows.shape[1]:
+        rows = np.pad(rows, [(0, 0), (0, odd)])
+    items = np.ascontiguousarray(rows).view(panels.dtype)
+    by_output = panels.swapaxes(1, 2)[:, :, : items.shape[1]]
+    while len(items):
+        panel, lane = divmod(top, PANEL)
+        whole = 0 if lane else len(items) // PANEL
+        count = whole * PANEL or min(PANEL - lane, len(items))
+        if whole:
+            by_output[panel : panel + whole] = items[:count].reshape(whole, PANEL, -1)
+        else:
+            by_output[panel, lane : lane + count] = items[:count]
+        top, items = top + count, items[count:]
+
+
+def pack_panels(matrix: NDArray[Any]) -> NDArray[Any]:
     outputs, inputs = matrix.shape
-    padding = round_up(outputs, PANEL) - outputs, round_up(inputs, 4 // matrix.itemsize) - inputs
-    if any(padding):
-        matrix = np.pad(matrix, [(0, amount) for amount in padding])
-    words = np.ascontiguousarray(matrix).view(np.uint32)
-    return np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2))
+    dtype = np.dtype(np.uint8 if matrix.itemsize == 1 else np.uint32)
+    items = ceil_div(inputs * matrix.itemsize, dtype.itemsize)
+    panels = np.zeros((ceil_div(outputs, PANEL), items, PANEL), dtype)
+    write_panels(panels, 0, matrix)
+    return panels

@@ -1,15 +1,29 @@
 """One stage of the decoder, assembled from the blocks."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from workers.kernels.batch import Batch
+from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS
-from workers.models.blocks import Embedding, Layer, Linear, RmsNorm, Rotation, Weights
-from workers.specs.layout import LayerGroup
+from workers.models.blocks import (
+    Embedding,
+    Layer,
+    Linear,
+    Offsets,
+    Parameters,
+    RmsNorm,
+    Rotation,
+    Weights,
+    times,
+)
+from workers.specs.layout import SCALES, LayerGroup, Layout, Slot
 from workers.specs.weights import Axis
 
 _Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
@@ -18,31 +32,56 @@ _Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
 _run_layer = jax.jit(Layer.__call__)
 
 
-class Repeat(nnx.Module):
-    """A group of layers, run once or, if its weights are stacked, under `lax.scan`."""
-
-    def __init__(self, kernels: Kernels, weights: Weights, group: LayerGroup) -> None:
-        windows = kernels.layout.config.windows
-        self.repeats = group.repeats
-        self.layers = nnx.List(
-            Layer(kernels, _of_layer(weights, number), windows[number])
-            for number in range(group.first, group.first + group.period)
+def _parameters(weights: Weights, slots: Iterable[Slot]) -> Parameters:
+    return {
+        slot.parameter.name: (
+            Matrix(weights[slot.key], weights.get(slot.key + SCALES), slot.parameter.scheme)
+            if slot.parameter.is_matrix
+            else weights[slot.key]
         )
+        for slot in slots
+    }
+
+
+class Repeat(nnx.Module):
+    """A group of layers, run once or, if its weights are stacked, under `lax.scan`.
+
+    A kernel's operand that is sliced from a stack is copied first. So the scan slices neither the
+    KV pool nor the experts: each stays one flat array, and a layer is told where its part begins.
+    """
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, slots: list[Slot], group: LayerGroup
+    ) -> None:
+        self.kernels, self.group = kernels, group
+        sliced, whole = [], []
+        for number in range(group.first, group.first + group.period):
+            own = [slot for slot in slots if slot.parameter.layer == number]
+            sliced.append(_parameters(weights, (s for s in own if not s.parameter.per_expert)))
+            whole.append(_parameters(weights, (s for s in own if s.parameter.per_expert)))
+        if group.repeats > 1:
+            whole = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), whole)
+        self.sliced, self.whole = nnx.data(sliced), nnx.data(whole)
 
     def __call__(
         self, carry: _Carry, batch: Batch, rotation: Rotation, first_page: int, layer_pages: int
     ) -> _Carry:
-        def once(carry: _Carry, turn: tuple[list[Layer], jax.Array | int]) -> tuple[_Carry, None]:
-            layers, repeat = turn
-            for n, layer in enumerate(layers):
-                # One flat pool with offset page ids: slicing a stacked pool would copy it.
-                page = first_page + (repeat * len(layers) + n) * layer_pages
-                carry = _run_layer(layer, *carry, batch, rotation, jnp.int32(page))
+        layout, group = self.kernels.layout, self.group
+
+        def once(carry: _Carry, turn: tuple[list[Parameters], Any]) -> tuple[_Carry, None]:
+            sliced, repeat = turn
+            for n, (own, shared) in enumerate(zip(sliced, self.whole, strict=True)):
+                layer = Layer(
+                    self.kernels, {**own, **shared}, layout.config.windows[group.first + n]
+                )
+                page = first_page + (repeat * group.period + n) * layer_pages
+                offsets = Offsets(jnp.int32(page), jnp.int32(repeat * layout.experts))
+                carry = _run_layer(layer, *carry, batch, rotation, offsets)
             return carry, None
 
-        if self.repeats == 1:
-            return once(carry, (list(self.layers), 0))[0]
-        return lax.scan(once, carry, (list(self.layers), jnp.arange(self.repeats)))[0]
+        if group.repeats == 1:
+            return once(carry, (self.sliced, 0))[0]
+        return lax.scan(once, carry, (self.sliced, jnp.arange(group.repeats)))[0]
 
 
 class Decoder(nnx.Module):
@@ -50,9 +89,10 @@ class Decoder(nnx.Module):
 
     def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
         self.layout, self.layers = kernels.layout, layers
-        self.embedding = Embedding(kernels, weights["embedding"]) if layers.start == 0 else None
-        groups = self.layout.layer_groups(layers)
-        self.groups = nnx.List(Repeat(kernels, weights, group) for group in groups)
+        slots, groups = self.layout.slots(layers), self.layout.layer_groups(layers)
+        table = _parameters(weights, slots[:1]).get("embedding")
+        self.embedding = None if table is None else Embedding(kernels, table)
+        self.groups = nnx.List(Repeat(kernels, weights, slots, group) for group in groups)
 
     def __call__(
         self, inputs: dict[str, jax.Array], pool: jax.Array, batch: Batch
@@ -61,29 +101,32 @@ class Decoder(nnx.Module):
         x = inputs["hidden"] if self.embedding is None else self.embedding(batch.token_ids)
         carry = (x.astype(jnp.float32), pool)
         rotation = Rotation.at(batch.positions, self.layout)
-        layer_pages, done = len(pool) // len(self.layers), 0
-        for group in self.groups:
-            carry = group(carry, batch, rotation, done * layer_pages, layer_pages)
-            done += group.repeats * len(group.layers)
+        layer_pages = len(pool) // len(self.layers)
+        for repeat in self.groups:
+            before = repeat.group.first - self.layers.start
+            carry = repeat(carry, batch, rotation, before * layer_pages, layer_pages)
         return {"hidden": carry[0].astype(self.layout.dtype)}, carry[1]
 
 
 class Head(nnx.Module):
     """Hidden states to logits. Each device computes a range of the vocabulary, then all share."""
 
-    def __init__(self, kernels: Kernels, weights: Weights) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
         self.layout = kernels.layout
-        self.norm = RmsNorm(kernels, weights["final_norm"])
-        table = "head" if "head" in weights else "embedding"
-        self.projection = Linear(kernels, weights, table, self.layout.size(Axis.VOCAB))
+        norm, table = head_slots(self.layout, layers)
+        self.norm = RmsNorm(kernels, weights[norm.key])
+        features = self.layout.size(Axis.VOCAB)
+        self.projection = Linear(kernels, _parameters(weights, [table]), table.key, features)
 
     def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
         logits = self.projection(self.norm(hidden.astype(jnp.float32), rows), rows)
         if self.layout.width > 1:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
-        return logits[:, : self.layout.config.vocab_size]
+        config = self.layout.config
+        return times(logits[:, : config.vocab_size], config.multipliers.logits)
 
 
-def _of_layer(weights: Weights, number: int) -> Weights:
-    prefix = f"{number}."
-    return {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
+def head_slots(layout: Layout, layers: range) -> list[Slot]:
+    """The last stage's final norm, and its own head or else the table that it is tied to."""
+    slots = {slot.key: slot for slot in layout.slots(layers)}
+    return [slots["final_norm"], slots.get("head") or slots["embedding"]]

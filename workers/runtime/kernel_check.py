@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from workers.errors import ServingError
+from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.transforms import pack_panels
 from workers.messages import Chunk
@@ -83,7 +84,7 @@ def _exercise(
     cos, sin = data["angles"]
     return {
         "attention": mixed,
-        "matmul": kernels.matmul(x, weight, _FEATURES, rows),
+        "matmul": kernels.matmul(x, Matrix(weight), _FEATURES, rows),
         "norm": kernels.rms_norm(x, x[0], _INPUTS, rows),
         "swiglu": kernels.swiglu(x, rows),
         "add": kernels.add(x, x[::-1], rows, rounded=True),

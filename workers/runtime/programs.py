@@ -15,7 +15,7 @@ from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.placement import describe
 from workers.messages import PENDING_TOKEN, StagePlan
 from workers.models.blocks import Weights
-from workers.models.decoder import Decoder, Head
+from workers.models.decoder import Decoder, Head, head_slots
 from workers.runtime.batching import BatchShape, ladder
 from workers.specs.layout import LocalArray, ceil_div
 
@@ -49,7 +49,8 @@ class StagePrograms:
         )
         arrays = layout.arrays(plan.layers)
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
-        self.head_keys = ("final_norm", "head" if "head" in arrays else "embedding")
+        of_head = head_slots(layout, plan.layers) if plan.is_last else []
+        self.head_keys = [key for slot in of_head for key in slot.arrays]
 
     def every(self) -> list[tuple[Callable[[int], Lowered], int]]:
         """Each program that the stage needs, as a method of this class and a size."""
@@ -94,7 +95,7 @@ class StagePrograms:
         """(head weights, hidden, live rows) -> logits"""
 
         def run_head(weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-            return Head(self._kernels, weights)(hidden[:rows], live)
+            return Head(self._kernels, weights, self._plan.layers)(hidden[:rows], live)
 
         weights = {key: self._weights[key] for key in self.head_keys}
         hidden = self._hidden(self._most_rows)

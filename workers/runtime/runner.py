@@ -50,7 +50,7 @@ class StageRunner:
         self._plan, self._weights = plan, weights
         self._programs = StagePrograms(plan, mesh, kernels)
         self._pool = placement.zeros(self._programs.pool, mesh).block_until_ready()
-        self._head_weights = {k: weights[k] for k in self._programs.head_keys if plan.is_last}
+        self._head_weights = {k: weights[k] for k in self._programs.head_keys}
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in self._programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in self._programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}

@@ -7,10 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from workers.errors import CheckpointError
-from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
+from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Experts, ModelConfig, Multipliers
+from workers.specs.prequantized import read_stored_fp8
+from workers.specs.quantization import Quantization
 from workers.specs.rope import read_rope
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
+_Factor = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class _HubConfig(msgspec.Struct):
@@ -33,6 +36,18 @@ class _HubConfig(msgspec.Struct):
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    # Qwen's configs have either name for the number of experts.
+    num_local_experts: _Count | None = None
+    num_experts: _Count = 8
+    num_experts_per_tok: _Count = 2
+    moe_intermediate_size: _Count = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: _Count = 1
+    mlp_only_layers: list[int] | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: _Factor = 1.0
+    logits_scaling: _Factor = 1.0
 
 
 def _llama(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
@@ -52,6 +67,46 @@ def _qwen2(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
 def _qwen3(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
     bias = hub.attention_bias
     return replace(base, qkv_bias=bias, out_bias=bias, qk_norm=True, windows=_qwen_windows(hub))
+
+
+def _mixtral(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
+    experts = replace(_experts(hub), module="block_sparse_moe", projections=("w1", "w3", "w2"))
+    return replace(_mistral(base, hub), experts=experts)
+
+
+def _qwen3_moe(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
+    step, count = hub.decoder_sparse_step, hub.num_hidden_layers
+    experts = replace(
+        _experts(hub),
+        mlp_size=hub.moe_intermediate_size,
+        normalize=hub.norm_topk_prob,
+        layers=frozenset(range(step - 1, count, step)) - set(hub.mlp_only_layers or ()),
+    )
+    windows = _windows(hub, [hub.use_sliding_window] * count)
+    return replace(_qwen3(base, hub), experts=experts, windows=windows)
+
+
+def _granite_moe(base: ModelConfig, hub: _HubConfig) -> ModelConfig:
+    return replace(
+        base,
+        qkv_bias=hub.attention_bias,
+        out_bias=hub.attention_bias,
+        experts=replace(_experts(hub), module="block_sparse_moe", router="router.layer"),
+        multipliers=Multipliers(
+            embedding=hub.embedding_multiplier,
+            residual=hub.residual_multiplier,
+            scores=hub.attention_multiplier,
+            logits=1 / hub.logits_scaling,
+        ),
+    )
+
+
+def _experts(hub: _HubConfig) -> Experts:
+    count, per_token = hub.num_local_experts or hub.num_experts, hub.num_experts_per_tok
+    if per_token > count:
+        raise CheckpointError(f"config.json: a token cannot go to {per_token} of {count} experts")
+    layers = frozenset(range(hub.num_hidden_layers))
+    return Experts(count, per_token, hub.intermediate_size, normalize=True, layers=layers)
 
 
 def _qwen_windows(hub: _HubConfig) -> tuple[int | None, ...]:
@@ -74,7 +129,7 @@ def _windows(hub: _HubConfig, sliding: list[bool]) -> tuple[int | None, ...]:
 class _Architecture:
     model_type: str
     translate: Callable[[ModelConfig, _HubConfig], ModelConfig]
-    defaults: Mapping[str, int] = field(default_factory=dict)  # For keys a config leaves out.
+    defaults: Mapping[str, float | None] = field(default_factory=dict)  # For keys left out.
 
 
 ARCHITECTURES = {
@@ -86,20 +141,30 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": _Architecture(
         "qwen3", _qwen3, {"max_position_embeddings": 32_768, "head_dim": 128}
     ),
+    "MixtralForCausalLM": _Architecture(
+        "mixtral",
+        _mixtral,
+        {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
+    ),
+    "Qwen3MoeForCausalLM": _Architecture(
+        "qwen3_moe",
+        _qwen3_moe,
+        {"max_position_embeddings": 32_768, "num_key_value_heads": 4}
+        | {"num_experts": 128, "num_experts_per_tok": 8},
+    ),
+    "GraniteMoeForCausalLM": _Architecture(
+        "granitemoe", _granite_moe, {"max_position_embeddings": 2048}
+    ),
 }
 
 
 def translate_config(raw: Mapping[str, Any]) -> ModelConfig:
     name = _architecture_name(raw)
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise CheckpointError(
-            f"config.json: quantized checkpoints ({method or quantization}) are not supported; "
-            "use the model's bf16 weights"
-        )
     architecture = ARCHITECTURES[name]
+    raw = {**architecture.defaults, **raw}
     try:
-        hub = msgspec.convert({**architecture.defaults, **raw}, _HubConfig)
+        hub = msgspec.convert(raw, _HubConfig)
         return architecture.translate(_shared(name, hub, raw), hub)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: {error}") from error
@@ -142,4 +207,5 @@ def _shared(name: str, hub: _HubConfig, raw: Mapping[str, Any]) -> ModelConfig:
         rope=rope,
         windows=(None,) * hub.num_hidden_layers,
         head_tensor=EMBEDDING_TENSOR if hub.tie_word_embeddings else HEAD_TENSOR,
+        quantization=Quantization(stored=read_stored_fp8(raw)),
     )

@@ -1,7 +1,9 @@
 """What a decoder looks like, in terms that no longer depend on the hub's config format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from workers.specs.quantization import Quantization
 
 DType = Literal["bfloat16", "float32"]
 
@@ -13,6 +15,36 @@ HEAD_TENSOR = "lm_head.weight"
 class Rope:
     frequencies: tuple[float, ...]  # Radians per position, one for each pair of a head's features.
     amplitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    mlp_size: int
+    normalize: bool  # Whether the gates of a token's experts are scaled to add up to one.
+    layers: frozenset[int]  # The others have a plain MLP.
+    # The checkpoint's names.
+    module: str = "mlp"
+    router: str = "gate"
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class KvScales:
+    """The checkpoint's scales for an fp8 KV cache, by their names within a layer."""
+
+    keys: str
+    values: str
+    per_head: bool
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    residual: float = 1.0  # Of what attention and the MLP add.
+    scores: float | None = None  # None is one over the root of the head size.
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +64,10 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    experts: Experts | None = None
+    multipliers: Multipliers = field(default_factory=Multipliers)
+    quantization: Quantization = field(default_factory=Quantization)
+    kv_scales: KvScales | None = None
     # The two are the same name when the embedding is tied to the output head.
     embedding_tensor: str = EMBEDDING_TENSOR
     head_tensor: str = HEAD_TENSOR

@@ -6,22 +6,26 @@ to any sum.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from workers.specs.config import DType, ModelConfig
-from workers.specs.weights import Axis, Parameter, stage_parameters
+from workers.specs.quantization import FP8
+from workers.specs.weights import Axis, Parameter, layer_parameters, stage_parameters
 
 # What the kernels of a platform want of the arrays:
-#   native: matrices in panels of 32-bit words, KV pages in the C++ kernel's own order
+#   native: matrices in panels of 32-bit words or of bytes, KV pages in the C++ kernel's own order
 #   tpu:    heads padded for the Pallas kernel, layers stacked for lax.scan
 #   plain:  arrays as they come
 Style = Literal["native", "tpu", "plain"]
+KvDType = Literal["auto", "fp8"]
 
 PANEL = 16  # Output features in a panel, and tokens in a KV page, of the native kernels.
-_SHARDED = frozenset({Axis.VOCAB, Axis.MLP, Axis.QUERY, Axis.KV})
+SCALES = "_scales"  # Follows the key of a quantized matrix, to give that of its scales.
 _ITEM_BYTES = {"bfloat16": 2, "uint16": 2, "float32": 4, "uint32": 4}
+_ITEM_BYTES |= {"int8": 1, "uint8": 1, FP8: 1}
 
 
 def ceil_div(amount: int, unit: int) -> int:
@@ -71,6 +75,11 @@ class Slot(NamedTuple):
     key: str
     depth: int | None
     array: LocalArray
+    scales: LocalArray | None
+
+    @property
+    def arrays(self) -> dict[str, LocalArray]:
+        return {self.key: self.array} | ({self.key + SCALES: self.scales} if self.scales else {})
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,8 @@ class Layout:
     dtype: DType
     width: int  # Devices in a stage.
     style: Style
+    kv_dtype: KvDType = "auto"  # As asked for; see `kv_is_fp8`.
+    expert_parallel: bool = False  # Whether devices hold whole experts, or a part of each.
 
     @property
     def item_bytes(self) -> int:
@@ -95,8 +106,28 @@ class Layout:
         heads = ceil_div(self.config.num_kv_heads, self.width)
         if self.style != "tpu":
             return heads
-        # The Pallas kernel tiles 1, 2 or 4 heads, or a multiple of 8.
-        return round_up(heads, 8) if heads > 4 else 1 << (heads - 1).bit_length()
+        # The Pallas kernel tiles a power of two, or a multiple of 8 (in fp8, of 16).
+        unit = 16 if self.kv_is_fp8 else 8
+        return round_up(heads, unit) if heads > unit else 1 << (heads - 1).bit_length()
+
+    @property
+    def kv_is_fp8(self) -> bool:
+        """The Pallas kernel needs two fp8 heads on a device. Padding one would save nothing."""
+        lone_head = self.style == "tpu" and self.config.num_kv_heads <= self.width
+        return self.kv_dtype == "fp8" and not lone_head
+
+    @property
+    def kv_item(self) -> str:
+        return FP8 if self.kv_is_fp8 else self.dtype
+
+    @property
+    def experts(self) -> int:
+        """Experts on each device, with padding."""
+        return ceil_div(Axis.EXPERTS.size(self.config), self.width if self.expert_parallel else 1)
+
+    def experts_on(self, device: int) -> range:
+        first = device * self.experts if self.expert_parallel else 0
+        return range(Axis.EXPERTS.size(self.config))[first : first + self.experts]
 
     @property
     def query_heads(self) -> int:
@@ -118,20 +149,36 @@ class Layout:
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:
+        # A cut through a tile of scales makes every tile smaller, so cuts keep to round numbers.
+        tiles = self.config.quantization.tiles
+        unit = math.gcd(32, *tiles) if tiles else 1
+
+        def mlp(axis: Axis) -> int:
+            whole = axis.size(self.config)
+            cut = self.width > 1 and self._is_sharded(axis)
+            return round_up(ceil_div(whole, self.width), unit) if cut else whole
+
         return {
             Axis.HIDDEN: self.config.hidden_size,
             Axis.VOCAB: ceil_div(self.config.vocab_size, self.width),
-            Axis.MLP: ceil_div(self.config.mlp_size, self.width),
+            Axis.MLP: mlp(Axis.MLP),
             Axis.QUERY: self.query_heads * self.head_dim,
             Axis.KV: self.kv_heads * self.head_dim,
             Axis.HEAD: self.head_dim,
+            Axis.EXPERTS: Axis.EXPERTS.size(self.config),
+            Axis.EXPERT_MLP: mlp(Axis.EXPERT_MLP),
         }
+
+    def _is_sharded(self, axis: Axis) -> bool:
+        if axis is Axis.EXPERT_MLP:
+            return not self.expert_parallel
+        return axis in (Axis.VOCAB, Axis.MLP, Axis.QUERY, Axis.KV)
 
     def share(self, axis: Axis, device: int) -> Share:
         whole, size = axis.size(self.config), self.size(axis)
         if axis in (Axis.QUERY, Axis.KV):
             start, stop = (head * self.config.head_dim for head in self._heads(axis, device))
-        elif axis in _SHARDED:
+        elif self._is_sharded(axis):
             start, stop = device * size, (device + 1) * size
         else:
             start, stop = 0, whole
@@ -146,37 +193,75 @@ class Layout:
         each = ceil_div(end - first, self._kv_copies)
         return min(first + copy * each, end), min(first + (copy + 1) * each, end)
 
-    def local_array(self, parameter: Parameter) -> LocalArray:
+    def local_arrays(self, parameter: Parameter) -> tuple[LocalArray, LocalArray | None]:
+        """The parameter's array and, if it is quantized, its float32 [tiles, outputs] scales."""
         axes = parameter.parts[0].axes
-        sharded = next((n for n, axis in enumerate(axes) if axis in _SHARDED), None)
+        sharded = next((n for n, axis in enumerate(axes) if self._is_sharded(axis)), None)
         outputs = sum(self.size(part.axes[0]) for part in parameter.parts)
-        if parameter.keeps_precision:
-            return LocalArray((outputs,), "float32", sharded)
-        inputs = self.size(axes[1])
+        if not parameter.is_matrix:
+            return LocalArray((outputs,), "float32", sharded), None
+
+        inputs, scheme = self.size(axes[1]), parameter.scheme
+        array = LocalArray((outputs, inputs), scheme.qtype if scheme else self.dtype, sharded)
         if self.style == "native":
-            shape = (ceil_div(outputs, PANEL), self._words(inputs), PANEL)
-            return LocalArray(shape, "uint32", sharded)
-        return LocalArray((outputs, inputs), self.dtype, sharded)
+            items, dtype = (inputs, "uint8") if scheme else (self._words(inputs), "uint32")
+            outputs = round_up(outputs, PANEL)
+            array = LocalArray((outputs // PANEL, items, PANEL), dtype, sharded)
+        tiles = inputs // self.tile(parameter)
+        scales = LocalArray((tiles, outputs), "float32", None if sharded is None else 1 - sharded)
+        if parameter.per_expert:
+            array, scales = array.stacked(self.experts), scales.stacked(self.experts)
+            if self.expert_parallel:
+                array, scales = (each._replace(sharded_axis=0) for each in (array, scales))
+        return array, scales if scheme else None
+
+    def parameter_bytes(self, parameter: Parameter) -> int:
+        return sum(array.nbytes for array in self.local_arrays(parameter) if array)
+
+    def tile(self, parameter: Parameter) -> int:
+        """How many of a device's inputs share a scale: never those of two of the scheme's tiles."""
+        axis, head = parameter.parts[0].axes[1], self.config.head_dim
+        tile = math.gcd(self.size(axis), (parameter.scheme and parameter.scheme.tile) or 0)
+        if parameter.scheme and parameter.scheme.tile and axis is Axis.QUERY:
+            if self.head_dim != head:
+                return math.gcd(tile, head // 2, self.head_dim // 2)
+            if self.width > 1:
+                return math.gcd(tile, head)
+        return tile
 
     def kv_pool(self, pages: int, page_size: int) -> LocalArray:
         """One flat pool for all of a stage's layers; `pages` counts those of every layer."""
+        dtype = self.kv_item
         if self.style == "native":
-            keys = self._words(self.head_dim)
+            keys = ceil_div(self.head_dim * _ITEM_BYTES[dtype], 4)
             page_words = page_size * (keys + round_up(keys, PANEL))
             return LocalArray((pages, self.kv_heads, page_words), "uint32", 1)
-        # XLA's CPU back end converts a whole bf16 array to update a part of it; not so integers.
-        dtype = "uint16" if (self.style, self.dtype) == ("plain", "bfloat16") else self.dtype
+        if self.style == "plain":
+            # XLA's CPU back end widens a whole narrow array to update a part; not so integers.
+            dtype = {"bfloat16": "uint16", FP8: "uint8"}.get(dtype, dtype)
         return LocalArray((pages, page_size, 2 * self.kv_heads, self.head_dim), dtype, 2)
 
     def _words(self, items: int) -> int:
         return ceil_div(items * self.item_bytes, 4)
 
+    @cached_property
+    def layer_kinds(self) -> tuple[int, ...]:
+        """Layers with the same number run the same program."""
+        numbers: dict[Hashable, int] = {}
+        return tuple(
+            numbers.setdefault((window, *((p.name, p.scheme) for p in parameters)), len(numbers))
+            for window, parameters in zip(
+                self.config.windows, layer_parameters(self.config), strict=True
+            )
+        )
+
     def layer_groups(self, layers: range) -> list[LayerGroup]:
         """On TPU, the longest runs of repeating layers; elsewhere each layer alone."""
         groups, first = [], layers.start
         while first < layers.stop:
-            kinds = self.config.windows[first : layers.stop]
-            period, repeats = _longest_run(kinds) if self.style == "tpu" else (1, 1)
+            period, repeats = 1, 1
+            if self.style == "tpu":
+                period, repeats = _longest_run(self.layer_kinds[first : layers.stop])
             groups.append(LayerGroup(first, period, repeats))
             first += period * repeats
         return groups
@@ -190,24 +275,25 @@ class Layout:
         }
         slots = []
         for parameter in stage_parameters(self.config, layers):
-            slot = Slot(parameter, parameter.name, None, self.local_array(parameter))
+            slot = Slot(parameter, parameter.name, None, *self.local_arrays(parameter))
             if parameter.layer is not None:
                 group, repeat, offset = homes[parameter.layer]
                 slot = slot._replace(key=f"{group.first + offset}.{parameter.name}")
                 if group.repeats > 1:
-                    slot = slot._replace(depth=repeat, array=slot.array.stacked(group.repeats))
+                    stacks = (a and a.stacked(group.repeats) for a in (slot.array, slot.scales))
+                    slot = Slot(parameter, slot.key, repeat, *stacks)  # type: ignore[arg-type]
             slots.append(slot)
         return slots
 
     def arrays(self, layers: range) -> dict[str, LocalArray]:
-        return {slot.key: slot.array for slot in self.slots(layers)}
+        return {key: array for slot in self.slots(layers) for key, array in slot.arrays.items()}
 
     def weight_bytes(self, layers: range) -> int:
         """What the stage's weights take on each of its devices."""
         return sum(array.nbytes for array in self.arrays(layers).values())
 
 
-def _longest_run(kinds: tuple[int | None, ...]) -> tuple[int, int]:
+def _longest_run(kinds: tuple[int, ...]) -> tuple[int, int]:
     """The period and repeats of the pattern that covers the most of `kinds` from its start."""
     best = (1, 1)
     for period in range(1, len(kinds) // 2 + 1):

@@ -1,12 +1,14 @@
 """Each weight, described once: its name in the checkpoint and its logical axes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import lru_cache
 
-from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
-from workers.errors import CheckpointError
-from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
+from workers.specs.config import ModelConfig
+from workers.specs.quantization import Scheme
+
+HEAD_MODULE = "lm_head"
 
 
 class Axis(Enum):
@@ -16,8 +18,11 @@ class Axis(Enum):
     QUERY = auto()  # All query heads, one after another.
     KV = auto()  # All key heads, or all value heads.
     HEAD = auto()  # The features of one head.
+    EXPERTS = auto()  # The router's outputs.
+    EXPERT_MLP = auto()
 
     def size(self, config: ModelConfig) -> int:
+        experts = config.experts
         return {
             Axis.HIDDEN: config.hidden_size,
             Axis.VOCAB: config.vocab_size,
@@ -25,6 +30,8 @@ class Axis(Enum):
             Axis.QUERY: config.num_heads * config.head_dim,
             Axis.KV: config.num_kv_heads * config.head_dim,
             Axis.HEAD: config.head_dim,
+            Axis.EXPERTS: experts.count if experts else 0,
+            Axis.EXPERT_MLP: experts.mlp_size if experts else 0,
         }[self]
 
 
@@ -32,11 +39,23 @@ class Axis(Enum):
 class Tensor:
     """A tensor of the checkpoint: a vector, or a matrix of [output, input] features."""
 
-    name: str
+    name: str  # With {} where an expert's number goes.
     axes: tuple[Axis, ...]
+    # In a tensor of scales: the features of each axis that share an element; None is all.
+    block: tuple[int | None, ...] = ()
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
 
     def shape(self, config: ModelConfig) -> tuple[int, ...]:
-        return tuple(axis.size(config) for axis in self.axes)
+        sizes = tuple(axis.size(config) for axis in self.axes)
+        if not self.block:
+            return sizes
+        return tuple(-(-n // (each or n)) for n, each in zip(sizes, self.block, strict=True))
+
+    def of_expert(self, expert: int | None) -> "Tensor":
+        return self if expert is None else replace(self, name=self.name.format(expert))
 
 
 @dataclass(frozen=True)
@@ -46,103 +65,107 @@ class Parameter:
     name: str
     parts: tuple[Tensor, ...]
     layer: int | None = None
+    scheme: Scheme | None = None
+    scales: tuple[Tensor, ...] = ()  # One for each part, if the checkpoint has them in fp8.
 
     @property
-    def keeps_precision(self) -> bool:
+    def is_matrix(self) -> bool:
         """Norm weights and biases are tiny and sensitive, so they are never narrowed."""
-        return len(self.parts[0].axes) == 1
+        return len(self.parts[0].axes) == 2
+
+    @property
+    def per_expert(self) -> bool:
+        return Axis.EXPERT_MLP in self.parts[0].axes
+
+    def experts(self, config: ModelConfig) -> tuple[int | None, ...]:
+        return tuple(range(Axis.EXPERTS.size(config))) if self.per_expert else (None,)
 
 
 def stage_parameters(config: ModelConfig, layers: range) -> list[Parameter]:
     """What the stage with these layers holds. This order is the canonical load order."""
-    table = (Axis.VOCAB, Axis.HIDDEN)
     first, last = layers.start == 0, layers.stop == config.num_layers
+    head = _matrix(config, "head", {HEAD_MODULE: Axis.VOCAB}, Axis.HIDDEN, None)
+    head = replace(head, parts=(replace(head.parts[0], name=config.head_tensor),))
+    tied = config.head_tensor == config.embedding_tensor
     parameters = []
-    if first:
-        parameters.append(Parameter("embedding", (Tensor(config.embedding_tensor, table),)))
+    if first and tied:
+        # One stage holds a single table for both, and more stages must give the same tokens.
+        parameters.append(replace(head, name="embedding"))
+    elif first:
+        table = Tensor(config.embedding_tensor, (Axis.VOCAB, Axis.HIDDEN))
+        parameters.append(Parameter("embedding", (table,)))
+    of_layers = layer_parameters(config)
     for layer in layers:
-        parameters += _layer_parameters(config, layer)
+        parameters += of_layers[layer]
     if last:
         parameters.append(Parameter("final_norm", (Tensor("model.norm.weight", (Axis.HIDDEN,)),)))
-        if not (first and config.head_tensor == config.embedding_tensor):
-            parameters.append(Parameter("head", (Tensor(config.head_tensor, table),)))
+        if not (first and tied):
+            parameters.append(head)
     return parameters
 
 
-def stage_tensors(config: ModelConfig, layers: range) -> list[Tensor]:
-    return [part for parameter in stage_parameters(config, layers) for part in parameter.parts]
+def stage_tensors(config: ModelConfig, layers: range) -> Iterator[tuple[Tensor, bool]]:
+    """Every tensor by its own name, and whether it is stored in fp8."""
+    for parameter in stage_parameters(config, layers):
+        for expert in parameter.experts(config):
+            yield from ((t.of_expert(expert), bool(parameter.scales)) for t in parameter.parts)
+            yield from ((t.of_expert(expert), False) for t in parameter.scales)
 
 
-def _layer_parameters(config: ModelConfig, layer: int) -> Iterator[Parameter]:
+@lru_cache(maxsize=8)
+def layer_parameters(config: ModelConfig) -> tuple[tuple[Parameter, ...], ...]:
+    """By layer. The planner asks again for each layout that it tries."""
+    return tuple(tuple(_layer(config, layer)) for layer in range(config.num_layers))
+
+
+def _layer(config: ModelConfig, layer: int) -> Iterator[Parameter]:
     prefix = f"model.layers.{layer}"
 
     def norm(name: str, module: str, axis: Axis) -> Parameter:
         return Parameter(name, (Tensor(f"{prefix}.{module}.weight", (axis,)),), layer)
 
     def linear(name: str, outputs: dict[str, Axis], inputs: Axis, bias: bool) -> list[Parameter]:
-        weights = (Tensor(f"{prefix}.{m}.weight", (axis, inputs)) for m, axis in outputs.items())
-        biases = (Tensor(f"{prefix}.{m}.bias", (axis,)) for m, axis in outputs.items())
-        weight = Parameter(name, tuple(weights), layer)
+        outputs = {f"{prefix}.{module}": axis for module, axis in outputs.items()}
+        weight = _matrix(config, name, outputs, inputs, layer)
+        biases = (Tensor(f"{module}.bias", (axis,)) for module, axis in outputs.items())
         return [weight, Parameter(f"{name}_bias", tuple(biases), layer)] if bias else [weight]
 
     qkv = {"self_attn.q_proj": Axis.QUERY, "self_attn.k_proj": Axis.KV, "self_attn.v_proj": Axis.KV}
-    gate_up = {"mlp.gate_proj": Axis.MLP, "mlp.up_proj": Axis.MLP}
     yield norm("attention_norm", "input_layernorm", Axis.HIDDEN)
     yield from linear("qkv", qkv, Axis.HIDDEN, config.qkv_bias)
     if config.qk_norm:
         yield norm("q_norm", "self_attn.q_norm", Axis.HEAD)
         yield norm("k_norm", "self_attn.k_norm", Axis.HEAD)
+    if kv := config.kv_scales:
+        block = (config.head_dim if kv.per_head else None,)
+        # One tensor may serve for both.
+        for stored, name in {kv.values: "v_scale", kv.keys: "k_scale"}.items():
+            yield Parameter(name, (Tensor(f"{prefix}.{stored}", (Axis.KV,), block),), layer)
     yield from linear("out", {"self_attn.o_proj": Axis.HIDDEN}, Axis.QUERY, config.out_bias)
     yield norm("mlp_norm", "post_attention_layernorm", Axis.HIDDEN)
-    yield from linear("gate_up", gate_up, Axis.HIDDEN, config.mlp_bias)
-    yield from linear("down", {"mlp.down_proj": Axis.HIDDEN}, Axis.MLP, config.mlp_bias)
+    if (experts := config.experts) and layer in experts.layers:
+        gate, up, down = (f"{experts.module}.experts.{{}}.{name}" for name in experts.projections)
+        router = {f"{experts.module}.{experts.router}": Axis.EXPERTS}
+        yield from linear("router", router, Axis.HIDDEN, False)
+        yield from linear("gate_up", dict.fromkeys((gate, up), Axis.EXPERT_MLP), Axis.HIDDEN, False)
+        yield from linear("down", {down: Axis.HIDDEN}, Axis.EXPERT_MLP, False)
+    else:
+        gate_up = {"mlp.gate_proj": Axis.MLP, "mlp.up_proj": Axis.MLP}
+        yield from linear("gate_up", gate_up, Axis.HIDDEN, config.mlp_bias)
+        yield from linear("down", {"mlp.down_proj": Axis.HIDDEN}, Axis.MLP, config.mlp_bias)
 
 
-def bind_tied_tensors(config: ModelConfig, stored: Collection[str]) -> ModelConfig:
-    """Points a tied embedding and head at what is stored.
-
-    Like transformers, we use both tensors if both are there, and otherwise the one for both.
-    """
-    if config.head_tensor != config.embedding_tensor or HEAD_TENSOR not in stored:
-        return config
-    embedding = EMBEDDING_TENSOR if EMBEDDING_TENSOR in stored else HEAD_TENSOR
-    return replace(config, embedding_tensor=embedding, head_tensor=HEAD_TENSOR)
-
-
-def match_checkpoint(
-    config: ModelConfig, stored: Mapping[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """The tensors that the model uses. Any disagreement with the config is an error."""
-    wanted = {t.name: t.shape(config) for t in stage_tensors(config, range(config.num_layers))}
-    found = {name: stored[name] for name in wanted if name in stored}
-    faults = {
-        "missing tensors": [name for name in wanted if name not in stored],
-        "unexpected tensors": sorted(
-            name for name in stored if name not in wanted and not _is_rotary_buffer(name)
-        ),
-        "wrong shapes": [
-            f"{name} is {list(tensor.shape)}, not {list(wanted[name])}"
-            for name, tensor in found.items()
-            if tensor.shape != wanted[name]
-        ],
-        f"dtypes other than {', '.join(STORED_DTYPES)}": [
-            f"{name} is {tensor.dtype}"
-            for name, tensor in found.items()
-            if tensor.dtype not in STORED_DTYPES
-        ],
-    }
-    if report := [f"{kind}: {_some(items)}" for kind, items in faults.items() if items]:
-        raise CheckpointError(
-            f"the checkpoint does not match its {config.architecture} config. {'. '.join(report)}"
+def _matrix(
+    config: ModelConfig, name: str, outputs: Mapping[str, Axis], inputs: Axis, layer: int | None
+) -> Parameter:
+    quantization, modules = config.quantization, list(outputs)
+    parts = tuple(Tensor(f"{module}.weight", (axis, inputs)) for module, axis in outputs.items())
+    # A router is tiny, and a small error in it picks another expert. So no rule applies to it.
+    routes = Axis.EXPERTS in parts[0].axes
+    scheme = quantization.stored_scheme(modules[0]) if routes else quantization.scheme(modules)
+    scales: tuple[Tensor, ...] = ()
+    if (stored := quantization.stored) and quantization.is_stored(modules[0]):
+        scales = tuple(
+            Tensor(f"{p.module}.{stored.scale_name}", p.axes, stored.block) for p in parts
         )
-    return found
-
-
-def _is_rotary_buffer(name: str) -> bool:
-    """Old checkpoints saved these; they follow from the config."""
-    return "rotary_emb." in name and name.endswith(("inv_freq", "cos_cached", "sin_cached"))
-
-
-def _some(items: list[str], shown: int = 6) -> str:
-    rest = f" and {len(items) - shown} more" if len(items) > shown else ""
-    return "; ".join(items[:shown]) + rest
+    return Parameter(name, parts, layer, scheme, scales)

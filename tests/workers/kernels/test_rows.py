@@ -10,6 +10,7 @@ import torch
 from tests.support.kernels import kernels_for
 from workers.errors import ServingError
 from workers.kernels.cpu import CpuKernels
+from workers.kernels.matrix import Matrix
 from workers.loading.transforms import pack_panels
 from workers.runtime.kernel_check import check_kernels
 
@@ -29,7 +30,7 @@ def live(count):
 def test_matmul_and_lookup_of_any_shape(choice, dtype, rows, inputs, features):
     kernels = kernels_for(choice, dtype)
     x, weight = normal(rows, inputs), normal(features, inputs).astype(dtype)
-    placed = jax.device_put(weight if choice == "jax" else pack_panels(weight))
+    placed = Matrix(jax.device_put(weight if choice == "jax" else pack_panels(weight)))
     expected = x.astype(dtype).astype(np.float64) @ weight.astype(np.float64).T
     np.testing.assert_allclose(kernels.matmul(x, placed, features, live(rows)), expected, atol=1e-4)
     ids = rng.integers(features, size=5)
@@ -62,7 +63,7 @@ def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
     if choice == "jax":
         pytest.skip("only the C++ kernels promise this")
     kernels = kernels_for(choice, dtype)
-    x, weight = normal(200, 577), pack_panels(normal(300, 577).astype(dtype))
+    x, weight = normal(200, 577), Matrix(pack_panels(normal(300, 577).astype(dtype)))
 
     @jax.jit
     def block(x, rows):

@@ -80,7 +80,9 @@ def test_hosts_that_disagree_are_named(tiny, tmp_path):
         load(plan(stale, stages=2)[1])[1], "B and A read different values for model.embed_tokens"
     )
     refused(first, "B loaded other tensors than planned")
-    refused(replace(last, pieces=last.pieces[1:]), "stage 1 loaded 0 elements of model.layers.2")
+    refused(
+        replace(last, pieces=last.pieces[1:]), "stage 1 loaded 0 elements of model.embed_tokens"
+    )
 
 
 def test_norms_and_biases_keep_their_precision(tiny):

@@ -47,7 +47,7 @@ def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra)
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 2
     window = getattr(theirs, "sliding_window", None)
     assert ours.windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    assert ours.head_dim == getattr(theirs, "head_dim", 16)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.norm_eps == theirs.rms_norm_eps
 

@@ -1,0 +1,61 @@
+"""Routing and the grouped matmul of a mixture of experts, in plain JAX.
+
+Each of a token's K choices becomes a row, and the rows are sorted by expert. There is room for all
+T * K of them, so no token is dropped however the router leans.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from workers.kernels.batch import Routes
+from workers.specs.config import Experts
+
+_ROWS_PER_TILE = 32
+
+
+def route(
+    logits: jax.Array, experts: Experts, first: jax.Array, held: int, rows: jax.Array
+) -> Routes:
+    top, chosen = lax.top_k(logits, experts.per_token)
+    gates = jnp.exp(top - jax.nn.logsumexp(top if experts.normalize else logits, 1, keepdims=True))
+    live = jnp.arange(len(logits))[:, None] < rows[0]
+    here = live & (first <= chosen) & (chosen < first + held)
+    groups = jnp.where(here, chosen - first, held).ravel()
+    order = jnp.argsort(groups, stable=True)
+    places = jnp.where(here, jnp.argsort(order).reshape(here.shape), -1)
+    sizes = jnp.sum(groups[:, None] == jnp.arange(held), axis=0, dtype=jnp.int32)
+    return Routes(order // experts.per_token, places, gates, sizes, sizes.sum(keepdims=True))
+
+
+def combine(y: jax.Array, routes: Routes) -> jax.Array:
+    # Rows that no token points to may hold anything, including NaN.
+    own = jnp.where(routes.places[:, :, None] >= 0, y[routes.places] * routes.gates[:, :, None], 0)
+    return own.sum(axis=1)
+
+
+def by_group(
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],  # Takes rows and their expert.
+    x: jax.Array,
+    sizes: jax.Array,
+    features: int,
+) -> jax.Array:
+    """Walks over each expert's rows in tiles, so an expert without rows costs nothing.
+
+    A tile may hang over into the next expert's rows, which are written after it.
+    """
+    rows, height = len(x), min(len(x), _ROWS_PER_TILE)
+    starts, tiles = jnp.cumsum(sizes) - sizes, -(-sizes // height)
+    tile_ends = jnp.cumsum(tiles)
+    x = jnp.pad(x, [(0, height), (0, 0)])
+
+    def visit(tile: jax.Array, out: jax.Array) -> jax.Array:
+        expert = jnp.sum(tile_ends <= tile)
+        top = starts[expert] + (tile - tile_ends[expert] + tiles[expert]) * height
+        product = multiply(lax.dynamic_slice_in_dim(x, top, height), expert)
+        return lax.dynamic_update_slice_in_dim(out, product, top, 0)
+
+    out: jax.Array = lax.fori_loop(0, tile_ends[-1], visit, jnp.zeros((len(x), features)))
+    return out[:rows]

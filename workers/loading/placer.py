@@ -1,0 +1,108 @@
+"""Puts strips of tensors into the arrays of this host's devices, and digests them on the way."""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import NDArray
+
+from workers.checkpoint.reader import Region
+from workers.loading import placement
+from workers.loading.canvases import open_canvas
+from workers.loading.digests import MODULUS, checksum
+from workers.loading.quantizing import quantize_rows
+from workers.loading.targets import Home, Target
+from workers.loading.transforms import device_tiles, pad_heads, padded_length, scales_by_row
+from workers.messages import Piece
+from workers.specs.layout import SCALES, Layout
+
+
+class Placer:
+    """The result does not depend on the order in which the strips come."""
+
+    def __init__(self, layout: Layout, layers: range, mesh: Mesh) -> None:
+        self._layout, self._mesh, self._arrays = layout, mesh, layout.arrays(layers)
+        self._devices = placement.local_devices(mesh)
+        self._canvases = {
+            (key, rank): open_canvas(array, device, layout.style)
+            for key, array in self._arrays.items()
+            for rank, device in self._devices.items()
+        }
+        self._checksums: Counter[tuple[str, Region]] = Counter()
+
+    def place(self, target: Target, strip: Region, raw: NDArray[Any]) -> None:
+        """`raw` has the elements of one of the target's strips, as they are stored."""
+        if target.tensor.block:
+            self._place_stored_scales(target, raw.reshape(strip.shape))
+            return
+        parameter, values, scales = target.slot.parameter, raw, None
+        if parameter.scheme and not parameter.scales:
+            values, scales = quantize_rows(
+                raw, parameter.scheme, self._devices[target.homes[0].rank]
+            )
+        for features in {home.features for home in target.homes}:
+            if not (own := _overlap(features, strip)).size:
+                continue
+            name = target.tensor.name
+            self._checksums[name, features] += checksum(name, own, _cut(raw, strip, own))
+            for home in (home for home in target.homes if home.features == features):
+                self._write_values(target, home, own.top, _cut(values, strip, own))
+                if scales is not None:
+                    rows = scales[own.top - strip.top : own.bottom - strip.top]
+                    self._write_scales(target, home, own.top, rows)
+
+    def pieces(self) -> tuple[Piece, ...]:
+        return tuple(Piece(*key, total % MODULUS) for key, total in sorted(self._checksums.items()))
+
+    def finish(self) -> dict[str, jax.Array]:
+        return {
+            key: placement.join(
+                array, self._mesh, [self._canvases.pop((key, n)).finish() for n in self._devices]
+            )
+            for key, array in self._arrays.items()
+        }
+
+    def _place_stored_scales(self, target: Target, raw: NDArray[Any]) -> None:
+        name = target.tensor.name
+        self._checksums[name, target.region] = checksum(name, target.region, raw)
+        write = self._write_scales if target.slot.scales else self._write_values
+        for home in target.homes:
+            if home.features.size:
+                rows = scales_by_row(target.tensor, raw.astype(np.float32), home.features)
+                write(target, home, home.features.top, rows)
+
+    def _write_values(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
+        layout, parameter = self._layout, target.slot.parameter
+        for dimension, axis in enumerate(target.tensor.axes):
+            rows = pad_heads(layout, axis, rows, dimension)
+        canvas, top = self._canvases[target.slot.key, home.rank], self._top(target, home, row)
+        if not parameter.is_matrix:
+            canvas.write((*home.place, top), rows[:, 0].astype(np.float32))
+        else:
+            cast = rows if parameter.scheme else rows.astype(layout.dtype, copy=False)
+            canvas.write((*home.place, top, 0), cast)
+
+    def _write_scales(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
+        """`rows` is [outputs, the whole matrix's tiles]."""
+        rows = rows[:, device_tiles(self._layout, target.slot.parameter, home.features)]
+        rows = pad_heads(self._layout, target.tensor.axes[0], rows, 0)
+        start = (*home.place, 0, self._top(target, home, row))
+        self._canvases[target.slot.key + SCALES, home.rank].write(start, rows.T)
+
+    def _top(self, target: Target, home: Home, row: int) -> int:
+        """Where a row of the tensor lies among the device's output features."""
+        axis = target.tensor.axes[0]
+        return target.top + padded_length(self._layout, axis, row - home.features.top)
+
+
+def _overlap(features: Region, strip: Region) -> Region:
+    top = max(features.top, strip.top)
+    return features._replace(top=top, bottom=max(top, min(features.bottom, strip.bottom)))
+
+
+def _cut(values: NDArray[Any], held: Region, part: Region) -> NDArray[Any]:
+    return values[
+        part.top - held.top : part.bottom - held.top, part.left - held.left : part.right - held.left
+    ]

@@ -1,0 +1,117 @@
+"""Completes a config from the checkpoint's headers, and checks that the two agree."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
+from workers.errors import CheckpointError
+from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, KvScales, ModelConfig
+from workers.specs.naming import cuts
+from workers.specs.weights import HEAD_MODULE, Axis, Tensor, layer_parameters, stage_tensors
+
+STORED_FP8 = "F8_E4M3"
+_STORED_WIDE = [name for name in STORED_DTYPES if name != STORED_FP8]
+_KV_SCALES = [
+    ("self_attn.k_scale", "self_attn.v_scale"),
+    ("self_attn.k_proj.k_scale", "self_attn.v_proj.v_scale"),
+    ("self_attn.k_proj.output_scale", "self_attn.v_proj.output_scale"),
+    ("self_attn.kv_scale", "self_attn.kv_scale"),
+]
+
+Stored = Mapping[str, StoredTensor]
+
+
+def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, Stored]:
+    """The config as the headers complete it, and its tensors by our names for them."""
+    stored = _by_our_names(config, listed)
+    config = _bind_kv_scales(_bind_tied_tensors(config, stored), stored)
+
+    def is_fp8(matrix: Tensor) -> bool:
+        found = stored.get(matrix.name.format(0))
+        return found is not None and found.dtype == STORED_FP8
+
+    config = _bind_fp8(config, is_fp8)
+    wanted = {t.name: (t, fp8) for t, fp8 in stage_tensors(config, range(config.num_layers))}
+    found = [(*wanted[name], stored[name]) for name in wanted if name in stored]
+    faults = {
+        "missing tensors": [name for name in wanted if name not in stored],
+        "unexpected tensors": sorted(name for name in stored if name not in wanted),
+        "wrong shapes": [shape_fault(config, tensor, own.shape) for tensor, _, own in found],
+        "wrong dtypes": [dtype_fault(tensor, fp8, own.dtype) for tensor, fp8, own in found],
+    }
+    if report := [f"{kind}: {some(items)}" for kind, items in faults.items() if any(items)]:
+        raise CheckpointError(
+            f"the checkpoint does not match its {config.architecture} config. {'. '.join(report)}"
+        )
+    return config, stored
+
+
+def without_headers(config: ModelConfig, left_alone: re.Pattern[str]) -> ModelConfig:
+    """The config as config.json alone completes it."""
+    return _bind_fp8(
+        config,
+        lambda matrix: (
+            Axis.EXPERTS not in matrix.axes and not left_alone.fullmatch(matrix.module.format(0))
+        ),
+    )
+
+
+def shape_fault(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...]) -> str:
+    wanted = tensor.shape(config)
+    if shape == wanted:
+        return ""
+    # Tools differ in the axes of length one that they give to scales.
+    if tensor.block and [n for n in shape if n != 1] == [n for n in wanted if n != 1]:
+        return ""
+    return f"{tensor.name} is {list(shape)}, not {list(wanted)}"
+
+
+def dtype_fault(tensor: Tensor, fp8: bool, dtype: str) -> str:
+    allowed = [STORED_FP8] if fp8 else _STORED_WIDE
+    return "" if dtype in allowed else f"{tensor.name} is {dtype}, not {' or '.join(allowed)}"
+
+
+def some(items: list[str], shown: int = 6) -> str:
+    items = [item for item in items if item]
+    rest = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return "; ".join(items[:shown]) + rest
+
+
+def _by_our_names(config: ModelConfig, listed: Stored) -> dict[str, StoredTensor]:
+    stored: dict[str, StoredTensor] = {}
+    for name, tensor in listed.items():
+        for cut in cuts(config, name, tensor.shape):
+            if cut.name in stored:
+                raise CheckpointError(f"the checkpoint holds {cut.name} twice, once as {name}")
+            own = stored[cut.name] = replace(tensor, shape=cut.shape)
+            if cut.expert is not None and tensor.dtype in STORED_DTYPES:
+                skipped = cut.expert * tensor.row_bytes + cut.top * own.row_bytes
+                stored[cut.name] = replace(own, offset=tensor.offset + skipped)
+    return stored
+
+
+def _bind_tied_tensors(config: ModelConfig, stored: Stored) -> ModelConfig:
+    """Like transformers, we use both tensors if both are there, and otherwise the one for both."""
+    if config.head_tensor != config.embedding_tensor or HEAD_TENSOR not in stored:
+        return config
+    embedding = EMBEDDING_TENSOR if EMBEDDING_TENSOR in stored else HEAD_TENSOR
+    return replace(config, embedding_tensor=embedding, head_tensor=HEAD_TENSOR)
+
+
+def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
+    for keys, values in _KV_SCALES:
+        if first := stored.get(f"model.layers.0.{keys}"):
+            return replace(config, kv_scales=KvScales(keys, values, math.prod(first.shape) > 1))
+    return config
+
+
+def _bind_fp8(config: ModelConfig, is_fp8: Callable[[Tensor], bool]) -> ModelConfig:
+    if (stored := config.quantization.stored) is None:
+        return config
+    matrices = [Tensor(f"{HEAD_MODULE}.weight", (Axis.VOCAB, Axis.HIDDEN))]
+    for parameters in layer_parameters(config):
+        matrices += (part for each in parameters if each.is_matrix for part in each.parts)
+    stored = replace(stored, modules=frozenset(m.module for m in matrices if is_fp8(m)))
+    return replace(config, quantization=replace(config.quantization, stored=stored))

@@ -1,0 +1,97 @@
+"""Reads the `quantization_config` of a checkpoint that is in fp8 already."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from workers.errors import CheckpointError
+from workers.specs.quantization import StoredFp8
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_PER_CHANNEL, _PER_TENSOR = (1, None), (None, None)
+
+
+class _Weights(msgspec.Struct, frozen=True):
+    type: str = "int"
+    num_bits: int = 8
+    strategy: str | None = None
+    symmetric: bool = True
+    block_structure: tuple[_Size, _Size] | None = None
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+
+
+class _Described(msgspec.Struct):
+    quant_method: str = "unnamed"
+    fmt: str = "e4m3"
+    weight_block_size: tuple[_Size, _Size] | None = None
+    config_groups: dict[str, _Group] | None = None
+    # Each tool has its own name for the modules that it left alone.
+    ignore: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
+    """Its `modules` are yet to be filled in."""
+    if (described := _described(raw)) is None:
+        return None
+    method = described.quant_method
+    if method == "fbgemm_fp8":
+        return StoredFp8("weight_scale", _PER_CHANNEL)
+    if method == "fp8" and described.fmt != "e4m3":
+        raise _refusal(f"fp8 in the format {described.fmt}")
+    if method == "fp8" and described.weight_block_size:
+        return StoredFp8("weight_scale_inv", described.weight_block_size)
+    if method == "fp8":
+        return StoredFp8("weight_scale", _PER_TENSOR)
+    if method != "compressed-tensors":
+        raise _refusal(method)
+
+    kinds = {group.weights for group in (described.config_groups or {}).values() if group.weights}
+    if not kinds:
+        return None  # It has only scales for the KV cache.
+    if len(kinds) > 1:
+        raise _refusal("compressed-tensors with several schemes")
+    weights = kinds.pop()
+    blocks = {"channel": _PER_CHANNEL, "tensor": _PER_TENSOR, "block": weights.block_structure}
+    block = blocks.get(weights.strategy or "")
+    if (weights.type, weights.num_bits, weights.symmetric) != ("float", 8, True) or not block:
+        raise _refusal(
+            f"compressed-tensors, {weights.type}{weights.num_bits} by {weights.strategy}"
+        )
+    return StoredFp8("weight_scale", block)
+
+
+def left_alone(raw: Mapping[str, Any]) -> re.Pattern[str]:
+    """Matches the modules that the config says are not in fp8. Tensors' headers know better."""
+    told = _described(raw) or _Described()
+    names = (told.ignore or []) + (told.ignored_layers or []) + (told.modules_to_not_convert or [])
+    patterns = [
+        f"{name[3:]}.*" if name.startswith("re:") else rf"(.*\.)?{re.escape(name)}(\..*)?"
+        for name in ("lm_head", *names)
+    ]
+    try:
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+    except re.error as error:
+        raise CheckpointError(f"config.json: a module to ignore is misspelt: {error}") from error
+
+
+def _described(raw: Mapping[str, Any]) -> _Described | None:
+    if not (given := raw.get("quantization_config")):
+        return None
+    try:
+        return msgspec.convert(given, _Described)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"config.json: quantization_config: {error}") from error
+
+
+def _refusal(scheme: str) -> CheckpointError:
+    return CheckpointError(
+        f"config.json: quantized checkpoints ({scheme}) are not supported. Use the model's fp8 "
+        "weights, scaled per channel or in blocks, or its bf16 weights with --quantization."
+    )

@@ -1,0 +1,124 @@
+"""Reads --quantization: the name of a preset, or a list of Qwix rules in YAML."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import yaml
+
+from workers.errors import LayoutError
+from workers.specs.config import ModelConfig
+from workers.specs.quantization import FP8, QType, Rule, Scheme, module_path
+from workers.specs.weights import HEAD_MODULE, stage_parameters
+
+PRESETS = {
+    "int8": Scheme("int8"),
+    "fp8": Scheme(FP8),
+    "int8_w8a8": Scheme("int8", activations=True),
+    "fp8_w8a8": Scheme(FP8, activations=True),
+}
+_QTYPES: dict[str, QType] = {"int8": "int8", "fp8": FP8, FP8: FP8}
+_PRODUCTS = {"dot", "dot_general", "einsum", "ragged_dot"}
+_SYMMETRIC = re.compile(r"absmax|(absmax|rms),(?=.*[1-9])(\d+\.?\d*|\.\d+)")
+
+
+class _QwixRule(msgspec.Struct, forbid_unknown_fields=True):
+    """The fields of `qwix.QuantizationRule`, which the controller cannot import."""
+
+    module_path: str = ".*"
+    op_names: list[str] = []
+    weight_qtype: str | None = None
+    act_qtype: str | None = None
+    tile_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    act_static_scale: bool | None = None
+    weight_calibration_method: str = "absmax"
+    act_calibration_method: str | None = None
+    act_batch_axes: list[int] = []  # Qwix ignores it too, without static scales.
+
+
+def names_file(value: str) -> bool:
+    return value not in PRESETS and not value.lstrip().startswith(("[", "{"))
+
+
+def inline(value: str) -> str:
+    """The same choice in a form that needs no file."""
+    return msgspec.json.encode(_listed(value)).decode() if names_file(value) else value
+
+
+def quantized(config: ModelConfig, value: str) -> ModelConfig:
+    """`config` with the rules that --quantization gives, all checked against the model."""
+    if value in PRESETS:
+        preset, rules = value, [Rule("model/layers/.*", PRESETS[value])]
+    else:
+        preset, rules = "", [_rule(n, raw) for n, raw in enumerate(_listed(value), 1)]
+    chosen = replace(config.quantization, preset=preset, rules=tuple(rules))
+    config = replace(config, quantization=chosen)
+    paths = [
+        module_path(part.module)
+        for parameter in stage_parameters(config, range(config.num_layers))
+        if parameter.layer is not None and parameter.is_matrix
+        for part in parameter.parts
+    ]
+    for number, rule in enumerate(rules, 1):
+        if not any(re.fullmatch(rule.module_path, path) for path in (*paths, HEAD_MODULE)):
+            raise LayoutError(
+                f"--quantization, rule {number}: {rule.module_path!r} matches no module. It must "
+                f"match a whole path, such as {paths[0]}, {paths[-1]} or {HEAD_MODULE}."
+            )
+    return config
+
+
+def _listed(value: str) -> list[Any]:
+    try:
+        text = Path(value).expanduser().read_bytes() if names_file(value) else value
+        found = yaml.safe_load(text)
+    except OSError as error:
+        raise LayoutError(
+            f"--quantization {value} is none of {', '.join(PRESETS)}, and cannot be read as a file "
+            f"of rules: {error.strerror}"
+        ) from None
+    except yaml.YAMLError as error:
+        raise LayoutError(f"--quantization {value} is not valid YAML: {error}") from None
+    for key in ("qwix", "rules"):  # As tpu-inference wraps them.
+        if isinstance(found, dict) and key in found:
+            found = found[key]
+    if not (isinstance(found, list) and found):
+        raise LayoutError(f"--quantization {value} must hold a list of Qwix rules")
+    return found
+
+
+def _rule(number: int, raw: Any) -> Rule:
+    def refusal(cause: str) -> LayoutError:
+        return LayoutError(f"--quantization, rule {number}: {cause}")
+
+    try:
+        rule = msgspec.convert(raw, _QwixRule)
+        re.compile(rule.module_path)
+    except msgspec.ValidationError as error:
+        raise refusal(str(error)) from None
+    except re.error as error:
+        raise refusal(f"module_path is not a regular expression: {error}") from None
+    for name, qtype in (("weight_qtype", rule.weight_qtype), ("act_qtype", rule.act_qtype)):
+        if qtype is not None and qtype not in _QTYPES:
+            raise refusal(f"{name} {qtype!r} is not supported; give int8 or {FP8}")
+    weights, activations = (_QTYPES.get(name or "") for name in (rule.weight_qtype, rule.act_qtype))
+    if activations not in (None, weights):
+        raise refusal("act_qtype must be the same as weight_qtype, or be left out")
+    if rule.act_static_scale or rule.act_calibration_method not in (None, "absmax"):
+        raise refusal(
+            "activations are scaled by each token's absmax; leave out act_static_scale and "
+            "act_calibration_method"
+        )
+    if not _SYMMETRIC.fullmatch(calibration := rule.weight_calibration_method):
+        raise refusal(
+            f"weight_calibration_method {calibration!r} is not supported; give absmax, "
+            "absmax,FACTOR or rms,FACTOR"
+        )
+    if rule.op_names and not _PRODUCTS & set(rule.op_names):
+        raise refusal(
+            f"op_names {rule.op_names} has no matrix product, and only those are quantized"
+        )
+    scheme = weights and Scheme(weights, activations is not None, rule.tile_size, calibration)
+    return Rule(rule.module_path, scheme)
