@@ -31,6 +31,7 @@ from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background, first_of, within
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
+from workers.messages import WeightsFactory
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,11 @@ class Ready(NamedTuple):
 
 
 async def run_server(
-    model_name: str, settings: Settings, show: ShowProgress, use: Callable[[Ready], Awaitable[None]]
+    model_name: str,
+    settings: Settings,
+    weights: WeightsFactory | None,
+    show: ShowProgress,
+    use: Callable[[Ready], Awaitable[None]],
 ) -> None:
     """Serves for as long as `use` runs, which begins once it is ready; then drains.
 
@@ -58,7 +63,7 @@ async def run_server(
     began = time.monotonic()
     state = ServerState(settings.served_model_name or model_name)
     async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
-        model, language, hardware = await _open(model_name, settings, state, stack)
+        model, language, hardware = await _open(model_name, settings, weights, state, stack)
         settings = _lay_out(model, settings, hardware)
         state.enter_phase("placing workers")
         deployment = Deployment(model, settings, open_pool(settings, hardware))
@@ -118,12 +123,16 @@ async def run_server(
 
 
 async def _open(
-    model_name: str, settings: Settings, state: ServerState, stack: AsyncExitStack
+    model_name: str,
+    settings: Settings,
+    weights: WeightsFactory | None,
+    state: ServerState,
+    stack: AsyncExitStack,
 ) -> tuple[Model, Language | None, Hardware]:
     """Reads the model's files, joins Ray, and sees what there is to run on."""
     hardware = named_hardware(settings)
     state.enter_phase(f"reading {model_name}")
-    inspecting = asyncio.to_thread(inspect_model, model_name, settings)
+    inspecting = asyncio.to_thread(inspect_model, model_name, settings, weights)
     model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
     check_layout(model.config, settings)
     if hardware is not None:
@@ -159,5 +168,7 @@ def _rules(deployment: Deployment, language: Language | None) -> RequestRules:
             dtype=plan.layout.dtype,
             tokenizer=language.tokenizer.digest if language else "",
             config=model.config_digest,
+            quantization=model.config.quantization.label,
+            kv_cache_dtype=plan.layout.kv_label,
         ),
     )

@@ -122,6 +122,8 @@ class ServerState:
 def _describe_model(deployment: Deployment, status: pb.GetStatusResponse) -> None:
     plan = deployment.plans[0]
     status.dtype = plan.layout.dtype
+    status.quantization = plan.layout.config.quantization.label
+    status.kv_cache_dtype = plan.layout.kv_label
     status.vocab_size = plan.layout.config.vocab_size
     status.max_model_len = plan.limits.max_model_len
     status.weights_fingerprint = deployment.fingerprint

@@ -53,6 +53,8 @@ class Status:
     detail: str
     model: str
     dtype: str
+    quantization: str
+    kv_cache_dtype: str
     vocab_size: int
     max_model_len: int
     weights_fingerprint: str

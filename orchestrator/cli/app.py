@@ -13,6 +13,7 @@ from orchestrator.cli import bench as benchmark
 from orchestrator.cli import conversation, profiling, status_view, watch_view
 from orchestrator.cli.config_file import apply_config
 from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
+from orchestrator.cli.libraries import spare_transformers
 from orchestrator.cli.plan import plan
 from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
@@ -73,7 +74,7 @@ def serve(model: str, /, *, config: ConfigFile = None, settings: ServeFlags = No
     Parameters
     ----------
     model
-        A hub name, or a folder that every host has.
+        A hub name, a folder that every host has, or a URL: s3://, gs://, https:// or hf://.
     """
     from orchestrator.cli.serving import serve_until_stopped  # Ray is slow to import.
 
@@ -223,6 +224,7 @@ def _connect(remote: Remote | None) -> Client:
 
 
 def main() -> None:
+    spare_transformers()
     try:
         app(exit_on_error=False, print_error=False)
     except (CycloptsError, UsageError) as error:

@@ -42,8 +42,8 @@ def plan(
     Parameters
     ----------
     model
-        A hub name or a folder. It is planned for --tpu, or else for the cluster that `serve`
-        would use.
+        A hub name, a folder or a URL. It is planned for --tpu, or else for the cluster that
+        `serve` would use.
     compile
         Compile each distinct stage with the real TPU compiler, which needs no TPU.
     json
@@ -83,10 +83,8 @@ def plan(
 
 
 def _check_language(model: Model, settings: Settings) -> None:
-    from orchestrator.cli.libraries import spare_transformers
     from orchestrator.gateway.language import load_language
 
-    spare_transformers()
     load_language(model, settings)
 
 

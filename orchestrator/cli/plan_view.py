@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.planning.memory import format_bytes
+from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.report import Report, StageReport
 
 _BAR = 20
@@ -21,10 +21,12 @@ def show(report: Report, file: TextIO) -> None:
         console.print(text, style=style, soft_wrap=True)
 
     where = f"{report.slices} x {report.tpu}" if report.tpu else report.device_kind
-    say(f"{report.model} in {report.dtype} on {where}", "bold")
+    weights = describe_weights(report.dtype, report.quantization)
+    say(f"{report.model} in {weights} on {where}", "bold")
     say(
         f"Layout: -dp {report.data_parallel_size} -pp {report.pipeline_parallel_size} "
-        f"-tp {report.tensor_parallel_size}, on {report.hosts} host(s) of "
+        f"-tp {report.tensor_parallel_size}{' --enable-expert-parallel' * report.expert_parallel}, "
+        f"on {report.hosts} host(s) of "
         f"{report.devices_per_host} device(s) with {format_bytes(report.device_bytes)} each"
     )
     console.print(_memory_table(report))
@@ -45,16 +47,29 @@ def show(report: Report, file: TextIO) -> None:
         f"of {report.max_model_len:,}.",
         "green",
     )
+    say(_fp8_saving(report))
     for warning in report.warnings:
         say(warning, "yellow")
-    disk = max(stage.file_bytes_per_host for stage in report.stages)
-    say(f"From the hub, a host downloads up to {format_bytes(disk)} of files.")
+    if disk := max(stage.file_bytes_per_host for stage in report.stages):
+        say(f"From the hub, a host downloads up to {format_bytes(disk)} of files.")
+    else:
+        say("Hosts stream their share, and keep no copy on disk.")
     if bound := report.tokens_per_s_bound:
         say(
             "Roofline bound, not a measurement, in tokens a second: at most "
             f"{bound.one_stream:,.0f} for one stream, {bound.all_streams:,.0f} for all, and "
             f"{bound.prefill:,.0f} in prefill."
         )
+
+
+def _fp8_saving(report: Report) -> str:
+    wide, narrow = report.kv_cache_by_dtype["auto"], report.kv_cache_by_dtype["fp8"]
+    if (saving := 1 - narrow.bytes_per_token / wide.bytes_per_token) <= 0:
+        return "--kv-cache-dtype fp8 saves nothing in this layout."
+    return (
+        f"--kv-cache-dtype fp8 saves {saving:.0%} of each token's bytes in this layout: "
+        f"{narrow.kv_cache_tokens:,} tokens with it, {wide.kv_cache_tokens:,} without."
+    )
 
 
 def _sizes(stage: StageReport) -> tuple[int, int, int]:

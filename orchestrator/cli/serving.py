@@ -6,18 +6,20 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from orchestrator.cli import absolute
-from orchestrator.cli.libraries import spare_transformers
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
 from orchestrator.gateway import request_log
 from orchestrator.gateway.backend import Backend
 from orchestrator.server import Ready, run_server
 from orchestrator.settings import Settings
 from sliceway import Client
+from workers.messages import WeightsFactory
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +29,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _Work = Callable[[Ready, asyncio.Event], Awaitable[object]]
 
 
-def serve_until_stopped(model: str, settings: Settings) -> None:
-    _run(model, settings, lambda _, drain: drain.wait(), drains=True)
+def serve_until_stopped(
+    model: str, settings: Settings, weights: WeightsFactory | None = None
+) -> None:
+    _run(model, settings, lambda _, drain: drain.wait(), drains=True, weights=weights)
 
 
 def serve_for(task: Callable[[Client], None], model: str, settings: Settings) -> None:
@@ -72,22 +76,34 @@ def _private(settings: Settings) -> Settings:
     )
 
 
-def _run(model: str, settings: Settings, work: _Work, *, drains: bool) -> int | None:
+def _run(
+    model: str,
+    settings: Settings,
+    work: _Work,
+    *,
+    drains: bool,
+    weights: WeightsFactory | None = None,
+) -> int | None:
     """Returns the signal that stopped the server, if one did."""
     start_logging()
     if not settings.log_requests:
         request_log.logger.setLevel(logging.WARNING)
-    spare_transformers()
     if settings.compile_cache_dir is not None:
         settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
     if settings.chat_template:  # It is read while Ray, which changes directory, starts.
         settings = replace(settings, chat_template=absolute(settings.chat_template))
     with closing(ProgressDisplay()) as display:
-        return asyncio.run(_serve(model, settings, work, drains, display))
+        return asyncio.run(
+            _serve(partial(run_server, model, settings, weights), settings, work, drains, display)
+        )
 
 
 async def _serve(
-    model: str, settings: Settings, work: _Work, drains: bool, display: ProgressDisplay
+    run: Callable[..., Coroutine[Any, Any, None]],
+    settings: Settings,
+    work: _Work,
+    drains: bool,
+    display: ProgressDisplay,
 ) -> int | None:
     ready, drain = asyncio.Event(), asyncio.Event()
     received: list[int] = []
@@ -109,7 +125,7 @@ async def _serve(
         else:
             os._exit(128 + number)  # Ray ends the workers of a controller that is gone.
 
-    server = asyncio.create_task(run_server(model, settings, display.show, use))
+    server = asyncio.create_task(run(display.show, use))
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     await asyncio.wait([server])

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from orchestrator.planning.memory import format_bytes
+from orchestrator.planning.memory import describe_weights, format_bytes
 from sliceway import Status
 
 
@@ -19,11 +19,12 @@ def show(status: Status, as_json: bool) -> None:
     if not status.weights_fingerprint:
         return
     kv, requests = status.kv, status.requests
-    print(f"Weights:  {status.dtype}, fingerprint {status.weights_fingerprint}")
+    weights = describe_weights(status.dtype, status.quantization)
+    print(f"Weights:  {weights}, fingerprint {status.weights_fingerprint}")
     print(f"Context:  {status.max_model_len} tokens")
     print(
         f"KV cache: {kv.used_pages} used, {kv.cached_pages} cached and {kv.free_pages} free pages "
-        f"of {kv.page_size} tokens"
+        f"of {kv.page_size} tokens, in {status.kv_cache_dtype}"
     )
     print(
         f"Requests: {requests.running} running, {requests.waiting} waiting; "

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from orchestrator.cluster.agreement import agree
 from orchestrator.cluster.members import Member
 from orchestrator.cluster.placement import HostPool
-from orchestrator.planning.memory import format_bytes
+from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import make_plan
+from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan
 from orchestrator.scheduling.picking import Pacing
 from orchestrator.settings import Settings
 from workers.errors import CheckpointError
@@ -65,16 +65,19 @@ def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> N
         logger.warning(
             "This is a rehearsal: %s slices are reserved, but CPUs compute", settings.tpu
         )
+    weights = describe_weights(layout.dtype, layout.config.quantization.label)
     for stage, plan in enumerate(plans):
         logger.info(
-            "Stage %d: layers %d-%d on %d x %s, %s of %s weights each",
+            "Stage %d: layers %d-%d on %d x %s, %s of weights each, in %s",
             *(stage, plan.layers[0], plan.layers[-1], layout.width, device_kind),
-            *(format_bytes(layout.weight_bytes(plan.layers)), layout.dtype),
+            *(format_bytes(layout.weight_bytes(plan.layers)), weights),
         )
     logger.info(
-        "KV cache: %d tokens; context: %d tokens",
-        *(limits.num_pages * limits.page_size, limits.max_model_len),
+        "KV cache: %d tokens in %s; context: %d tokens",
+        *(limits.num_pages * limits.page_size, layout.kv_label, limits.max_model_len),
     )
+    if layout.kv_dtype == "fp8" and not layout.kv_is_fp8:
+        logger.warning(FP8_SAVES_NOTHING)
     if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:
         logger.warning(
             "The KV cache holds less than the model's context of %d tokens; see --kv-cache-tokens",

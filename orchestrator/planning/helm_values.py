@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.planning.report import Report
 from orchestrator.planning.tpus import parse_slice
 from orchestrator.settings import Settings, UsageError
+from workers.specs.rules import inline
 
 # The chart sets these itself, or they are secrets, or they name things on this machine.
 _NOT_CARRIED = {
@@ -25,6 +26,8 @@ def helm_values(report: Report, layout: Settings) -> dict[str, Any]:
         if (value := getattr(layout, field.name)) != field.default
         and field.name not in _NOT_CARRIED
     }
+    if layout.quantization is not None:
+        server["quantization"] = inline(layout.quantization)
     if report.tpu is not None and layout.device == "cpu":
         raise UsageError("the Helm chart has no rehearsal; leave out --tpu or --device cpu")
     if report.tpu is not None:

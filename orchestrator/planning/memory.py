@@ -115,3 +115,7 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
 
 def format_bytes(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def describe_weights(dtype: str, quantization: str) -> str:
+    return f"{dtype} (quantization: {quantization})" if quantization else dtype

@@ -12,6 +12,11 @@ from workers.messages import HostFacts, Platform, StagePlan
 from workers.specs.config import ModelConfig
 from workers.specs.layout import Layout, Style
 
+FP8_SAVES_NOTHING = (
+    "The KV cache is not in fp8, which would save nothing here: each device has one KV head, and "
+    "the TPU kernel packs fp8 heads in pairs. Use a smaller -tp and more stages."
+)
+
 
 @dataclass(frozen=True)
 class Plan:

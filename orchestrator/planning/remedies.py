@@ -9,6 +9,7 @@ from orchestrator.planning.model import Model
 from orchestrator.planning.tpus import GENERATIONS, Generation, SliceShape
 from orchestrator.settings import Settings, UsageError
 from workers.errors import LayoutError
+from workers.specs.rules import quantized
 
 _MOST_SLICES = 32
 _Attempt = tuple[str, Settings, Hardware]
@@ -33,7 +34,13 @@ def find_remedies(model: Model, layout: Settings, hardware: Hardware) -> list[st
         own = hardware.tpu.generation if hardware.tpu else None
         generations = sorted(GENERATIONS.values(), key=lambda generation: generation is not own)
         kinds += (_one_slice_each(model, layout, generation) for generation in generations)
-    found = (_first_that_fits(model, attempts) for attempts in kinds)
+    # These come last, because they change the answers a little.
+    if layout.kv_cache_dtype == "auto":
+        kinds.append([("--kv-cache-dtype fp8", replace(layout, kv_cache_dtype="fp8"), hardware)])
+    found = [_first_that_fits(model, attempts) for attempts in kinds]
+    if not model.config.quantization.label:
+        smaller = replace(model, config=quantized(model.config, "int8"))
+        found.append(_first_that_fits(smaller, [("--quantization int8", layout, hardware)]))
     return [remedy for remedy in found if remedy]
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from orchestrator.planning import estimates
 from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import Plan
+from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan
 from orchestrator.planning.remedies import find_remedies
 from orchestrator.settings import Settings
 from workers.messages import CompiledMemory
+from workers.specs.layout import KvDType
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,19 @@ class StageReport:
 
 
 @dataclass(frozen=True)
+class KvChoice:
+    """What one --kv-cache-dtype gives in this layout."""
+
+    bytes_per_token: int  # On each device of the stage with the most layers.
+    kv_cache_tokens: int
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
     dtype: str
+    quantization: str
+    kv_cache_dtype: str  # The one that is used.
     device_kind: str
     device_bytes: int
     tpu: str | None
@@ -36,6 +49,7 @@ class Report:
     pipeline_parallel_size: int
     tensor_parallel_size: int
     devices_per_host: int
+    expert_parallel: bool
     hosts: int
     fits: bool
     problem: str  # Why it does not fit.
@@ -43,6 +57,7 @@ class Report:
     remedies: list[str]
     warnings: list[str]
     kv_cache_tokens: int  # In each replica.
+    kv_cache_by_dtype: dict[str, KvChoice]
     max_model_len: int
     stages: list[StageReport]
     tokens_per_s_bound: estimates.ThroughputBound | None  # Only for TPUs.
@@ -68,12 +83,16 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
     context = layout.max_model_len or model.config.max_positions
     if plan.fits and first.limits.max_model_len < context:
         warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
+    if first.layout.kv_dtype == "fp8" and not first.layout.kv_is_fp8:
+        warnings.append(FP8_SAVES_NOTHING)
     bound = None
     if plan.fits and hardware.tpu is not None:
         bound = estimates.throughput_bound(plan, layout, hardware.tpu.generation)
     report = Report(
         model=model.source.name,
         dtype=first.layout.dtype,
+        quantization=model.config.quantization.label,
+        kv_cache_dtype=first.layout.kv_label,
         device_kind=hardware.device_kind,
         device_bytes=hardware.facts(layout)[0][0].device_bytes,
         tpu=layout.tpu,
@@ -82,6 +101,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         pipeline_parallel_size=layout.stages,
         tensor_parallel_size=layout.width,
         devices_per_host=layout.host_devices,
+        expert_parallel=layout.enable_expert_parallel,
         hosts=layout.num_hosts,
         fits=plan.fits,
         problem=plan.problem,
@@ -89,11 +109,20 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         remedies=[] if plan.fits else find_remedies(model, layout, hardware),
         warnings=warnings,
         kv_cache_tokens=plan.kv_cache_tokens,
+        kv_cache_by_dtype={
+            dtype: _kv_choice(plan_on(model, replace(layout, kv_cache_dtype=dtype), hardware))
+            for dtype in get_args(KvDType)
+        },
         max_model_len=first.limits.max_model_len if plan.fits else 0,
         stages=stages,
         tokens_per_s_bound=bound,
     )
     return _refused(report, hardware.shortage(layout), "more hosts, or a smaller layout")
+
+
+def _kv_choice(plan: Plan) -> KvChoice:
+    page = max(memory.page for memory in plan.memory)
+    return KvChoice(page // plan.stages[0].limits.page_size, plan.kv_cache_tokens)
 
 
 def with_compiled(report: Report, memories: Sequence[CompiledMemory]) -> Report:

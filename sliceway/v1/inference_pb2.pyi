@@ -799,11 +799,16 @@ class ModelIdentity(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     weights_fingerprint: _builtins.str
     dtype: _builtins.str
     tokenizer: _builtins.str
     """Digests of the tokenizer, and of the model's architecture and generation defaults."""
     config: _builtins.str
+    quantization: _builtins.str
+    """As in GetStatusResponse."""
+    kv_cache_dtype: _builtins.str
     def __init__(
         self,
         *,
@@ -811,10 +816,12 @@ class ModelIdentity(_message.Message):
         dtype: _builtins.str = ...,
         tokenizer: _builtins.str = ...,
         config: _builtins.str = ...,
+        quantization: _builtins.str = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "tokenizer", b"tokenizer", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "dtype", b"dtype", "kv_cache_dtype", b"kv_cache_dtype", "quantization", b"quantization", "tokenizer", b"tokenizer", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -981,6 +988,8 @@ class GetStatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     LAST_FAILURE_FIELD_NUMBER: _builtins.int
     READY_REPLICAS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     detail: _builtins.str
     """The phase of start-up; what broke and how far recovery has got; or why the server is stopping."""
@@ -997,6 +1006,10 @@ class GetStatusResponse(_message.Message):
     """The stage and cause of the latest failure. It stays after the recovery."""
     ready_replicas: _builtins.int
     """Those that take requests just now."""
+    quantization: _builtins.str
+    """Empty; a preset of --quantization; "rules"; or "fp8" for a checkpoint that is in fp8."""
+    kv_cache_dtype: _builtins.str
+    """"fp8", or the same as dtype."""
     @_builtins.property
     def kv(self) -> Global___KvStatus: ...
     @_builtins.property
@@ -1020,10 +1033,12 @@ class GetStatusResponse(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         last_failure: _builtins.str = ...,
         ready_replicas: _builtins.int = ...,
+        quantization: _builtins.str = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv", b"kv", "requests", b"requests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "model", b"model", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "requests", b"requests", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "kv_cache_dtype", b"kv_cache_dtype", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "requests", b"requests", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,7 +44,8 @@ def device_tiles(layout: Layout, parameter: Parameter, features: Region) -> NDAr
     held = pad_heads(layout, axis, np.arange(features.left, features.right)[:, None], 0)[:, 0]
     # Padding multiplies by zero, so any scale will do for it.
     firsts = np.pad(held, (0, layout.size(axis) - len(held)))[:: layout.tile(parameter)]
-    return firsts // tile if tile else firsts * 0
+    tiles: NDArray[Any] = firsts // tile if tile else firsts * 0
+    return tiles
 
 
 def write_panels(panels: NDArray[Any], top: int, rows: NDArray[Any]) -> None:

@@ -121,6 +121,10 @@ class Layout:
         return FP8 if self.kv_is_fp8 else self.dtype
 
     @property
+    def kv_label(self) -> str:
+        return "fp8" if self.kv_is_fp8 else self.dtype
+
+    @property
     def experts(self) -> int:
         """Experts on each device, with padding."""
         return ceil_div(Axis.EXPERTS.size(self.config), self.width if self.expert_parallel else 1)

@@ -1,0 +1,55 @@
+"""Starts a server from Python, which is how it can be given weights that are in no files."""
+
+import threading
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+from ray import cloudpickle
+
+from orchestrator.cli.serving import serve_until_stopped
+from orchestrator.settings import Settings, UsageError
+from workers.errors import ServingError
+from workers.messages import WeightsFactory
+
+__all__ = ["ServingError", "UsageError", "serve"]
+
+
+def serve(model: str, *, weights: WeightsFactory | None = None, **flags: Any) -> None:
+    """Does what `sliceway serve` does, until SIGINT or SIGTERM. Flags have underscores here.
+
+    `model` gives the config and the tokenizer. `weights` is called on each host, and again on any
+    that replaces one. It returns (name, tensor) pairs in any order, from NumPy, JAX or torch. If it
+    has a parameter `wanted`, that gets a function which says whether this host needs a name.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("serve() must run on the main thread, because signals stop it")
+    settings = _settings(flags)
+    if weights is not None:
+        _check_factory(weights, settings)
+    serve_until_stopped(str(model), settings, weights)
+
+
+def _settings(flags: dict[str, Any]) -> Settings:
+    if unknown := sorted(flags.keys() - {field.name for field in fields(Settings)}):
+        raise UsageError(f"serve() has no setting {', '.join(unknown)}")
+    if isinstance(key := flags.get("api_key"), str):
+        flags = flags | {"api_key": (key,)}
+    try:
+        return msgspec.convert(flags, Settings)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"serve(): {error}") from None
+
+
+def _check_factory(weights: WeightsFactory, settings: Settings) -> None:
+    if not callable(weights):
+        raise UsageError(
+            f"`weights` must be a function that returns the tensors, not {type(weights).__name__}: "
+            "each host goes through them on its own"
+        )
+    if settings.load_format != "auto":
+        raise UsageError(f"`weights` cannot go with load_format={settings.load_format!r}")
+    try:
+        cloudpickle.dumps(weights)
+    except Exception as error:  # An object's own pickling may raise anything.
+        raise UsageError(f"`weights` cannot be sent to the hosts: {error}") from error
