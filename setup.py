@@ -14,7 +14,7 @@ NATIVE = Path("workers/kernels/native")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 X86_FLAGS = {
     "isa_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512bf16", "-mfma"],
-    "isa_avx2.cc": ["-mavx2", "-mfma"],
+    "isa_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
 }
 
 

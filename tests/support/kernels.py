@@ -1,8 +1,15 @@
 """Kernels for a made-up model, to call directly."""
 
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
 from workers.kernels.choice import choose_kernels
+from workers.kernels.matrix import Matrix
+from workers.loading.transforms import pack_panels
 from workers.specs.architectures import translate_config
-from workers.specs.layout import Layout
+from workers.specs.layout import PANEL, Layout
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -30,8 +37,45 @@ LLAMA_3_405B = LLAMA_3_70B | {"hidden_size": 16_384, "intermediate_size": 53_248
 LLAMA_3_405B |= {"num_hidden_layers": 126, "num_attention_heads": 128}
 
 
-def kernels_for(choice, dtype="float32", **config):
+def kernels_for(choice, dtype="float32", kv_dtype="auto", **config):
     """`choice` is an instruction set, "jax" or "tpu"."""
     style = {"jax": "plain", "tpu": "tpu"}.get(choice, "native")
-    layout = Layout(translate_config(LLAMA | config), dtype, 1, style)
+    layout = Layout(translate_config(LLAMA | config), dtype, 1, style, kv_dtype)
     return choose_kernels(layout, "auto" if choice == "tpu" else choice)
+
+
+def with_config(kernels, **fields):
+    """The same kernels, for a model that differs in these fields of its `ModelConfig`."""
+    config = replace(kernels.layout.config, **fields)
+    return replace(kernels, layout=replace(kernels.layout, config=config))
+
+
+def only_native(choice):
+    if choice == "jax":
+        pytest.skip("only the C++ kernels promise this")
+
+
+def live(count):
+    return np.array([count], np.int32)
+
+
+def random_matrix(kernels, shape, scheme=None, tiles=1):
+    """[..., outputs, inputs] as these kernels take it, and the same in float64."""
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal(shape, np.float32)
+    if scheme is None:
+        return place(kernels, values.astype(kernels.layout.dtype))
+    scales = rng.uniform(0.01, 0.03, (*shape[:-2], tiles, shape[-2])).astype(np.float32)
+    return place(kernels, (values * 50).clip(-128, 127).astype(scheme.qtype), scales, scheme)
+
+
+def place(kernels, values, scales=None, scheme=None):
+    *stack, outputs, inputs = values.shape
+    exact = values.astype(np.float64)
+    if scheme:
+        exact *= scales.swapaxes(-1, -2).repeat(inputs // scales.shape[-2], axis=-1)
+    if kernels.layout.style == "native":
+        values = np.stack([pack_panels(one) for one in values]) if stack else pack_panels(values)
+        if scheme:
+            scales = np.pad(scales, [(0, 0)] * (len(stack) + 1) + [(0, -outputs % PANEL)])
+    return Matrix(values, scales, scheme), exact

@@ -10,20 +10,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import qwix
 from jax import ShapeDtypeStruct as Shape
 from jax import lax
 
-from workers.kernels.batch import Batch, Samples
-from workers.kernels.matrix import Matrix
+from workers.kernels.batch import Batch, Routes, Samples
+from workers.kernels.matrix import Matrix, quantize_inputs, scale_rows
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
 from workers.machine import usable_cores
 from workers.specs.layout import PANEL
+from workers.specs.quantization import FP8
 
 logger = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
-_TARGETS = ("matmul", "attention", "rms_norm", "swiglu", "rotate", "add", "sample")
+_TARGETS = (
+    *("matmul", "attention", "rms_norm", "swiglu", "rotate", "add", "sample"),
+    *("route", "dispatch", "combine"),
+)
+_ITEMS = (None, "int8", FP8)  # What a matrix is quantized to.
 _MAX_THREADS = 32  # Memory bandwidth is used up well before this.
 
 
@@ -54,16 +60,37 @@ class CpuKernels(Kernels):
         return f"C++ ({self.instruction_set})"
 
     def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
-        (out,) = self._call(
-            "matmul", [_floats(len(x), features)], rows, x, weight.values, bf16=self._bf16
-        )
-        return out
+        return self._multiply(x, weight, features, rows, jnp.int32(0))
 
     def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
-        values = lax.bitcast_convert_type(
-            weight.values[ids // PANEL, :, ids % PANEL], self.layout.dtype
+        item = weight.scheme.qtype if weight.scheme else self.layout.dtype
+        values = lax.bitcast_convert_type(weight.values[ids // PANEL, :, ids % PANEL], item)
+        return scale_rows(values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32), weight, ids)
+
+    def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
+        experts = self.layout.config.experts
+        assert experts is not None
+        count, each = len(logits), experts.per_token
+        results = [_ints(count * each), _ints(count, each), _floats(count, each)]
+        results += [_ints(self.layout.experts), _ints(1)]
+        return Routes(
+            *self._call("route", results, rows, logits, first, normalize=experts.normalize)
         )
-        return values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32)
+
+    def dispatch(self, x: jax.Array, routes: Routes) -> jax.Array:
+        result = _floats(len(routes.tokens), x.shape[1])
+        (out,) = self._call("dispatch", [result], routes.rows, x, routes.tokens)
+        return out
+
+    def grouped_matmul(
+        self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
+    ) -> jax.Array:
+        return self._multiply(x, weight, features, routes.sizes, base)
+
+    def combine(self, y: jax.Array, routes: Routes, rows: jax.Array) -> jax.Array:
+        result = _floats(len(routes.places), y.shape[1])
+        (out,) = self._call("combine", [result], rows, y, routes.places, routes.gates)
+        return out
 
     def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
         eps = np.float32(self.layout.config.norm_eps)
@@ -85,14 +112,8 @@ class CpuKernels(Kernels):
         self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False, scale: float = 1.0
     ) -> jax.Array:
         # XLA would add the padding too, and on threads that compete with ours.
-        (out,) = self._call(
-            "add",
-            [_floats(*a.shape)],
-            rows,
-            a,
-            b if scale == 1 else b * scale,
-            to_bf16=rounded and self._bf16,
-        )
+        factor, to_bf16 = np.float32(scale), rounded and self._bf16
+        (out,) = self._call("add", [_floats(*a.shape)], rows, a, b, scale=factor, to_bf16=to_bf16)
         return out
 
     def attention(
@@ -111,6 +132,7 @@ class CpuKernels(Kernels):
             *(batch.page_table, first_page),
             in_place={2: 1},
             bf16=self._bf16,
+            fp8=self.layout.kv_is_fp8,
             window=np.int32(window or 0),
             scale=np.float32(self.score_scale),
         )
@@ -120,13 +142,33 @@ class CpuKernels(Kernels):
         self, raw: jax.Array, logits: jax.Array, settings: jax.Array, rows: jax.Array
     ) -> Samples:
         count, top = len(logits), top_count(logits.shape[1])
-        results = [Shape((count,), jnp.int32), _floats(count)]
-        results += [Shape((count, top), jnp.int32), _floats(count, top)]
+        results = [_ints(count), _floats(count)]
+        results += [_ints(count, top), _floats(count, top)]
         return Samples(*self._call("sample", results, rows, raw, logits, settings))
 
     @property
     def _bf16(self) -> bool:
         return self.layout.dtype == "bfloat16"
+
+    def _multiply(
+        self, x: jax.Array, weight: Matrix, features: int, sizes: jax.Array, base: jax.Array
+    ) -> jax.Array:
+        """Groups of `sizes` rows, by the matrices from `base` on. One matrix needs no stack."""
+        scheme, scales, bf16 = weight.scheme, weight.scales, self._bf16
+        if scheme is None or scales is None:
+            scales = jnp.float32(1)  # Not read.
+        elif scheme.activations:
+            x, bf16 = qwix.dequantize(quantize_inputs(x, weight)), False
+        elif x.shape[1] // scales.shape[-2] % 2:
+            bf16 = False  # Inputs in bf16 go in pairs, which must not lie in two tiles.
+        (out,) = self._call(
+            "matmul",
+            [_floats(len(x), features)],
+            *(sizes, x, weight.values, scales, base),
+            item=np.int32(_ITEMS.index(scheme.qtype if scheme else None)),
+            bf16=bf16,
+        )
+        return out
 
     def _call(
         self,
@@ -139,6 +181,10 @@ class CpuKernels(Kernels):
         call = jax.ffi.ffi_call(f"sliceway_{target}", results, input_output_aliases=in_place)
         isa = np.int32(INSTRUCTION_SETS.index(self.instruction_set))
         return list(call(*operands, isa=isa, **attributes))
+
+
+def _ints(*shape: int) -> Shape:
+    return Shape(shape, jnp.int32)
 
 
 def _floats(*shape: int) -> Shape:

@@ -1,8 +1,8 @@
 """Checks the fast kernels against their plain references, on the device that will serve."""
 
+import math
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,21 @@ from workers.kernels.plain import Kernels
 from workers.loading.transforms import pack_panels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
+from workers.specs.layout import PANEL, Layout, round_up
+from workers.specs.quantization import Scheme
+from workers.specs.weights import stage_parameters
 
 _TOKENS, _INPUTS, _FEATURES = 32, 70, 90
+_TPU_UNIT = 128  # There, every side of a product is a multiple of this.
 _TOLERANCE = 0.05  # Far above rounding in bf16, and far below any real fault.
+
+
+class _Product(NamedTuple):
+    """One way in which the model uses a matrix."""
+
+    name: str
+    scheme: Scheme | None = None
+    tile: int | None = None  # The inputs that share a scale on a device; None is all.
 
 
 def check_kernels(kernels: Kernels, page_size: int) -> None:
@@ -29,7 +41,8 @@ def check_kernels(kernels: Kernels, page_size: int) -> None:
     def normal(*shape: int) -> Any:
         return rng.standard_normal(shape, np.float32)
 
-    weight = (normal(_FEATURES, _INPUTS) / 8).astype(layout.dtype)
+    products = _products(layout)
+    operands = [_operands(layout, product, rng) for product in products]
     heads = layout.query_heads + 2 * layout.kv_heads
     data = {
         "x": normal(_TOKENS, _INPUTS),
@@ -44,19 +57,98 @@ def check_kernels(kernels: Kernels, page_size: int) -> None:
         shape.pack([_chunk(20, 1, first), _chunk(12, 31, second)]),
     ]
 
-    def results_of(which: Kernels) -> dict[str, Any]:
-        matrix = pack_panels(weight) if which.layout.style == "native" else weight
-        exercise = jax.jit(partial(_exercise, which, shape, page_size))
-        found: dict[str, Any] = jax.device_get(exercise(data, matrix, steps))
-        return found
+    def results_of(which: Kernels) -> list[tuple[str, Any]]:
+        def exercise(data: Any, steps: Any, operands: Any) -> Any:
+            pairs = zip(products, operands, strict=True)
+            multiplied = [_multiply(which, product.name, *own) for product, own in pairs]
+            return _exercise(which, shape, page_size, data, steps), multiplied
 
-    expected = results_of(reference)
-    for name, found in results_of(kernels).items():
-        if not np.allclose(found, expected[name], rtol=_TOLERANCE, atol=_TOLERANCE):
+        placed = [(_place(which.layout, weight), *rest) for weight, *rest in operands]
+        named, multiplied = jax.device_get(jax.jit(exercise)(data, steps, placed))
+        return [*named.items(), *zip(map(_title, products), multiplied, strict=True)]
+
+    for (name, found), (_, wanted) in zip(results_of(kernels), results_of(reference), strict=True):
+        if not np.allclose(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE):
             raise ServingError(
                 f"the {name} kernel of {kernels.name} disagrees with its reference by "
-                f"{np.abs(found - expected[name]).max():.3g}. Start with --kernels jax."
+                f"{np.abs(found - wanted).max():.3g}. Start with --kernels jax."
             )
+
+
+def _products(layout: Layout) -> list[_Product]:
+    found = []
+    for parameter in stage_parameters(layout.config, range(layout.config.num_layers)):
+        if not parameter.is_matrix:
+            continue
+        scheme, tile = parameter.scheme, layout.tile(parameter)
+        tiled = tile < layout.size(parameter.parts[0].axes[1])
+        name = "experts" if parameter.per_expert else "matmul"
+        found.append(_Product(name, scheme, tile if tiled else None))
+        if scheme and parameter.name == "embedding":
+            found.append(found[-1]._replace(name="lookup"))
+    return list(dict.fromkeys(found))
+
+
+def _title(product: _Product) -> str:
+    return f"{product.scheme.qtype} {product.name}" if product.scheme else product.name
+
+
+def _operands(
+    layout: Layout, product: _Product, rng: np.random.Generator
+) -> tuple[Matrix, Any, Any]:
+    """A matrix in the plain order, inputs that give results of about one, and router logits."""
+    unit = _TPU_UNIT if layout.style == "tpu" else 1
+    tokens, features, tile = round_up(_TOKENS, unit), round_up(_FEATURES, unit), product.tile or 1
+    inputs = round_up(max(_INPUTS, 2 * tile), math.lcm(unit, tile))
+    x = rng.standard_normal((tokens, inputs), np.float32) / np.float32(math.sqrt(inputs))
+    logits = None
+    stack: tuple[int, ...] = ()
+    if product.name == "experts" and (experts := layout.config.experts):
+        logits = rng.standard_normal((tokens, experts.count), np.float32)
+        stack = (1 + layout.experts,)  # The first stands for another layer's.
+        if not experts.normalize:
+            logits *= 4  # Otherwise the gates are too small for a fault to show.
+    values: Any = rng.standard_normal((*stack, features, inputs), np.float32)
+    if product.scheme is None:
+        return Matrix(values.astype(layout.dtype)), x, logits
+    tiles = inputs // tile if product.tile else 1
+    scales: Any = rng.uniform(0.02, 0.05, (*stack, tiles, features)).astype(np.float32)
+    codes = (values * 32).clip(-127, 127).astype(product.scheme.qtype)
+    return Matrix(codes, scales, product.scheme), x, logits
+
+
+def _place(layout: Layout, weight: Matrix) -> Matrix:
+    if layout.style != "native":
+        return weight
+    *stack, outputs, inputs = weight.values.shape
+    panels = np.stack(
+        [pack_panels(one) for one in np.reshape(weight.values, (-1, outputs, inputs))]
+    )
+    scales: Any = weight.scales
+    if scales is not None:
+        scales = np.pad(scales, [(0, 0)] * (len(stack) + 1) + [(0, -outputs % PANEL)])
+    values: Any = panels if stack else panels[0]
+    return Matrix(values, scales, weight.scheme)
+
+
+def _multiply(
+    kernels: Kernels, name: str, weight: Matrix, x: jax.Array, logits: jax.Array
+) -> jax.Array:
+    features = round_up(_FEATURES, _TPU_UNIT if kernels.layout.style == "tpu" else 1)
+    rows = jnp.array([len(x)])
+    if name == "lookup":
+        return kernels.take_rows(weight, jnp.arange(features)[::-1], x.shape[1])
+    if name == "experts":
+        routes = kernels.route(logits, jnp.int32(0), rows)
+        y = kernels.grouped_matmul(
+            kernels.dispatch(x, routes), weight, features, routes, jnp.int32(1)
+        )
+        return kernels.combine(y, routes, rows)
+    y = kernels.matmul(x, weight, features, rows)
+    if weight.scheme is None:
+        return y
+    # A lone row takes another path through a quantized matrix.
+    return jnp.concatenate([y, kernels.matmul(x, weight, features, jnp.array([1]))[:1]])
 
 
 def _chunk(start: int, count: int, pages: list[int]) -> Chunk:
@@ -68,7 +160,6 @@ def _exercise(
     shape: BatchShape,
     page_size: int,
     data: dict[str, jax.Array],
-    weight: jax.Array,
     steps: list[tuple[jax.Array, jax.Array]],
 ) -> dict[str, jax.Array]:
     x, rows = data["x"], jnp.array([_TOKENS])
@@ -82,12 +173,12 @@ def _exercise(
     batches = [jnp.stack(arrays) for arrays in zip(*steps, strict=True)]
     _, mixed = jax.lax.scan(step, jnp.zeros(array.shape, array.dtype), (data["qkv"], batches))
     cos, sin = data["angles"]
+    residual = kernels.layout.config.multipliers.residual
     return {
         "attention": mixed,
-        "matmul": kernels.matmul(x, Matrix(weight), _FEATURES, rows),
         "norm": kernels.rms_norm(x, x[0], _INPUTS, rows),
         "swiglu": kernels.swiglu(x, rows),
-        "add": kernels.add(x, x[::-1], rows, rounded=True),
+        "add": kernels.add(x, x[::-1], rows, rounded=True, scale=residual),
         "rotary": kernels.rotate(data["qkv"][0], cos, sin, rows),
         "sampling": kernels.sample(x, x, data["settings"], rows).logprobs,
     }

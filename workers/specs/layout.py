@@ -238,7 +238,9 @@ class Layout:
         dtype = self.kv_item
         if self.style == "native":
             keys = ceil_div(self.head_dim * _ITEM_BYTES[dtype], 4)
-            page_words = page_size * (keys + round_up(keys, PANEL))
+            # A token's values are padded to whole lines: PANEL words, or in fp8 PANEL bytes.
+            line = PANEL // 4 if self.kv_is_fp8 else PANEL
+            page_words = page_size * (keys + round_up(keys, line))
             return LocalArray((pages, self.kv_heads, page_words), "uint32", 1)
         if self.style == "plain":
             # XLA's CPU back end widens a whole narrow array to update a part; not so integers.

@@ -10,12 +10,13 @@ import pytest
 import torch
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as pallas
 
-from tests.support.kernels import kernels_for
+from tests.support.kernels import kernels_for, only_native
 from workers.kernels import plain_attention
 from workers.kernels.tpu import TpuKernels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
 from workers.specs.layout import round_up
+from workers.specs.quantization import FP8
 
 SHAPE = BatchShape(tokens=224, seqs=5, pages_per_seq=14)
 PAGES, FIRST_PAGE = 60, 60  # The second of two layers.
@@ -33,7 +34,7 @@ class PallasReference(TpuKernels):
         return pallas.ref_ragged_paged_attention(*arrays, **options)
 
 
-def run_steps(kernels, attention, window):
+def run_steps(kernels, attention, window, steps=STEPS):
     """Each sequence's q, k and v, and what attention gave for them over all steps."""
     layout, rng = kernels.layout, np.random.default_rng(0)
     heads = layout.query_heads + 2 * layout.kv_heads
@@ -44,7 +45,7 @@ def run_steps(kernels, attention, window):
     # Pages hold old data, which here is all NaN.
     pool = jnp.asarray(np.full(array.nbytes, 0xFF, np.uint8).view(array.dtype).reshape(array.shape))
     outputs = [[] for _ in data]
-    for step in STEPS:
+    for step in steps:
         chunks = [Chunk([0] * n, start, tables[s].tobytes()) for s, (start, n) in enumerate(step)]
         batch = SHAPE.unpack(*map(jnp.asarray, SHAPE.pack(chunks)))
         qkv = np.full((SHAPE.tokens, heads, layout.head_dim), np.nan, np.float32)
@@ -64,6 +65,8 @@ def assert_matches_torch(kernels, attention, window):
     for qkv, found in zip(*run_steps(kernels, attention, window), strict=True):
         sizes = [layout.query_heads, layout.kv_heads, layout.kv_heads]
         q, k, v = torch.tensor(qkv[: len(found)]).transpose(0, 1).split(sizes)
+        if layout.kv_is_fp8:
+            k, v = (each.to(torch.float8_e4m3fn).float() for each in (k, v))
         distance = torch.arange(len(found))[:, None] - torch.arange(len(found))
         mask = (distance >= 0) & (distance < (window or len(found)))
         expected = torch.nn.functional.scaled_dot_product_attention(
@@ -91,6 +94,49 @@ def test_attention_of_any_shape(choice, dtype, heads, kv_heads, head_dim, window
     assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "window"),
+    [("bfloat16", 9, 3, 64, None), ("float32", 2, 2, 82, 21), ("bfloat16", 14, 2, 2, 21)],
+)
+def test_attention_over_fp8_pages(choice, dtype, heads, kv_heads, head_dim, window):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    kernels = kernels_for(choice, dtype, "fp8", **shape)
+    assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
+
+
+def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
+    """With a window of one, a token's result is its own value as the page holds it."""
+    kernels = kernels_for(choice, "float32", "fp8", num_attention_heads=1, num_key_value_heads=1)
+    codes = np.arange(127, dtype=np.uint8).view(FP8).astype(np.float32)
+    ties = (codes[:-1] + codes[1:]) / 2
+    near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
+    values = np.concatenate([codes, ties, *near, [1e-40, 449, 464, 480, 1e30, 3e38, np.inf]])
+    qkv = np.zeros((20, 3, 64), np.float32)
+    qkv[:16, 2] = np.concatenate([values, -values]).reshape(16, 64)
+    qkv[16:18, 1, 5] = np.nan, -np.nan  # In a key, one NaN spoils all of the result.
+    qkv[18:, 2] = [np.nan], [-np.nan]
+    expected = qkv[:, 2].clip(-448, 448).astype(FP8).astype(np.float32)
+    expected[16:] = np.nan
+
+    # Each token is a sequence, since a NaN may spread within one.
+    shape, array = BatchShape(20, 20, 1), kernels.layout.kv_pool(20, 16)
+    batch = shape.unpack(*shape.pack([Chunk([0], 0, np.int32(n).tobytes()) for n in range(20)]))
+    attention = jax.jit(partial(kernels.attention, window=1))
+    found, _ = attention(qkv, np.zeros(array.shape, array.dtype), batch, 0)
+    np.testing.assert_array_equal(found[:, 0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_token_has_the_same_bits_over_fp8_pages_however_it_is_chunked(choice, dtype):
+    only_native(choice)
+    kernels = kernels_for(choice, dtype, "fp8", num_attention_heads=6, head_dim=80)
+    attention = jax.jit(kernels.attention, static_argnums=4)
+    others = [[(0, 33), (0, 86), (0, 3), (0, 1)], [(33, 1), (86, 1), (3, 30)], [(34, 117)]]
+    _, whole = run_steps(kernels, attention, None)
+    for found, expected in zip(run_steps(kernels, attention, None, others)[1], whole, strict=True):
+        np.testing.assert_array_equal(found[: len(expected)], expected)
+
+
 class WatchedPool:
     """A pool that notes the id of every page that is gathered from it."""
 
@@ -113,7 +159,9 @@ def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, 
     pool = WatchedPool(rng.standard_normal((table.size, 16, 2, 4), np.float32))
     pool.pages[table[0], :, 1] = np.nan
     queries = rng.standard_normal((shape.tokens, 1, 4), np.float32)
-    attend = jax.jit(lambda q, batch: plain_attention.attend(q, pool, batch, 0, 1.0, window))
+    attend = jax.jit(
+        lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, 1.0, window)
+    )
     found = np.asarray(attend(queries, shape.unpack(*shape.pack(chunks))))
     jax.effects_barrier()
 

@@ -1,28 +1,19 @@
 """The matmul and the small row operations, on every instruction set."""
 
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
 import torch
 
-from tests.support.kernels import kernels_for
-from workers.errors import ServingError
-from workers.kernels.cpu import CpuKernels
+from tests.support.kernels import kernels_for, live, only_native
 from workers.kernels.matrix import Matrix
 from workers.loading.transforms import pack_panels
-from workers.runtime.kernel_check import check_kernels
 
 rng = np.random.default_rng(0)
 
 
 def normal(*shape):
     return rng.standard_normal(shape, np.float32)
-
-
-def live(count):
-    return np.array([count], np.int32)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -56,12 +47,12 @@ def test_a_sum_is_rounded_as_torch_does(choice, dtype):
     np.testing.assert_array_equal(kernels.add(a, b, live(5)), a + b)
     expected = torch.tensor(a + b).to(getattr(torch, dtype)).float()
     np.testing.assert_array_equal(kernels.add(a, b, live(5), rounded=True), expected)
+    np.testing.assert_array_equal(kernels.add(a, b, live(5), scale=0.22), a + b * np.float32(0.22))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
-    if choice == "jax":
-        pytest.skip("only the C++ kernels promise this")
+    only_native(choice)
     kernels = kernels_for(choice, dtype)
     x, weight = normal(200, 577), Matrix(pack_panels(normal(300, 577).astype(dtype)))
 
@@ -75,16 +66,3 @@ def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
     for count in (1, 2, 3, 5, 7, 13, 97):
         part = block(np.roll(x, count, axis=0), live(count))
         np.testing.assert_array_equal(np.asarray(part)[:count], whole[-count:])
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_start_up_check_passes_sound_kernels_and_names_a_broken_one(dtype):
-    class Backwards(CpuKernels):
-        def rotate(self, qkv, cos, sin, rows):
-            return super().rotate(qkv, cos, -sin, rows)
-
-    sound = kernels_for("portable", dtype)
-    check = partial(check_kernels, page_size=16)
-    check(sound)
-    with pytest.raises(ServingError, match=r"the rotary kernel .* disagrees"):
-        check(Backwards(sound.layout, "portable"))

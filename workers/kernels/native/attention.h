@@ -10,6 +10,14 @@ namespace {
 void StoreKv(const PageFormat& format, const float* key, const float* value, int slot, Word* page) {
   const int size = format.head_dim, words = format.value_words;
   Word* values = page + format.key_words * kPanel + slot * words;
+  if (format.item == Item::kFp8) {
+    uint8_t* codes = (uint8_t*)values;
+    // Rounding side by side is vectorized, so the key passes through the value's place.
+    for (int i = 0; i < size; ++i) codes[i] = RoundToFp8(key[i]);
+    for (int i = 0; i < size; ++i) ((uint8_t*)page)[i * kPanel + slot] = codes[i];
+    for (int i = 0; i < size; ++i) codes[i] = RoundToFp8(value[i]);
+    return;
+  }
   if (!format.bf16) {
     for (int i = 0; i < size; ++i) memcpy(page + i * kPanel + slot, key + i, sizeof(Word));
     memcpy(values, value, size * sizeof(Word));
@@ -45,9 +53,10 @@ struct Mix {
   float* out;            // [heads, head_dim]
 };
 
-// Sums the values, weighted, for kRows heads from `head` on and kVectors vectors from `word` on.
-template <bool kBf16, int kRows, int kVectors>
-SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int word) {
+// Sums the values, weighted, for kRows heads from `head` on and kVectors vectors from `lane` on.
+template <Item kItem, bool kBf16, int kRows, int kVectors>
+SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int lane) {
+  const int word = kItem == Item::kWord ? lane : lane / sizeof(Word);
   constexpr int kParts = kBf16 ? 2 : 1;
   const PageFormat& format = task.format;
   const int size = format.head_dim, words = format.value_words;
@@ -63,8 +72,13 @@ SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int 
       for (int part = 0; part < kParts; ++part) {
         SLICEWAY_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          const Words stored = Load((part ? Afresh(values) : values) + v * kLanes);
-          const Floats value = kBf16 ? Halves(stored, part) : (Floats)stored;
+          Floats value;
+          if constexpr (kItem == Item::kWord) {
+            const Words stored = Load((part ? Afresh(values) : values) + v * kLanes);
+            value = kBf16 ? Halves(stored, part) : (Floats)stored;
+          } else {
+            value = Widen<kItem>(values + v / kPerPanel * kLineWords, v % kPerPanel);
+          }
           SLICEWAY_UNROLL
           for (int r = 0; r < kRows; ++r)
             sums[r][v][part] =
@@ -77,29 +91,33 @@ SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int 
   for (int r = 0; r < kRows; ++r) {
     SLICEWAY_UNROLL
     for (int n = 0; n < kVectors * kParts; ++n) {
-      const int feature = word + n / kParts * kLanes + n % kParts * words;
-      Store(sums[r][n / kParts][n % kParts], mix.out + (head + r) * size + feature, size - feature);
+      const int feature = lane + n / kParts * kLanes + n % kParts * words;
+      Store(sums[r][n / kParts][n % kParts] * Gain(kItem), mix.out + (head + r) * size + feature,
+            size - feature);
     }
   }
 }
 
-template <bool kBf16, int kRows>
+template <Item kItem, bool kBf16, int kRows>
 void MixHeads(const AttentionTask& task, Mix mix, int head) {
-  constexpr int kVectors = Min(TileVectors(kRows) / (kBf16 ? 2 : 1), 4);
-  const int words = Min(task.format.value_words, task.format.head_dim);
-  int word = 0;
-  for (; word + kVectors * kLanes <= words; word += kVectors * kLanes)
-    MixValues<kBf16, kRows, kVectors>(task, mix, head, word);
-  for (; word < words; word += kLanes) MixValues<kBf16, kRows, 1>(task, mix, head, word);
+  constexpr bool kBytes = kItem != Item::kWord;  // Those are read a whole line at a time.
+  constexpr int kMost = kBytes ? TileVectors(kRows) : Min(TileVectors(kRows) / (kBf16 ? 2 : 1), 4);
+  constexpr int kFewest = kBytes ? kPerPanel : 1;
+  const int lanes = Min(task.format.value_words * (kBytes ? 4 : 1), task.format.head_dim);
+  int lane = 0;
+  for (; lane + kMost * kLanes <= lanes; lane += kMost * kLanes)
+    MixValues<kItem, kBf16, kRows, kMost>(task, mix, head, lane);
+  for (; lane < lanes; lane += kFewest * kLanes)
+    MixValues<kItem, kBf16, kRows, kFewest>(task, mix, head, lane);
 }
 
 // The scores of all tokens and heads, for `count` pages. A page's keys are laid out as a panel.
 void Score(const AttentionTask& task, int first_page, int count) {
   const PageFormat& format = task.format;
-  const int token_words = task.heads * InputWords(format.bf16, format.key_words);
+  const int head_words = InputWords(format.bf16, format.head_dim);
   for (int token = 0; token < task.tokens; ++token)
     Pack(format.bf16, task.queries + token * task.query_stride, task.heads * format.head_dim,
-         task.packed + token * token_words);
+         task.packed + token * task.heads * head_words);
   const auto keys = [&](int n) {
     return task.pool + task.pages[first_page + Min(n, count - 1)] * format.page_stride;
   };
@@ -110,12 +128,14 @@ void Score(const AttentionTask& task, int first_page, int count) {
       for (int word = 0; word < words; word += kPanel) __builtin_prefetch(keys(next) + word, 0, 2);
     return keys(n) + format.key_words * kPanel;
   };
-  Multiply(format.bf16, task.packed, task.tokens * task.heads, format.key_words, keys, ahead,
-           task.scores, task.score_stride, count * kPanel);
+  Multiply(format.item, format.bf16, {task.packed, task.tokens * task.heads, head_words, head_words},
+           keys, ahead, format.item == Item::kWord ? kPanel * sizeof(Word) : kPanel, task.scores,
+           task.score_stride, count * kPanel);
 }
 
 void Attend(const AttentionTask& task) {
   const auto first_seen = [&](int position) { return position - Min(task.window - 1, position); };
+  const float scale = task.scale * Gain(task.format.item);
   const int first_page = first_seen(task.position) / kPanel;
   Score(task, first_page, (task.position + task.tokens - 1) / kPanel + 1 - first_page);
   for (int token = 0; token < task.tokens; ++token) {
@@ -124,12 +144,14 @@ void Attend(const AttentionTask& task) {
     float* scores =
         task.scores + token * task.heads * task.score_stride + base - first_page * kPanel;
     for (int head = 0; head < task.heads; ++head)
-      Softmax(scores + head * task.score_stride, size, first - base, end - base, task.scale);
+      Softmax(scores + head * task.score_stride, size, first - base, end - base, scale);
     const Mix mix{first, end, scores, task.out + token * task.out_stride};
     for (int head = 0; head < task.heads; head += kTileRows) {
       WithRowCount(task.heads - head, [&](auto height) {
         constexpr int kRows = decltype(height)::value;
-        (task.format.bf16 ? MixHeads<true, kRows> : MixHeads<false, kRows>)(task, mix, head);
+        (task.format.item == Item::kFp8 ? MixHeads<Item::kFp8, false, kRows>
+         : task.format.bf16             ? MixHeads<Item::kWord, true, kRows>
+                                        : MixHeads<Item::kWord, false, kRows>)(task, mix, head);
       });
     }
   }

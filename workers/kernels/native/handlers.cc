@@ -2,109 +2,33 @@
 //
 // Arrays are padded to a compiled size. Only their first `rows` rows are computed, and the rest of
 // each result is left as it was. cpu.py is the only caller and fixes the shapes.
+//
+// XLA's header is slow to compile, so handlers in other files are included here.
 
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
-#include "isa.h"
-#include "thread_pool.h"
-#include "xla/ffi/api/ffi.h"
+#include "handler_base.h"
+#include "handler_experts.h"
+#include "handler_matmul.h"
 
 namespace sliceway {
 namespace {
 
-namespace ffi = xla::ffi;
-using FloatsIn = ffi::Buffer<ffi::F32>;
-using IntsIn = ffi::Buffer<ffi::S32>;
-using WordsIn = ffi::Buffer<ffi::U32>;
-using FloatsOut = ffi::Result<FloatsIn>;
-using IntsOut = ffi::Result<IntsIn>;
-using WordsOut = ffi::Result<WordsIn>;
-
-#if defined(__x86_64__)
-bool HasAvx512Bf16() {
-  unsigned a = 0, b, c, d;
-  __get_cpuid_count(7, 1, &a, &b, &c, &d);  // Older compilers have no name for this bit.
-  return (a >> 5 & 1) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-}
-#endif
-
-// By their place in INSTRUCTION_SETS in cpu.py; null where this processor lacks one.
-const Isa* FindIsa(int32_t number) {
-#if defined(__x86_64__)
-  static const Isa* const isas[] = {
-      HasAvx512Bf16() ? Avx512Isa() : nullptr,
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? Avx2Isa() : nullptr,
-      PortableIsa()};
-#else
-  static const Isa* const isas[] = {nullptr, nullptr, PortableIsa()};
-#endif
-  return isas[number];
-}
-
-int CeilDiv(int amount, int unit) { return (amount + unit - 1) / unit; }
-
-int LiveRows(const IntsIn& rows, const FloatsIn& array) {
-  return std::clamp<int>(rows.typed_data()[0], 0, array.dimensions()[0]);
-}
-
-// This thread's scratch memory of one type. The next call on the thread reuses it.
-template <typename T>
-T* Scratch(size_t size) {
-  thread_local std::vector<T> memory;
-  if (memory.size() < size) memory.resize(size);
-  return memory.data();
-}
-
-// x [capacity, inputs], weight [panels, words, kPanel] -> [capacity, features]
-ffi::Error Matmul(int32_t isa_number, IntsIn live, FloatsIn x, WordsIn weight, bool bf16,
-                  FloatsOut out) {
-  constexpr int kBlockWords = 48 << 10;  // These inputs and a task's panels fit the L2 cache.
-  constexpr int kBlockUnit = 6;          // The rows of a full tile on x86.
-  const Isa& isa = *FindIsa(isa_number);
-  const int rows = LiveRows(live, x), features = out->dimensions()[1];
-  const int64_t inputs = x.dimensions()[1], words = weight.dimensions()[1];
-  if (rows == 0) return ffi::Error::Success();
-
-  const int64_t stride = isa.input_words(bf16, words);
-  Word* packed = Scratch<Word>(rows * stride);
-  ParallelFor(rows, rows * words / 4, [&](int row) {
-    isa.pack(bf16, x.typed_data() + row * inputs, inputs, packed + row * stride);
-  });
-  const int block_rows = std::clamp<int>(kBlockWords / stride / kBlockUnit, 6, 16) * kBlockUnit;
-  // Narrow tasks, so that a small matrix is shared out evenly too.
-  const int width = std::max(isa.tile_features(rows), 2 * kPanel);
-  const int across = CeilDiv(features, width), down = CeilDiv(rows, block_rows);
-  const int units = CeilDiv(rows, kBlockUnit);
-  ParallelFor(across * down, rows * words * features / kPanel, [&](int task) {
-    const int feature = task % across * width, block = task / across;
-    const int top = units * block / down * kBlockUnit;
-    const int bottom = std::min(units * (block + 1) / down * kBlockUnit, rows);
-    isa.matmul({bf16, packed + top * stride, bottom - top, int(words),
-                weight.typed_data() + feature * words, std::min(width, features - feature),
-                out->typed_data() + int64_t{top} * features + feature, features});
-  });
-  return ffi::Error::Success();
-}
-
 // qkv [capacity, heads + 2 * kv_heads, head_dim], pool [pages, kv_heads, words]
 // -> [capacity, heads, head_dim], and the pool, in place, with the new keys and values.
 ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, IntsIn positions,
-                     IntsIn sequences, IntsIn table, IntsIn first_page, bool bf16, int32_t window,
-                     float scale, FloatsOut out, WordsOut pool) {
+                     IntsIn sequences, IntsIn table, IntsIn first_page, bool bf16, bool fp8,
+                     int32_t window, float scale, FloatsOut out, WordsOut pool) {
   constexpr int kTokensPerRun = 4;
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, qkv), heads = out->dimensions()[1], size = qkv.dimensions()[2];
   const int kv_heads = pool->dimensions()[1], group = heads / kv_heads;
   const int64_t head_words = pool->dimensions()[2], row_size = qkv.dimensions()[1] * size;
-  const int key_words = bf16 ? size / 2 : size;
-  const PageFormat format{bf16, size, key_words, int(head_words / kPanel) - key_words,
-                          kv_heads * head_words};
+  const int key_words = CeilDiv(size, fp8 ? 4 : bf16 ? 2 : 1);
+  const PageFormat format{fp8 ? Item::kFp8 : Item::kWord, bf16, size, key_words,
+                          int(head_words / kPanel) - key_words, kv_heads * head_words};
   const int64_t offset = first_page.typed_data()[0], table_width = table.dimensions()[1];
   const int32_t *position = positions.typed_data(), *sequence = sequences.typed_data();
   auto pages_of = [&](int row) { return table.typed_data() + sequence[row] * table_width; };
@@ -140,7 +64,7 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
     isa.attend({format, layer + head * head_words, pages_of(row), position[row], tokens, span,
                 qkv.typed_data() + row * row_size + head * group * size, row_size, group, scale,
                 out->typed_data() + (int64_t{row} * heads + head * group) * size, heads * size,
-                Scratch<Word>(tokens * group * isa.input_words(bf16, key_words)),
+                Scratch<Word>(tokens * group * isa.input_words(bf16, size)),
                 Scratch<float>(tokens * group * stride), stride});
   });
   return ffi::Error::Success();
@@ -188,14 +112,14 @@ ffi::Error Rotate(int32_t isa_number, IntsIn live, FloatsIn x, FloatsIn cos, Flo
   return ffi::Error::Success();
 }
 
-// a and b [capacity, size] -> the same shape
-ffi::Error Add(int32_t isa_number, IntsIn live, FloatsIn a, FloatsIn b, bool to_bf16,
+// a + b * scale, all [capacity, size]
+ffi::Error Add(int32_t isa_number, IntsIn live, FloatsIn a, FloatsIn b, float scale, bool to_bf16,
                FloatsOut out) {
   const Isa& isa = *FindIsa(isa_number);
   const int64_t size = a.dimensions()[1];
   const int rows = LiveRows(live, a);
   ParallelFor(rows, rows * size / 8, [&](int row) {
-    isa.add(a.typed_data() + row * size, b.typed_data() + row * size, size, to_bf16,
+    isa.add(a.typed_data() + row * size, b.typed_data() + row * size, scale, size, to_bf16,
             out->typed_data() + row * size);
   });
   return ffi::Error::Success();
@@ -230,11 +154,20 @@ extern "C" void sliceway_start_threads(int count) { StartThreads(count); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_matmul, Matmul,
-    Bind().Arg<FloatsIn>().Arg<WordsIn>().Attr<bool>("bf16").Ret<FloatsIn>());
+    Bind().Arg<FloatsIn>().Arg<ffi::AnyBuffer>().Arg<FloatsIn>().Arg<IntsIn>()
+        .Attr<int32_t>("item").Attr<bool>("bf16").Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_route, Route,
+    Bind().Arg<FloatsIn>().Arg<IntsIn>().Attr<bool>("normalize")
+        .Ret<IntsIn>().Ret<IntsIn>().Ret<FloatsIn>().Ret<IntsIn>().Ret<IntsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_dispatch, Dispatch, Bind().Arg<FloatsIn>().Arg<IntsIn>().Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_combine, Combine, Bind().Arg<FloatsIn>().Arg<IntsIn>().Arg<FloatsIn>().Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_attention, Attention,
     Bind().Arg<FloatsIn>().Arg<WordsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>()
-        .Attr<bool>("bf16").Attr<int32_t>("window").Attr<float>("scale")
+        .Attr<bool>("bf16").Attr<bool>("fp8").Attr<int32_t>("window").Attr<float>("scale")
         .Ret<FloatsIn>().Ret<WordsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rms_norm, RmsNorm,
@@ -245,7 +178,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rotate, Rotate,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("heads").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    sliceway_add, Add, Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<bool>("to_bf16").Ret<FloatsIn>());
+    sliceway_add, Add,
+    Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<float>("scale").Attr<bool>("to_bf16").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_sample, Sample,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>()

@@ -8,27 +8,38 @@
 
 namespace sliceway {
 
-// Weights, keys and values are stored as 32-bit words: one float32, or two bf16.
+// Weights, keys and values are stored as 32-bit words (one float32, or two bf16), or as bytes.
 using Word = uint32_t;
+enum class Item { kWord, kInt8, kFp8 };  // By their place in _ITEMS in cpu.py.
 
 // Output features in a panel of weights, and tokens in a KV page. One cache line of words.
 constexpr int kPanel = 16;
 
+constexpr int kMostTaskRows = 96;
+
 struct MatmulTask {
-  bool bf16;
-  const Word* x;  // [rows, input_words(words)]
-  int rows, words;
-  const Word* panels;  // [ceil(features / kPanel), words, kPanel]
+  Item item;
+  bool bf16;      // Whether x is bf16, as the weights then are if they are words.
+  const Word* x;  // [rows, x_stride], packed
+  int64_t x_stride;
+  int rows, inputs;
+  const Word* panels;  // [ceil(features / kPanel), words or bytes, kPanel]
   int features;
   float* out;  // [rows, out_stride]
   int64_t out_stride;
+  // Only for bytes. If x is bf16, the tile is even.
+  const float* scales;  // [inputs / tile, scale_stride]
+  int64_t scale_stride;
+  int tile;
 };
 
 // A page holds, for each KV head, keys as [key_words, kPanel] and then values as
 // [kPanel, value_words]. In bf16, a key word holds adjacent features, and value word j holds
-// features j and j + value_words.
+// features j and j + value_words. In fp8 the same room holds bytes: keys as [head_dim, kPanel] and
+// values as [kPanel, 4 * value_words].
 struct PageFormat {
-  bool bf16;
+  Item item;
+  bool bf16;  // Whether queries are bf16, as the pages then are if they hold words.
   int head_dim, key_words, value_words;
   int64_t page_stride;
 };
@@ -46,7 +57,7 @@ struct AttentionTask {
   float scale;
   float* out;  // [tokens, out_stride], likewise
   int64_t out_stride;
-  Word* packed;   // Scratch, [tokens * heads, input_words(key_words)].
+  Word* packed;   // Scratch, [tokens * heads, input_words(head_dim)].
   float* scores;  // Scratch, [tokens * heads, score_stride], with room for every page seen.
   int64_t score_stride;
 };
@@ -70,20 +81,26 @@ struct SampleTask {
 };
 
 struct Isa {
-  // The length of a packed row that meets `words` words of weights or keys.
-  int (*input_words)(bool bf16, int words);
+  // The length of a packed row of `size` values.
+  int (*input_words)(bool bf16, int size);
   // Rounds `size` floats to a packed row.
   void (*pack)(bool bf16, const float* values, int size, Word* out);
   // The features that it multiplies this many rows by at once, which is the least for a task.
   int (*tile_features)(int rows);
   void (*matmul)(const MatmulTask&);
+  void (*quantized_matmul)(const MatmulTask&);
   void (*store_kv)(const PageFormat&, const float* key, const float* value, int slot, Word* page);
   void (*attend)(const AttentionTask&);
   void (*rms_norm)(const float* x, const float* weight, int size, int divisor, float eps,
                    float* out);
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*rotate)(const float* cos, const float* sin, int half, const float* head, float* out);
-  void (*add)(const float* a, const float* b, int size, bool to_bf16, float* out);
+  void (*add)(const float* a, const float* b, float scale, int size, bool to_bf16, float* out);
+  // `scratch` has room for `experts` floats.
+  void (*choose)(const float* logits, int experts, int count, bool normalize, float* scratch,
+                 int32_t* chosen, float* gates);
+  void (*combine)(const float* y, const int32_t* places, const float* gates, int count, int size,
+                  float* out);
   void (*sample)(const SampleTask&);
 };
 

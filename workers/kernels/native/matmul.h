@@ -1,13 +1,17 @@
 // Products of rows with panels. Each result has a lane to itself and is summed in input order.
 #pragma once
 
+#include "bytes.h"
 #include "vectors.h"
 
 namespace sliceway {
 namespace {
 
-constexpr int InputWords(bool bf16, int words) { return bf16 && kWidens ? 2 * words : words; }
+constexpr int InputWords(bool bf16, int size) {
+  return bf16 ? (size + 1) / 2 * (kWidens ? 2 : 1) : size;
+}
 constexpr int TileFeatures(int rows) { return TileVectors(Min(rows, kTileRows)) * kLanes; }
+constexpr int kMostFeatures = TileFeatures(1);
 
 void Pack(bool bf16, const float* __restrict values, int size, Word* __restrict out) {
   if (!bf16) {
@@ -27,23 +31,32 @@ struct Ahead {
   uintptr_t start, step;
 };
 
+// Packed rows, of which `words` words each take part in a product.
+struct Inputs {
+  const Word* start;
+  int rows, words;
+  int64_t stride;
+};
+
 // out[kRows, features] = kRows packed rows times the panels that kVectors vectors span.
-template <bool kBf16, int kRows, int kVectors>
-SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, const Word* const* panels, Ahead ahead,
-                                 float* out, int64_t out_stride, int features) {
-  constexpr int kParts = InputWords(kBf16, 1), kPerPanel = kPanel / kLanes;
-  const int64_t stride = int64_t{words} * kParts;
+template <Item kItem, bool kBf16, int kRows, int kVectors>
+SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, int64_t stride, const Word* const* panels,
+                                 Ahead ahead, float* out, int64_t out_stride, int features) {
+  constexpr int kParts = InputWords(kBf16, 1);
+  constexpr int kAdvance = kItem == Item::kWord ? kPanel : (kBf16 ? 2 : 1) * kLineWords;
   Floats sums[kRows][kVectors] = {};
   const Word* lines[kVectors / kPerPanel];
   for (int p = 0; p < kVectors / kPerPanel; ++p) lines[p] = panels[p];
-  for (const Word* end = x + stride; x != end; x = Afresh(x + kParts), ahead.start += ahead.step) {
+  for (const Word* end = x + words; x != end; x = Afresh(x + kParts), ahead.start += ahead.step) {
     __builtin_prefetch((const void*)ahead.start, 0, 2);
     SLICEWAY_UNROLL
     for (int part = 0; part < kParts; ++part) {
       Words inputs[kRows], weights[kVectors];
       SLICEWAY_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Load(lines[v / kPerPanel] + v % kPerPanel * kLanes);
+        const Word* line = lines[v / kPerPanel];
+        if constexpr (kItem == Item::kWord) weights[v] = Load(line + v % kPerPanel * kLanes);
+        else weights[v] = WidenToWords<kItem, kBf16>(line, v % kPerPanel);
         if (kParts == 2) weights[v] = (Words)Halves(weights[v], part);
         // A wide tile keeps its inputs in registers, and a tall one its weights.
         SLICEWAY_UNROLL
@@ -60,7 +73,7 @@ SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, const Word* const* pa
           sums[r][v] = DotAdd<kBf16 && !kWidens>(weights[v], input, sums[r][v]);
       }
       SLICEWAY_UNROLL
-      for (const Word*& line : lines) line = Afresh(line + (part == kParts - 1 ? kPanel : 0));
+      for (const Word*& line : lines) line = Afresh(line + (part == kParts - 1 ? kAdvance : 0));
     }
   }
   SLICEWAY_UNROLL
@@ -71,50 +84,77 @@ SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, const Word* const* pa
   }
 }
 
+// Calls body(Constant<item>, Constant<pairs>). Bytes meet bf16 pairs only where nothing is widened.
+template <typename Body>
+SLICEWAY_INLINE void WithBytes(Item item, bool pairs, Body body) {
+  const auto with_item = [&](auto paired) {
+    if (item == Item::kInt8) return body(Constant<int(Item::kInt8)>{}, paired);
+    body(Constant<int(Item::kFp8)>{}, paired);
+  };
+  if (pairs) return with_item(Constant<!kWidens>{});
+  with_item(Constant<false>{});
+}
+
+using Tile = decltype(&MultiplyTile<Item::kWord, false, 1, TileVectors(1)>);
+
+// The tile of `rows` rows: the widest there is if they are `alone`, or else as wide as a full one.
+template <Item kItem, bool kBf16>
+Tile TileOf(int rows, bool alone) {
+  Tile tile = nullptr;
+  WithRowCount(rows, [&](auto height) {
+    constexpr int kRows = height.value;
+    tile = MultiplyTile<kItem, kBf16, kRows, TileVectors(kRows)>;
+    if constexpr (2 * kRows >= kTileRows)  // Rows that are split give no lower tile.
+      if (!alone) tile = MultiplyTile<kItem, kBf16, kRows, TileVectors(kTileRows)>;
+  });
+  return tile;
+}
+
+Tile FindTile(Item item, bool bf16, int rows, bool alone) {
+  if (item == Item::kWord)
+    return (bf16 ? TileOf<Item::kWord, true> : TileOf<Item::kWord, false>)(rows, alone);
+  Tile tile = nullptr;
+  WithBytes(item, bf16, [&](auto bytes, auto pairs) {
+    tile = TileOf<Item(bytes.value), pairs.value>(rows, alone);
+  });
+  return tile;
+}
+
 // Any number of rows times any number of panels. panel_at(n) is asked for a few past the end too:
-// it must give valid memory, whose results are not stored. ahead_of(n) is what to fetch during n.
-template <bool kBf16, int kMostRows, typename PanelAt, typename AheadOf>
-void MultiplyPanels(const Word* x, int rows, int words, PanelAt panel_at, AheadOf ahead_of,
-                    float* out, int64_t out_stride, int features) {
-  constexpr int kVectors = TileVectors(kMostRows), kPanels = kVectors * kLanes / kPanel;
-  // Tiles of equal height: a last tile of one row would wait on its own sums.
-  const int tiles = (rows + kMostRows - 1) / kMostRows;
+// it must give valid memory, whose results are not stored. ahead_of(n) is what to fetch during n,
+// and has `line_bytes` for each line of a panel.
+template <typename PanelAt, typename AheadOf>
+void Multiply(Item item, bool bf16, Inputs x, PanelAt panel_at, AheadOf ahead_of, int line_bytes,
+              float* out, int64_t out_stride, int features) {
+  // Tiles of nearly equal height: a last tile of one row would wait on its own sums.
+  const int tiles = (x.rows + kTileRows - 1) / kTileRows, height = x.rows / tiles;
+  const int taller = x.rows % tiles, count = TileFeatures(x.rows) / kPanel;
+  const Tile low = FindTile(item, bf16, height, tiles == 1);
+  const Tile high = taller ? FindTile(item, bf16, height + 1, false) : low;
   // Between them they fetch the next panels, so that memory is never idle while they compute.
-  const uintptr_t step = kPanel * sizeof(Word) * Min(kPanels, tiles) / tiles;
-  for (int first = 0; first * kPanel < features; first += kPanels) {
-    const Word* panels[kPanels];
-    for (int p = 0; p < kPanels; ++p) panels[p] = panel_at(first + p);
-    const uintptr_t next = (uintptr_t)ahead_of(first, kPanels);
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int count = (rows - row + tiles - tile - 1) / (tiles - tile);
-      WithRowCount<kMostRows>(count, [&](auto height) {
-        MultiplyTile<kBf16, decltype(height)::value, kVectors>(
-            x + int64_t{row} * InputWords(kBf16, words), words, panels,
-            {next + tile * words * step, step}, out + row * out_stride + first * kPanel, out_stride,
-            features - first * kPanel);
-      });
-      row += count;
+  const uintptr_t step = Min(line_bytes * count / tiles, 64);
+  const int lines = item == Item::kWord ? x.words / InputWords(bf16, 1) : x.words;
+  for (int first = 0; first * kPanel < features; first += count) {
+    const Word* panels[kMostFeatures / kPanel];
+    for (int p = 0; p < count; ++p) panels[p] = panel_at(first + p);
+    const uintptr_t next = (uintptr_t)ahead_of(first, count);
+    for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
+      (tile < taller ? high : low)(x.start + row * x.stride, x.words, x.stride, panels,
+                                   {next + tile * lines * step, step},
+                                   out + row * out_stride + first * kPanel, out_stride,
+                                   features - first * kPanel);
     }
   }
 }
 
-template <typename... Rest>
-void Multiply(bool bf16, const Word* x, int rows, Rest... rest) {
-  WithRowCount(rows, [&](auto height) {
-    constexpr int kRows = decltype(height)::value;
-    if (bf16) return MultiplyPanels<true, kRows>(x, rows, rest...);
-    MultiplyPanels<false, kRows>(x, rows, rest...);
-  });
-}
-
 void Matmul(const MatmulTask& task) {
-  const int64_t panel_words = int64_t{task.words} * kPanel;
+  const int64_t panel_words = int64_t{task.bf16 ? (task.inputs + 1) / 2 : task.inputs} * kPanel;
   const int last = (task.features - 1) / kPanel;
   Multiply(
-      task.bf16, task.x, task.rows, task.words,
+      Item::kWord, task.bf16, {task.x, task.rows, int(task.x_stride), task.x_stride},
       [&](int n) { return task.panels + Min(n, last) * panel_words; },
-      [&](int n, int count) { return task.panels + (n + count) * panel_words; }, task.out,
-      task.out_stride, task.features);
+      [&](int n, int count) { return task.panels + (n + count) * panel_words; },
+      kPanel * sizeof(Word), task.out, task.out_stride, task.features);
 }
 
 }  // namespace

@@ -36,10 +36,10 @@ void Rotate(const float* cos, const float* sin, int half, const float* head, flo
   }
 }
 
-void Add(const float* __restrict a, const float* __restrict b, int size, bool to_bf16,
+void Add(const float* __restrict a, const float* __restrict b, float scale, int size, bool to_bf16,
          float* __restrict out) {
   for (int i = 0; i < size; ++i) {
-    const float sum = a[i] + b[i];
+    const float sum = a[i] + b[i] * scale;
     const Word rounded = RoundToBf16(sum) << 16;
     out[i] = to_bf16 ? FloatOfBits(rounded) : sum;
   }

@@ -44,6 +44,7 @@ constexpr int TileVectors(int) { return 4; }
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
 
+constexpr int kPerPanel = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int Min(int a, int b) { return a < b ? a : b; }
@@ -152,10 +153,15 @@ SLICEWAY_INLINE Floats Exp(Floats x) {
   return x < Splat(-87.0f) ? Floats{} : series * power;
 }
 
-// To nearest, ties to even.
-SLICEWAY_INLINE Word RoundToBf16(float value) {
+SLICEWAY_INLINE Word BitsOfFloat(float value) {
   Word bits;
   memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+// To nearest, ties to even.
+SLICEWAY_INLINE Word RoundToBf16(float value) {
+  const Word bits = BitsOfFloat(value);
   const bool nan = (bits & 0x7FFFFFFFu) > 0x7F800000u;
   return nan ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
 }
