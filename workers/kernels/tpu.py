@@ -1,4 +1,4 @@
-"""The kernels for TPU: JAX's Pallas ragged paged attention, and XLA for the rest."""
+"""The kernels for TPU: JAX's Pallas ragged paged attention, our grouped matmul, and XLA."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Routes
+from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
+from workers.kernels.tpu_grouped import VMEM_LIMIT_BYTES, choose_blocks, multiply_groups
 
 # The kernel's default block sizes look at the local device, which an ahead-of-time compile lacks.
 # These fit the vector memory of every generation. They have not been tuned on a chip.
 _QUERIES_PER_BLOCK = 32
 _KV_BYTES_PER_BLOCK = 1 << 20
 _MAX_KEYS_PER_BLOCK = 1024
-_VMEM_LIMIT_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,23 @@ class TpuKernels(Kernels):
     @property
     def name(self) -> str:
         return "Pallas attention"
+
+    def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
+        # XLA fuses the widening of a matrix into its product only if it has one tile of scales.
+        blocks = weight.tiles > 1 and choose_blocks(len(x), 1, weight, self.layout.dtype)
+        if not blocks:
+            return super().matmul(x, weight, features, rows)
+        if (depth := weight.depth) is None:
+            weight, depth = jax.tree.map(lambda array: array[None], weight), jnp.int32(0)
+        return multiply_groups(x, weight, jnp.array([len(x)]), depth, self.layout.dtype, blocks)
+
+    def grouped_matmul(
+        self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
+    ) -> jax.Array:
+        blocks = choose_blocks(len(x), len(routes.sizes), weight, self.layout.dtype)
+        if not blocks:
+            return super().grouped_matmul(x, weight, features, routes, base)
+        return multiply_groups(x, weight, routes.sizes, base, self.layout.dtype, blocks)
 
     def pallas_arguments(
         self,
@@ -54,7 +72,7 @@ class TpuKernels(Kernels):
             **options,
             num_kv_pages_per_block=min(max(1, keys // page_size), batch.page_table.shape[1]),
             num_queries_per_block=min(_QUERIES_PER_BLOCK, len(queries)),
-            vmem_limit_bytes=_VMEM_LIMIT_BYTES,
+            vmem_limit_bytes=VMEM_LIMIT_BYTES,
         )
         # The kernel leaves its padding rows uninitialised.
         live = jnp.arange(len(queries)) < batch.num_tokens[0]

@@ -1,6 +1,7 @@
 """One stage of the decoder, assembled from the blocks."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -32,15 +33,15 @@ _Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
 _run_layer = jax.jit(Layer.__call__)
 
 
-def _parameters(weights: Weights, slots: Iterable[Slot]) -> Parameters:
-    return {
-        slot.parameter.name: (
-            Matrix(weights[slot.key], weights.get(slot.key + SCALES), slot.parameter.scheme)
-            if slot.parameter.is_matrix
-            else weights[slot.key]
-        )
-        for slot in slots
-    }
+def _parameters(layout: Layout, weights: Weights, slots: Iterable[Slot]) -> Parameters:
+    def parameter(slot: Slot) -> Matrix | jax.Array:
+        values = weights[slot.key]
+        if slot.scales is None:
+            return Matrix(values) if slot.parameter.is_matrix else values
+        spare = slot.scales.shape[-2] - layout.tiles(slot.parameter)
+        return Matrix(values, weights[slot.key + SCALES], slot.parameter.scheme, spare)
+
+    return {slot.parameter.name: parameter(slot) for slot in slots}
 
 
 class Repeat(nnx.Module):
@@ -48,20 +49,25 @@ class Repeat(nnx.Module):
 
     A kernel's operand that is sliced from a stack is copied first. So the scan slices neither the
     KV pool nor the experts: each stays one flat array, and a layer is told where its part begins.
+    Nor does it slice a matrix with several tiles of scales, which goes to a kernel too.
     """
 
     def __init__(
         self, kernels: Kernels, weights: Weights, slots: list[Slot], group: LayerGroup
     ) -> None:
         self.kernels, self.group = kernels, group
-        sliced, whole = [], []
+        layout, stacked = kernels.layout, group.repeats > 1
+        sliced, tiled, experts = [], [], []
         for number in range(group.first, group.first + group.period):
             own = [slot for slot in slots if slot.parameter.layer == number]
-            sliced.append(_parameters(weights, (s for s in own if not s.parameter.per_expert)))
-            whole.append(_parameters(weights, (s for s in own if s.parameter.per_expert)))
-        if group.repeats > 1:
-            whole = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), whole)
-        self.sliced, self.whole = nnx.data(sliced), nnx.data(whole)
+            experts.append(_parameters(layout, weights, (s for s in own if s.parameter.per_expert)))
+            dense = [slot for slot in own if not slot.parameter.per_expert]
+            kept = [s for s in dense if stacked and s.scales and layout.tiles(s.parameter) > 1]
+            tiled.append(_parameters(layout, weights, kept))
+            sliced.append(_parameters(layout, weights, (s for s in dense if s not in kept)))
+        if stacked:
+            experts = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), experts)
+        self.sliced, self.tiled, self.experts = map(nnx.data, (sliced, tiled, experts))
 
     def __call__(
         self, carry: _Carry, batch: Batch, rotation: Rotation, first_page: int, layer_pages: int
@@ -70,10 +76,10 @@ class Repeat(nnx.Module):
 
         def once(carry: _Carry, turn: tuple[list[Parameters], Any]) -> tuple[_Carry, None]:
             sliced, repeat = turn
-            for n, (own, shared) in enumerate(zip(sliced, self.whole, strict=True)):
-                layer = Layer(
-                    self.kernels, {**own, **shared}, layout.config.windows[group.first + n]
-                )
+            for n, own in enumerate(sliced):
+                tiled = {name: replace(each, depth=repeat) for name, each in self.tiled[n].items()}
+                weights = {**own, **tiled, **self.experts[n]}
+                layer = Layer(self.kernels, weights, layout.config.windows[group.first + n])
                 page = first_page + (repeat * group.period + n) * layer_pages
                 offsets = Offsets(jnp.int32(page), jnp.int32(repeat * layout.experts))
                 carry = _run_layer(layer, *carry, batch, rotation, offsets)
@@ -90,7 +96,7 @@ class Decoder(nnx.Module):
     def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
         self.layout, self.layers = kernels.layout, layers
         slots, groups = self.layout.slots(layers), self.layout.layer_groups(layers)
-        table = _parameters(weights, slots[:1]).get("embedding")
+        table = _parameters(self.layout, weights, slots[:1]).get("embedding")
         self.embedding = None if table is None else Embedding(kernels, table)
         self.groups = nnx.List(Repeat(kernels, weights, slots, group) for group in groups)
 
@@ -116,7 +122,8 @@ class Head(nnx.Module):
         norm, table = head_slots(self.layout, layers)
         self.norm = RmsNorm(kernels, weights[norm.key])
         features = self.layout.size(Axis.VOCAB)
-        self.projection = Linear(kernels, _parameters(weights, [table]), table.key, features)
+        parameters = _parameters(self.layout, weights, [table])
+        self.projection = Linear(kernels, parameters, table.key, features)
 
     def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
         logits = self.projection(self.norm(hidden.astype(jnp.float32), rows), rows)

@@ -23,6 +23,7 @@ Style = Literal["native", "tpu", "plain"]
 KvDType = Literal["auto", "fp8"]
 
 PANEL = 16  # Output features in a panel, and tokens in a KV page, of the native kernels.
+LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 SCALES = "_scales"  # Follows the key of a quantized matrix, to give that of its scales.
 _ITEM_BYTES = {"bfloat16": 2, "uint16": 2, "float32": 4, "uint32": 4}
 _ITEM_BYTES |= {"int8": 1, "uint8": 1, FP8: 1}
@@ -98,7 +99,7 @@ class Layout:
     @property
     def head_dim(self) -> int:
         """The padded head size."""
-        return round_up(self.config.head_dim, 128 if self.style == "tpu" else 1)
+        return round_up(self.config.head_dim, LANES if self.style == "tpu" else 1)
 
     @property
     def kv_heads(self) -> int:
@@ -107,8 +108,7 @@ class Layout:
         if self.style != "tpu":
             return heads
         # The Pallas kernel tiles a power of two, or a multiple of 8 (in fp8, of 16).
-        unit = 16 if self.kv_is_fp8 else 8
-        return round_up(heads, unit) if heads > unit else 1 << (heads - 1).bit_length()
+        return _whole_sublanes(heads, 16 if self.kv_is_fp8 else 8)
 
     @property
     def kv_is_fp8(self) -> bool:
@@ -211,7 +211,11 @@ class Layout:
             items, dtype = (inputs, "uint8") if scheme else (self._words(inputs), "uint32")
             outputs = round_up(outputs, PANEL)
             array = LocalArray((outputs // PANEL, items, PANEL), dtype, sharded)
-        tiles = inputs // self.tile(parameter)
+        tiles = self.tiles(parameter)
+        if self.style == "tpu":
+            # XLA would avoid this padding by storing the axes in another order, and would then
+            # copy the scales of all layers, on every step, into the order that a kernel takes.
+            tiles, outputs = _whole_sublanes(tiles, 8), round_up(outputs, LANES)
         scales = LocalArray((tiles, outputs), "float32", None if sharded is None else 1 - sharded)
         if parameter.per_expert:
             array, scales = array.stacked(self.experts), scales.stacked(self.experts)
@@ -221,6 +225,10 @@ class Layout:
 
     def parameter_bytes(self, parameter: Parameter) -> int:
         return sum(array.nbytes for array in self.local_arrays(parameter) if array)
+
+    def tiles(self, parameter: Parameter) -> int:
+        """The rows of a matrix's scales, without padding."""
+        return self.size(parameter.parts[0].axes[1]) // self.tile(parameter)
 
     def tile(self, parameter: Parameter) -> int:
         """How many of a device's inputs share a scale: never those of two of the scheme's tiles."""
@@ -297,6 +305,11 @@ class Layout:
     def weight_bytes(self, layers: range) -> int:
         """What the stage's weights take on each of its devices."""
         return sum(array.nbytes for array in self.arrays(layers).values())
+
+
+def _whole_sublanes(count: int, unit: int) -> int:
+    """The next power of two up to `unit`, and beyond that the next multiple of it."""
+    return round_up(count, unit) if count > unit else 1 << (count - 1).bit_length()
 
 
 def _longest_run(kinds: tuple[int, ...]) -> tuple[int, int]:
