@@ -23,17 +23,25 @@ def route(
     gates = jnp.exp(top - jax.nn.logsumexp(top if experts.normalize else logits, 1, keepdims=True))
     live = jnp.arange(len(logits))[:, None] < rows[0]
     here = live & (first <= chosen) & (chosen < first + held)
-    groups = jnp.where(here, chosen - first, held).ravel()
-    order = jnp.argsort(groups, stable=True)
-    places = jnp.where(here, jnp.argsort(order).reshape(here.shape), -1)
-    sizes = jnp.sum(groups[:, None] == jnp.arange(held), axis=0, dtype=jnp.int32)
-    return Routes(order // experts.per_token, places, gates, sizes, sizes.sum(keepdims=True))
+    # A counting sort. The TPU compiler takes many seconds over a sort of a large step's rows.
+    picks = here[:, :, None] & (chosen[:, :, None] == first + jnp.arange(held))  # [T, K, E]
+    so_far = jnp.cumsum(picks.any(axis=1), axis=0, dtype=jnp.int32)  # [T, E]
+    sizes = so_far[-1]
+    ends = jnp.cumsum(sizes) - sizes + so_far  # Of each expert's rows, up to each token.
+    places = jnp.where(picks, ends[:, None], 0).sum(axis=2) - 1
+    tokens = (
+        jnp.zeros(places.size, jnp.int32)
+        .at[places.ravel()]
+        .set(jnp.arange(places.size) // experts.per_token, mode="drop", wrap_negative_indices=False)
+    )
+    return Routes(tokens, places, gates, sizes, sizes.sum(keepdims=True))
 
 
 def combine(y: jax.Array, routes: Routes) -> jax.Array:
+    # [K, T, features]. With K in the middle, a TPU would copy the rows into other tiles.
+    places, gates = routes.places.T, routes.gates.T[:, :, None]
     # Rows that no token points to may hold anything, including NaN.
-    own = jnp.where(routes.places[:, :, None] >= 0, y[routes.places] * routes.gates[:, :, None], 0)
-    return own.sum(axis=1)
+    return jnp.where(places[:, :, None] >= 0, y[places] * gates, 0).sum(axis=0)
 
 
 def by_group(
