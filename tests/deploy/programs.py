@@ -34,10 +34,10 @@ def call(name, *arguments, home, kubeconfig=os.devnull, stdin=None):
 
 
 @contextlib.contextmanager
-def daemon(name, flags, folder, is_ready):
+def daemon(name, flags, folder, is_ready, *subcommand):
     """Enters once `is_ready()`, which may raise `OSError` until then."""
     log = folder / f"{name}.log"
-    command = [find(name), *(f"--{flag}={value}" for flag, value in flags.items())]
+    command = [find(name), *subcommand, *(f"--{flag}={value}" for flag, value in flags.items())]
 
     def ready():
         assert process.poll() is None, log.read_text()[-4000:]

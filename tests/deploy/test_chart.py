@@ -356,6 +356,17 @@ def test_secrets_stay_in_secrets_and_go_to_the_head_alone():
     assert "_secret" not in json.dumps(objects)
 
 
+def test_a_bucket_and_its_credentials_reach_the_head_and_the_workers(parse):
+    url, key = "s3://models/a b/v1+2", {"name": "bucket", "key": "secret"}
+    env = [{"name": "AWS_SECRET_ACCESS_KEY", "valueFrom": {"secretKeyRef": key}}]
+    objects = render(TRIAL, model=url, env=env, serviceAccountName="reader")
+    assert parse(objects)[0] == url
+    for role in ("head", "worker"):
+        pod = pod_templates(objects)[role]
+        assert environment(pod)["AWS_SECRET_ACCESS_KEY"] == key
+        assert pod["spec"]["serviceAccountName"] == "reader"
+
+
 def test_existing_secrets_are_used_instead():
     names = {name: {"existingSecret": name.lower()} for name in ("apiKey", "rayToken", "hubToken")}
     objects = render(TRIAL, secrets=names)

@@ -10,8 +10,11 @@ NAME, COMMIT, TOKEN = "acme/gated", "c0ffee" + "0" * 34, "hf_test_token"
 
 
 @contextlib.contextmanager
-def gated_hub(folder, host="127.0.0.1"):
-    """Yields its URL, and a list of (file, revision, whether by range) for each download."""
+def gated_hub(folder, host="127.0.0.1", link=None):
+    """Yields its URL, and a list of (file, revision, whether by range) for each download.
+
+    With `link`, it redirects each request for weights to `link(file)`, as the hub does to its CDN.
+    """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -24,6 +27,10 @@ def gated_hub(folder, host="127.0.0.1"):
                 self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
             elif self.headers["Authorization"] != f"Bearer {TOKEN}":
                 self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+            elif link and path.endswith(".safetensors"):
+                revision, file = path.split("/")[-2:]
+                downloads.append((file, revision, bool(self.headers["Range"])))
+                self.reply(302, headers={"Location": link(file)})
             else:
                 self.send_file(*path.split("/")[-2:])
 
@@ -53,7 +60,7 @@ def gated_hub(folder, host="127.0.0.1"):
             pass
 
     with ThreadingHTTPServer((host, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://{host}:{server.server_port}", downloads
         finally:

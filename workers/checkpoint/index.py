@@ -9,6 +9,10 @@ from typing import Any
 from workers.checkpoint import hub
 from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
 from workers.checkpoint.reader import FileReader, Reader
+from workers.checkpoint.remote.objects import Patience
+from workers.checkpoint.remote.opening import open_url, pin
+from workers.checkpoint.remote.reader import RangeReader
+from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.sources import Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 
@@ -17,22 +21,31 @@ SHARD_INDEX = "model.safetensors.index.json"
 
 
 def open_source(model: str) -> Source:
-    """The folder of that name if there is one, and otherwise the hub's model."""
+    """What is at a URL; else the folder of that name if there is one; else the hub's model."""
+    if "://" in model:
+        return open_remote(model, Patience())
     path = os.path.expanduser(model)
     if not model:
-        raise CheckpointError("MODEL is empty; give a folder or a hub name")
+        raise CheckpointError("MODEL is empty; give a folder, a hub name or a URL")
     if os.path.isdir(path):
         return Folder(Path(path).absolute())
     if os.path.exists(path):
         raise CheckpointError(f"{model} is a file; give the folder that holds config.json")
-    if "://" in model:
-        raise CheckpointError(f"cannot load {model}: MODEL must be a folder or a hub name")
     if model.startswith(("/", ".", "~")):
         raise CheckpointError(f"the folder {model} does not exist")
     return hub.resolve(model)
 
 
+def open_remote(url: str, patience: Patience) -> RemoteSource:
+    source = open_url(url, patience)
+    if SINGLE_FILE in source.files() or SHARD_INDEX not in source.files():
+        return source
+    return pin(source, _read_index(source).values())
+
+
 def open_reader(source: Source, on_progress: OnProgress) -> Reader:
+    if isinstance(source, RemoteSource):
+        return RangeReader(source)
     return FileReader(source, on_progress)
 
 
@@ -63,11 +76,16 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
     raise CheckpointError(f"{source.name} has neither {SINGLE_FILE} nor {SHARD_INDEX}.{hint}")
 
 
-def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTensor]:
+def _read_index(source: Source) -> dict[str, str]:
     where = f"{source.name}/{SHARD_INDEX}"
     homes = read_json(source, SHARD_INDEX).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise CheckpointError(f"{where} has no weight_map from tensor names to files")
+    return homes
+
+
+def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTensor]:
+    where, homes = f"{source.name}/{SHARD_INDEX}", _read_index(source)
     shards = sorted(set(homes.values()))
     if missing := [shard for shard in shards if shard not in files]:
         raise CheckpointError(f"{where} names shards that are missing: {', '.join(missing)}")

@@ -69,6 +69,6 @@ class Folder:
         if not path.is_file():
             raise CheckpointError(
                 f"{path} does not exist on this host. Copy the folder to the same path on every "
-                "host, or serve the model by its hub name."
+                "host, or serve the model by its hub name or a URL."
             )
         return path

@@ -1,4 +1,5 @@
-# A hub name, or a folder that `volumes` gives to every pod. Required.
+# A hub name; an s3://, gs://, https:// or hf:// URL; or a folder that `volumes` gives to every
+# pod. Required.
 model: ""
 
 # A RayJob runs the server. A RayCluster waits for `ray job submit`.
@@ -41,6 +42,7 @@ secrets:
   hubToken: {value: "", existingSecret: ""}
 
 # Where each worker keeps the shard files that it downloads. Default: its node's own disk.
+# A model given by URL needs none.
 modelCache:
   size: ""
   # Gives each worker a volume of this class and that size, which lasts as long as its pod.
@@ -108,12 +110,12 @@ worker:
   affinity: {}
   annotations: {}
 
-# For the head and the workers.
+# For the head and the workers. A bucket's keys go here, by secretKeyRef or as a mounted file.
 env: []
 volumes: []
 volumeMounts: []
 
-# For all pods.
+# For all pods. With workload identity, this account is what reads a bucket.
 serviceAccountName: ""
 podSecurityContext:
   runAsNonRoot: true

@@ -1,0 +1,1 @@
+"""Checkpoints that are read by ranges from a bucket, a web server or the hub."""

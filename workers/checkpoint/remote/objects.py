@@ -1,0 +1,206 @@
+"""Range requests to one location: retried, resumed, and checked against a pinned version."""
+
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import GCSStore, HTTPStore, S3Store
+
+from workers.checkpoint.remote.failures import Kind, RequestFailed, classify
+from workers.errors import CheckpointError
+
+Store = S3Store | GCSStore | HTTPStore
+_T = TypeVar("_T")
+
+_CHUNK = 1 << 18  # What a request holds in the library's buffers, and what a broken one loses.
+_REQUEST_TIMEOUT_S = 120
+_LONGEST_PAUSE_S = 10
+
+
+@dataclass(frozen=True)
+class Patience:
+    attempts: int = 12  # In a row that bring nothing. Their pauses add up to 25-50 s.
+    first_pause_s: float = 0.1
+    silence_s: float = 20
+
+
+class Version(NamedTuple):
+    """What a server says of an object. One that says less can be checked less well."""
+
+    size: int
+    etag: str | None = None
+    generation: str | None = None
+    modified: datetime | None = None
+
+
+class Location(Protocol):
+    """Where a checkpoint's objects are. It is sent to every host."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def cure(self) -> str:
+        """What to do about being refused."""
+
+    @property
+    def linked(self) -> bool:
+        """Whether each file never changes, and has a store of its own that expires."""
+
+    def connect(self, file: str, **options: Any) -> Store:
+        """A store that has `file`, with this host's credentials."""
+
+
+class Objects:
+    """Threads may share it. A pickled copy makes its own connections."""
+
+    def __init__(self, location: Location, patience: Patience) -> None:
+        self.location, self.patience = location, patience
+        self._stores: dict[str, Store] = {}
+        self._lock, self._abandoned = threading.Lock(), threading.Event()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Objects, (self.location, self.patience)
+
+    def abandon(self) -> None:
+        """Makes every request fail at its next chunk or pause."""
+        self._abandoned.set()
+
+    def version(self, file: str) -> Version:
+        # Not HEAD: its refusals carry no reason, and a link signed for GET does not allow it.
+        def ask(store: Store, path: str) -> Version:
+            reply = obstore.get(store, path, options={"range": (0, 1)})
+            reply.bytes()  # Or the connection could not be used again.
+            return self._version(reply.meta)
+
+        try:
+            return self._persist(file, ask)
+        except RequestFailed as failure:
+            if failure.kind not in (Kind.PAST_THE_END, Kind.NO_RANGES):
+                raise
+            # An empty file has no first byte, and servers differ in how they say so.
+            found = self._persist(file, lambda *where: self._version(obstore.head(*where)))
+            if found.size:
+                raise
+            return found
+
+    def read_into(self, file: str, version: Version, start: int, buffer: memoryview) -> None:
+        filled = 0
+
+        def read_rest(store: Store, path: str) -> None:
+            nonlocal filled
+            if filled == len(buffer):
+                return
+            wanted = (start + filled, start + len(buffer))
+            reply = obstore.get(store, path, options={"range": wanted})
+            # Not If-Match: some servers ignore it, and it never holds for a weak ETag.
+            found = self._version(reply.meta)
+            for what, was, now in zip(Version._fields, version, found, strict=True):
+                if was != now:
+                    raise self._changed(file, f"{what}: {was}, now {now}")
+            for chunk in reply.stream(_CHUNK):
+                self._check_wanted()
+                data = memoryview(chunk)
+                if filled + len(data) > len(buffer):
+                    raise RequestFailed("it sent more than the range asked for")
+                buffer[filled : filled + len(data)] = data
+                filled += len(data)
+            if filled < len(buffer):
+                raise RequestFailed("its reply ended early", Kind.PASSING)
+
+        try:
+            self._persist(file, read_rest, lambda: filled)
+        except RequestFailed as failure:
+            if failure.kind is Kind.MISSING:
+                raise self._changed(file, "it is gone") from None
+            if failure.kind is Kind.PAST_THE_END:
+                raise self._changed(file, "it is shorter") from None
+            raise
+
+    def _persist(
+        self, file: str, request: Callable[[Store, str], _T], progress: Callable[[], int] = int
+    ) -> _T:
+        linked = self.location.linked
+        key, path = (file, "") if linked else ("", file)
+        failures, done, renewed = 0, progress(), False
+        while True:
+            store = None
+            try:
+                store = self._store(key, file)
+                return request(store, path)
+            except RequestFailed as error:
+                failure = error
+            except (BaseError, OSError, ValueError) as error:
+                failure = classify(error, path)
+            if progress() > done:
+                failures, done, renewed = 0, progress(), False
+            failures += 1
+
+            passing = failure.kind in (Kind.PASSING, Kind.NO_CREDENTIALS)
+            if linked and store is not None and not passing and not renewed:
+                self._forget(key, store)  # Servers refuse an expired link in many ways.
+                renewed = True
+            elif not passing or failures >= self.patience.attempts:
+                raise self._explained(file, failure, failures)
+            pause = min(self.patience.first_pause_s * 2 ** (failures - 1), _LONGEST_PAUSE_S)
+            # Hosts that were throttled together must not come back together.
+            if self._abandoned.wait(pause * random.uniform(0.5, 1)):
+                raise self._explained(file, failure, failures)
+
+    def _check_wanted(self) -> None:
+        if self._abandoned.is_set():
+            raise RequestFailed("the load was abandoned")
+
+    def _store(self, key: str, file: str) -> Store:
+        with self._lock:
+            self._check_wanted()
+            if key not in self._stores:
+                client = {
+                    "allow_http": True,
+                    "read_timeout": timedelta(seconds=self.patience.silence_s),
+                    "timeout": timedelta(seconds=_REQUEST_TIMEOUT_S),
+                    "pool_idle_timeout": timedelta(seconds=5),  # There may be a pool per file.
+                }
+                # The library's own retries could not be abandoned.
+                self._stores[key] = self.location.connect(
+                    file, client_options=client, retry_config={"max_retries": 0}
+                )
+            return self._stores[key]
+
+    def _forget(self, key: str, store: Store) -> None:
+        with self._lock:
+            if self._stores.get(key) is store:  # Else another thread has renewed it.
+                del self._stores[key]
+
+    def _version(self, meta: Any) -> Version:
+        if self.location.linked:  # Each node of a CDN may tag its copy differently.
+            return Version(meta["size"])
+        return Version(meta["size"], meta["e_tag"], meta["version"], meta["last_modified"])
+
+    def _changed(self, file: str, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.location.name}/{file} has changed since the server started ({how}). Start the "
+            "server again, and publish new weights under a new name."
+        )
+
+    def _explained(self, file: str, failure: RequestFailed, attempts: int) -> RequestFailed:
+        name, cure = self.location.name, self.location.cure
+        where = f"{name}/{file}"
+        message = {
+            Kind.PASSING: f"cannot read {where} after {attempts} attempts: {failure}",
+            Kind.NO_CREDENTIALS: f"this host got no credentials for {name} ({failure}). {cure}",
+            Kind.DENIED: f"access to {where} was refused ({failure}). {cure}",
+            Kind.MISSING: f"{name} has no {file} ({failure}). Give the folder that holds it.",
+            Kind.NO_BUCKET: f"the bucket of {name} does not exist. Check its name and endpoint.",
+            Kind.WRONG_REGION: f"cannot read {where}: {failure}. For S3, check AWS_REGION.",
+            Kind.NO_RANGES: (
+                f"the server of {where} ignores Range, so each host would download all of it. "
+                "Use a server that supports ranges, or copy the model to a folder."
+            ),
+        }.get(failure.kind, f"cannot read {where}: {failure}")
+        return RequestFailed(message, failure.kind)

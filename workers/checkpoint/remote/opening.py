@@ -1,0 +1,129 @@
+"""From a URL to a source: finds out how to reach its files, and which of them exist."""
+
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from workers.checkpoint import hub
+from workers.checkpoint.remote.buckets import GcsFolder, S3Folder
+from workers.checkpoint.remote.failures import Kind, RequestFailed
+from workers.checkpoint.remote.objects import Location, Objects, Patience, Version
+from workers.checkpoint.remote.source import RemoteSource
+from workers.checkpoint.remote.web import HubFolder, WebFolder
+from workers.errors import CheckpointError
+
+_CONFIG = "config.json"
+# A web server cannot be listed, and a bucket only with a second permission. So a file that is
+# neither here nor named by the index is never seen.
+KNOWN_FILES = (
+    *("generation_config.json", "model.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
+    "pytorch_model.bin",  # Only to say why it is not loaded.
+)
+_FIRST_ATTEMPTS = 5  # A server that has never answered is more likely misspelt than busy.
+_PROBES = 16
+
+
+def public_name(model: str) -> str:
+    """MODEL without the parts of a URL that may hold credentials."""
+    scheme, separator, rest = model.partition("://")
+    if not separator:
+        return model
+    if scheme.lower() in ("s3", "gs", "hf") and not re.match(r"[^/]*[:@]", rest):
+        return f"{scheme}://{rest.partition('?')[0]}"
+    # A password may hold a slash, so anything up to an @ is suspect once there is a colon.
+    rest = re.sub(r"^(?:[^/]*|[^/]*:(?!\d+/)[^?]*)@", "", rest)
+    return f"{scheme}://{re.split('[?#]', rest)[0]}"
+
+
+def open_url(url: str, patience: Patience) -> RemoteSource:
+    """The source, with all but its shards pinned."""
+    location = _parse(url)
+    if isinstance(location, HubFolder):
+        source = RemoteSource(Objects(location, patience), {}, location.revision)
+        return pin(source, source.files() & {"model.safetensors"})
+    hasty = replace(patience, attempts=min(patience.attempts, _FIRST_ATTEMPTS))
+    location, config = _reach(location, hasty)
+    source = RemoteSource(Objects(location, patience), {_CONFIG: config})
+    return pin(source, KNOWN_FILES, guessed=True)
+
+
+def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> RemoteSource:
+    """The source, with the versions of those of `files` that exist."""
+
+    def probe(file: str) -> Version | RequestFailed:
+        try:
+            return source.objects.version(file)
+        except RequestFailed as failure:
+            if failure.kind not in (Kind.MISSING, Kind.DENIED):
+                raise
+            return failure
+
+    names = sorted(set(files) - source.versions.keys())
+    with ThreadPoolExecutor(_PROBES) as pool:
+        answers = dict(zip(names, pool.map(probe, names), strict=True))
+    failures = {each.kind: each for each in answers.values() if isinstance(each, RequestFailed)}
+    # To someone who may not list it, a bucket denies the files that it lacks. But a server that
+    # admits to lacking one means what it says of the others.
+    if Kind.DENIED in failures and (Kind.MISSING in failures or not guessed):
+        raise failures[Kind.DENIED]
+    found = {name: each for name, each in answers.items() if isinstance(each, Version)}
+    return replace(source, versions={**source.versions, **found})
+
+
+def _parse(url: str) -> Location:
+    name = public_name(url)
+    if name != url:
+        raise CheckpointError(
+            f"give {name} without a login, query or fragment: MODEL is shown to clients and in "
+            "logs. Credentials come from each host's AWS_* or GOOGLE_* variables, or ~/.netrc."
+        )
+    scheme, _, rest = url.rstrip("/").partition("://")
+    scheme, (root, _, path) = scheme.lower(), rest.partition("/")
+    if path.endswith((".safetensors", ".json")):
+        raise CheckpointError(f"{url} is a file; give the folder that holds config.json")
+    if scheme == "hf" and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", rest):
+        return HubFolder(hub.resolve(rest))
+    if scheme in ("http", "https") and _has_host(url):
+        return WebFolder(url.rstrip("/"))
+    is_key = not path or not {"", ".", ".."} & set(path.split("/"))
+    if scheme in ("s3", "gs") and re.fullmatch(r"[\w.-]+", root, re.ASCII) and is_key:
+        return (S3Folder if scheme == "s3" else GcsFolder)(root, path)
+    raise CheckpointError(
+        f"cannot load {url}: MODEL must be a folder, a hub name, s3://BUCKET/FOLDER, "
+        "gs://BUCKET/FOLDER, https://HOST/FOLDER or hf://ORG/NAME"
+    )
+
+
+def _has_host(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _reach(location: Location, patience: Patience) -> tuple[Location, Version]:
+    """The location as every host should use it, and the version of its config."""
+    if isinstance(location, S3Folder | GcsFolder) and not location.is_set_up():
+        # Before the machine's own identity: off a cloud, asking for that only times out.
+        try:
+            return _find_region(replace(location, public=True), patience)
+        except RequestFailed as failure:
+            # An encrypted or requester-pays bucket turns a stranger away with status 400.
+            if failure.kind not in (Kind.DENIED, Kind.OTHER):
+                raise
+    return _find_region(location, patience)
+
+
+def _find_region(location: Location, patience: Patience) -> tuple[Location, Version]:
+    try:
+        return location, Objects(location, patience).version(_CONFIG)
+    except RequestFailed as failure:
+        if not isinstance(location, S3Folder) or failure.kind is not Kind.WRONG_REGION:
+            raise
+        location = replace(location, region=location.ask_region())
+        return location, Objects(location, patience).version(_CONFIG)
