@@ -18,6 +18,7 @@ Store = S3Store | GCSStore | HTTPStore
 _T = TypeVar("_T")
 
 _CHUNK = 1 << 18  # What a request holds in the library's buffers, and what a broken one loses.
+_CONNECT_TIMEOUT_S = 30
 _REQUEST_TIMEOUT_S = 120
 _LONGEST_PAUSE_S = 10
 
@@ -62,7 +63,8 @@ class Objects:
     def __init__(self, location: Location, patience: Patience) -> None:
         self.location, self.patience = location, patience
         self._stores: dict[str, Store] = {}
-        self._lock, self._abandoned = threading.Lock(), threading.Event()
+        self._locks: dict[str, threading.Lock] = {}
+        self._abandoned = threading.Event()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Objects, (self.location, self.patience)
@@ -157,9 +159,13 @@ class Objects:
             raise RequestFailed("the load was abandoned")
 
     def _store(self, key: str, file: str) -> Store:
-        with self._lock:
+        # Connecting may call the hub. If that is silent, threads must not each wait it out in turn.
+        lock = self._locks.setdefault(key, threading.Lock())
+        if not lock.acquire(timeout=_CONNECT_TIMEOUT_S):
+            raise RequestFailed("it fell silent", Kind.PASSING)
+        try:
             self._check_wanted()
-            if key not in self._stores:
+            if (store := self._stores.get(key)) is None:
                 client = {
                     "allow_http": True,
                     "read_timeout": timedelta(seconds=self.patience.silence_s),
@@ -167,15 +173,16 @@ class Objects:
                     "pool_idle_timeout": timedelta(seconds=5),  # There may be a pool per file.
                 }
                 # The library's own retries could not be abandoned.
-                self._stores[key] = self.location.connect(
+                store = self._stores[key] = self.location.connect(
                     file, client_options=client, retry_config={"max_retries": 0}
                 )
-            return self._stores[key]
+            return store
+        finally:
+            lock.release()
 
     def _forget(self, key: str, store: Store) -> None:
-        with self._lock:
-            if self._stores.get(key) is store:  # Else another thread has renewed it.
-                del self._stores[key]
+        if self._stores.get(key) is store:  # Else another thread has renewed it.
+            self._stores.pop(key, None)
 
     def _version(self, meta: Any) -> Version:
         if self.location.linked:  # Each node of a CDN may tag its copy differently.

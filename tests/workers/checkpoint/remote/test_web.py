@@ -67,6 +67,19 @@ def test_a_server_that_ignores_ranges_is_refused_before_any_weights(server, url)
     assert {request.path for request in server.requests} == {"/model/config.json"}
 
 
+def test_redirects_to_signed_links_are_followed_and_not_shown(server, folder):
+    def redirect(request):
+        if request.path.startswith("/latest/"):
+            link = f"{request.path.replace('/latest/', target)}?sig={SECRET}"
+            return Reply(302, headers=(("Location", link),))
+        return Reply(403, request.query.encode()) if request.path == "/shut" else None
+
+    server.intercept, target = redirect, "/model/"
+    assert_reads(folder, *opened(f"{server.url}/latest"))
+    target = "/shut?file="
+    assert SECRET not in refusal("config.json was refused", opened, f"{server.url}/latest")
+
+
 def test_a_refusal_means_absence_only_where_nothing_is_said_to_be_absent(server, url, folder):
     server.intercept = lambda r: None if (server.folder / r.path[1:]).exists() else Reply(403)
     assert_reads(folder, *opened(url))
