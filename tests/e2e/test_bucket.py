@@ -13,8 +13,7 @@ def test_four_stages_stream_from_s3(tiny, tmp_path_factory, monkeypatch):
     set_variables(monkeypatch, cloudless(home, f"http://127.0.0.1:{free_port()}"))
     with seaweed(tmp_path_factory.mktemp("s3")) as s3:
         url = s3.upload(folder, "tiny/v1")
-        # Four checks of the fast kernels would take longer than all the rest.
-        with Server(url, "-pp", 4, "--kernels", "jax", *SMALL, env=s3.env) as server:
+        with Server(url, "-pp", 4, *SMALL, env=s3.env) as server:
             status = server.ready()
             assert_matches_reference(server.client, folder)
             assert SECRET not in server.log
