@@ -13,7 +13,7 @@ NATIVE = Path("workers/kernels/native")
 # The kernels fuse multiplies and adds only where they say so; that keeps their bits fixed.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 X86_FLAGS = {
-    "isa_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512bf16", "-mfma"],
+    "isa_avx512.cc": ["-mavx512bw", "-mavx512dq", "-mavx512vnni", "-mavx512bf16", "-mfma"],
     "isa_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
-from workers.specs.layout import PANEL, Layout, ceil_div, round_up
+from workers.specs.layout import PANEL, PANEL_ITEMS, Layout, ceil_div, round_up
 from workers.specs.weights import Axis, Parameter, Tensor
 
 _OF_HEADS = (Axis.QUERY, Axis.KV, Axis.HEAD)
@@ -51,8 +51,8 @@ def device_tiles(layout: Layout, parameter: Parameter, features: Region) -> NDAr
 def write_panels(panels: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
     """Writes [outputs, inputs] into [panels, items, PANEL], from output `top` on.
 
-    That is the order in which the native matmul reads. An item is one float32 input, two adjacent
-    bf16 inputs, or the byte of one quantized input.
+    That is the order in which the native matmul reads. An item is one float32 or fp8 input, or two
+    adjacent bf16 or int8 inputs.
     """
     per_item = panels.itemsize // rows.itemsize
     if odd := round_up(rows.shape[1], per_item) - rows.shape[1]:
@@ -72,7 +72,7 @@ def write_panels(panels: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
 
 def pack_panels(matrix: NDArray[Any]) -> NDArray[Any]:
     outputs, inputs = matrix.shape
-    dtype = np.dtype(np.uint8 if matrix.itemsize == 1 else np.uint32)
+    dtype = np.dtype(PANEL_ITEMS[matrix.dtype.name])
     items = ceil_div(inputs * matrix.itemsize, dtype.itemsize)
     panels = np.zeros((ceil_div(outputs, PANEL), items, PANEL), dtype)
     write_panels(panels, 0, matrix)

@@ -67,12 +67,14 @@ def check_kernels(kernels: Kernels, page_size: int) -> None:
         named, multiplied = jax.device_get(jax.jit(exercise)(data, steps, placed))
         return [*named.items(), *zip(map(_title, products), multiplied, strict=True)]
 
-    for (name, found), (_, wanted) in zip(results_of(kernels), results_of(reference), strict=True):
-        if not np.allclose(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE):
-            raise ServingError(
-                f"the {name} kernel of {kernels.name} disagrees with its reference by "
-                f"{np.abs(found - wanted).max():.3g}. Start with --kernels jax."
-            )
+    faults = [
+        f"the {name} kernel of {kernels.name} disagrees with its reference by "
+        f"{np.abs(found - wanted).max():.3g}"
+        for (name, found), (_, wanted) in zip(*map(results_of, (kernels, reference)), strict=True)
+        if not np.allclose(found, wanted, rtol=_TOLERANCE, atol=_TOLERANCE)
+    ]
+    if faults:
+        raise ServingError(f"{'; '.join(faults)}. Start with --kernels jax.")
 
 
 def _products(layout: Layout) -> list[_Product]:
@@ -147,7 +149,7 @@ def _multiply(
     y = kernels.matmul(x, weight, features, rows)
     if weight.scheme is None:
         return y
-    # A lone row takes another path through a quantized matrix.
+    # A lone row may take another path through a quantized matrix.
     return jnp.concatenate([y, kernels.matmul(x, weight, features, jnp.array([1]))[:1]])
 
 

@@ -16,7 +16,7 @@ from workers.specs.quantization import FP8
 from workers.specs.weights import Axis, Parameter, layer_parameters, stage_parameters
 
 # What the kernels of a platform want of the arrays:
-#   native: matrices in panels of 32-bit words or of bytes, KV pages in the C++ kernel's own order
+#   native: matrices in panels (see `PANEL_ITEMS`), KV pages in the C++ kernel's own order
 #   tpu:    heads padded for the Pallas kernel, layers stacked for lax.scan
 #   plain:  arrays as they come
 Style = Literal["native", "tpu", "plain"]
@@ -24,6 +24,8 @@ KvDType = Literal["auto", "fp8"]
 
 PANEL = 16  # Output features in a panel, and tokens in a KV page, of the native kernels.
 LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
+# A panel holds this for each of its outputs in turn, then the same for the next inputs.
+PANEL_ITEMS = {"float32": "uint32", "bfloat16": "uint32", "int8": "uint16", FP8: "uint8"}
 SCALES = "_scales"  # Follows the key of a quantized matrix, to give that of its scales.
 _ITEM_BYTES = {"bfloat16": 2, "uint16": 2, "float32": 4, "uint32": 4}
 _ITEM_BYTES |= {"int8": 1, "uint8": 1, FP8: 1}
@@ -208,7 +210,8 @@ class Layout:
         inputs, scheme = self.size(axes[1]), parameter.scheme
         array = LocalArray((outputs, inputs), scheme.qtype if scheme else self.dtype, sharded)
         if self.style == "native":
-            items, dtype = (inputs, "uint8") if scheme else (self._words(inputs), "uint32")
+            dtype = PANEL_ITEMS[array.dtype]
+            items = ceil_div(inputs * _ITEM_BYTES[array.dtype], _ITEM_BYTES[dtype])
             outputs = round_up(outputs, PANEL)
             array = LocalArray((outputs // PANEL, items, PANEL), dtype, sharded)
         tiles = self.tiles(parameter)
@@ -254,9 +257,6 @@ class Layout:
             # XLA's CPU back end widens a whole narrow array to update a part; not so integers.
             dtype = {"bfloat16": "uint16", FP8: "uint8"}.get(dtype, dtype)
         return LocalArray((pages, page_size, 2 * self.kv_heads, self.head_dim), dtype, 2)
-
-    def _words(self, items: int) -> int:
-        return ceil_div(items * self.item_bytes, 4)
 
     @cached_property
     def layer_kinds(self) -> tuple[int, ...]:

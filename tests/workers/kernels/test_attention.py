@@ -100,6 +100,8 @@ def test_attention_of_any_shape(choice, dtype, heads, kv_heads, head_dim, window
 )
 def test_attention_over_fp8_pages(choice, dtype, heads, kv_heads, head_dim, window):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    if choice == "jax" and window:
+        pytest.skip("plain JAX has the same code for all shapes and dtypes, and is slow to compile")
     kernels = kernels_for(choice, dtype, "fp8", **shape)
     assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
 

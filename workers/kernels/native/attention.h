@@ -77,7 +77,7 @@ SLICEWAY_ALONE void MixValues(const AttentionTask& task, Mix mix, int head, int 
             const Words stored = Load((part ? Afresh(values) : values) + v * kLanes);
             value = kBf16 ? Halves(stored, part) : (Floats)stored;
           } else {
-            value = Widen<kItem>(values + v / kPerPanel * kLineWords, v % kPerPanel);
+            value = Widen(values + v / kPerPanel * kLineWords, v % kPerPanel);
           }
           SLICEWAY_UNROLL
           for (int r = 0; r < kRows; ++r)

@@ -27,7 +27,8 @@ using WordsOut = ffi::Result<WordsIn>;
 bool HasAvx512Bf16() {
   unsigned a = 0, b, c, d;
   __get_cpuid_count(7, 1, &a, &b, &c, &d);  // Older compilers have no name for this bit.
-  return (a >> 5 & 1) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  return (a >> 5 & 1) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vnni");
 }
 
 bool HasAvx2() {

@@ -17,20 +17,32 @@ constexpr int kPanel = 16;
 
 constexpr int kMostTaskRows = 96;
 
+// A panel is a run of lines. For each of kPanel outputs, a line has one word, one fp8, or the int8
+// of two adjacent inputs.
+struct MatrixFormat {
+  bool bf16;  // Whether inputs need only the precision of bf16. Words are then bf16 too.
+  int inputs;
+  int tile;  // The inputs that share a scale. It is even if they are bf16 and the matrix is fp8.
+};
+
 struct MatmulTask {
-  Item item;
-  bool bf16;      // Whether x is bf16, as the weights then are if they are words.
+  MatrixFormat format;
   const Word* x;  // [rows, x_stride], packed
   int64_t x_stride;
-  int rows, inputs;
-  const Word* panels;  // [ceil(features / kPanel), words or bytes, kPanel]
+  int rows;
+  const Word* panels;  // ceil(features / kPanel) of them
   int features;
   float* out;  // [rows, out_stride]
   int64_t out_stride;
-  // Only for bytes. If x is bf16, the tile is even.
-  const float* scales;  // [inputs / tile, scale_stride]
+  const float* scales;  // [inputs / tile, scale_stride], unless the matrix is of words
   int64_t scale_stride;
-  int tile;
+};
+
+// Products with matrices of one Item.
+struct Multiplier {
+  int (*row_words)(const MatrixFormat&);  // The length of a packed row.
+  void (*pack)(const MatrixFormat&, const float* row, Word* out);
+  void (*multiply)(const MatmulTask&);
 };
 
 // A page holds, for each KV head, keys as [key_words, kPanel] and then values as
@@ -81,14 +93,10 @@ struct SampleTask {
 };
 
 struct Isa {
-  // The length of a packed row of `size` values.
-  int (*input_words)(bool bf16, int size);
-  // Rounds `size` floats to a packed row.
-  void (*pack)(bool bf16, const float* values, int size, Word* out);
+  Multiplier multipliers[3];  // By Item.
   // The features that it multiplies this many rows by at once, which is the least for a task.
   int (*tile_features)(int rows);
-  void (*matmul)(const MatmulTask&);
-  void (*quantized_matmul)(const MatmulTask&);
+  int (*input_words)(bool bf16, int size);  // The length of a packed query.
   void (*store_kv)(const PageFormat&, const float* key, const float* value, int slot, Word* page);
   void (*attend)(const AttentionTask&);
   void (*rms_norm)(const float* x, const float* weight, int size, int divisor, float eps,

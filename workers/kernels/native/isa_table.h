@@ -3,16 +3,21 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "fp8_matmul.h"
+#include "int8_matmul.h"
 #include "matmul.h"
-#include "quantized.h"
 #include "rows.h"
 #include "sampling.h"
 
 namespace sliceway {
 namespace {
 
-constexpr Isa kIsa = {InputWords, Pack,   TileFeatures, Matmul, QuantizedMatmul, StoreKv, Attend,
-                      RmsNorm,    Swiglu, Rotate,       Add,    Choose,          Combine, Sample};
+constexpr Isa kIsa = {
+    {{RowWords, PackRow, Matmul},
+     {Int8RowWords, Int8Pack, Int8Matmul},
+     {RowWords, PackRow, Fp8Matmul}},
+    TileFeatures, InputWords, StoreKv, Attend, RmsNorm, Swiglu, Rotate, Add,
+    Choose, Combine, Sample};
 
 }  // namespace
 }  // namespace sliceway

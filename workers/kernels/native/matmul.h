@@ -1,7 +1,7 @@
 // Products of rows with panels. Each result has a lane to itself and is summed in input order.
 #pragma once
 
-#include "bytes.h"
+#include "fp8.h"
 #include "vectors.h"
 
 namespace sliceway {
@@ -56,7 +56,7 @@ SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, int64_t stride, const
       for (int v = 0; v < kVectors; ++v) {
         const Word* line = lines[v / kPerPanel];
         if constexpr (kItem == Item::kWord) weights[v] = Load(line + v % kPerPanel * kLanes);
-        else weights[v] = WidenToWords<kItem, kBf16>(line, v % kPerPanel);
+        else weights[v] = WidenToWords<kBf16>(line, v % kPerPanel);
         if (kParts == 2) weights[v] = (Words)Halves(weights[v], part);
         // A wide tile keeps its inputs in registers, and a tall one its weights.
         SLICEWAY_UNROLL
@@ -84,40 +84,48 @@ SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, int64_t stride, const
   }
 }
 
-// Calls body(Constant<item>, Constant<pairs>). Bytes meet bf16 pairs only where nothing is widened.
-template <typename Body>
-SLICEWAY_INLINE void WithBytes(Item item, bool pairs, Body body) {
-  const auto with_item = [&](auto paired) {
-    if (item == Item::kInt8) return body(Constant<int(Item::kInt8)>{}, paired);
-    body(Constant<int(Item::kFp8)>{}, paired);
+// Rows as tiles of nearly equal height: a last tile of one row would wait on its own sums.
+template <typename Tile>
+struct Tiling {
+  int tiles, height, taller;  // The first `taller` have one row more.
+  int panels;                 // The width of each.
+  Tile low, high;
+
+  int Rows(int tile) const { return height + (tile < taller); }
+  Tile Of(int tile) const { return tile < taller ? high : low; }
+};
+
+// pick(Constant<rows>, Constant<vectors>) gives the function for a tile of that shape.
+template <typename Pick>
+auto CutIntoTiles(int rows, Pick pick) {
+  using Tile = decltype(pick(Constant<kTileRows>{}, Constant<TileVectors(kTileRows)>{}));
+  const int tiles = (rows + kTileRows - 1) / kTileRows;
+  const auto of_height = [&](int count) {
+    Tile tile = nullptr;
+    WithRowCount(count, [&](auto height) {
+      constexpr int kRows = decltype(height)::value;
+      // Tiles that share panels are as wide as a full one, and at least half as high.
+      constexpr int kShared = TileVectors(2 * kRows >= kTileRows ? kTileRows : kRows);
+      tile = tiles > 1 ? pick(height, Constant<kShared>{})
+                       : pick(height, Constant<TileVectors(kRows)>{});
+    });
+    return tile;
   };
-  if (pairs) return with_item(Constant<!kWidens>{});
-  with_item(Constant<false>{});
+  return Tiling<Tile>{tiles, rows / tiles, rows % tiles, TileFeatures(rows) / kPanel,
+                      of_height(rows / tiles), of_height(rows / tiles + 1)};
 }
 
-using Tile = decltype(&MultiplyTile<Item::kWord, false, 1, TileVectors(1)>);
-
-// The tile of `rows` rows: the widest there is if they are `alone`, or else as wide as a full one.
-template <Item kItem, bool kBf16>
-Tile TileOf(int rows, bool alone) {
-  Tile tile = nullptr;
-  WithRowCount(rows, [&](auto height) {
-    constexpr int kRows = height.value;
-    tile = MultiplyTile<kItem, kBf16, kRows, TileVectors(kRows)>;
-    if constexpr (2 * kRows >= kTileRows)  // Rows that are split give no lower tile.
-      if (!alone) tile = MultiplyTile<kItem, kBf16, kRows, TileVectors(kTileRows)>;
+// For words or fp8.
+auto FloatTiling(Item item, bool bf16, int rows) {
+  return CutIntoTiles(rows, [&](auto height, auto width) {
+    constexpr int kRows = decltype(height)::value, kVectors = decltype(width)::value;
+    // Where inputs are widened, fp8 meets them as it does any float32.
+    if (item == Item::kFp8)
+      return bf16 ? MultiplyTile<Item::kFp8, !kWidens, kRows, kVectors>
+                  : MultiplyTile<Item::kFp8, false, kRows, kVectors>;
+    return bf16 ? MultiplyTile<Item::kWord, true, kRows, kVectors>
+                : MultiplyTile<Item::kWord, false, kRows, kVectors>;
   });
-  return tile;
-}
-
-Tile FindTile(Item item, bool bf16, int rows, bool alone) {
-  if (item == Item::kWord)
-    return (bf16 ? TileOf<Item::kWord, true> : TileOf<Item::kWord, false>)(rows, alone);
-  Tile tile = nullptr;
-  WithBytes(item, bf16, [&](auto bytes, auto pairs) {
-    tile = TileOf<Item(bytes.value), pairs.value>(rows, alone);
-  });
-  return tile;
 }
 
 // Any number of rows times any number of panels. panel_at(n) is asked for a few past the end too:
@@ -126,11 +134,8 @@ Tile FindTile(Item item, bool bf16, int rows, bool alone) {
 template <typename PanelAt, typename AheadOf>
 void Multiply(Item item, bool bf16, Inputs x, PanelAt panel_at, AheadOf ahead_of, int line_bytes,
               float* out, int64_t out_stride, int features) {
-  // Tiles of nearly equal height: a last tile of one row would wait on its own sums.
-  const int tiles = (x.rows + kTileRows - 1) / kTileRows, height = x.rows / tiles;
-  const int taller = x.rows % tiles, count = TileFeatures(x.rows) / kPanel;
-  const Tile low = FindTile(item, bf16, height, tiles == 1);
-  const Tile high = taller ? FindTile(item, bf16, height + 1, false) : low;
+  const auto tiling = FloatTiling(item, bf16, x.rows);
+  const int tiles = tiling.tiles, count = tiling.panels;
   // Between them they fetch the next panels, so that memory is never idle while they compute.
   const uintptr_t step = Min(line_bytes * count / tiles, 64);
   const int lines = item == Item::kWord ? x.words / InputWords(bf16, 1) : x.words;
@@ -138,20 +143,25 @@ void Multiply(Item item, bool bf16, Inputs x, PanelAt panel_at, AheadOf ahead_of
     const Word* panels[kMostFeatures / kPanel];
     for (int p = 0; p < count; ++p) panels[p] = panel_at(first + p);
     const uintptr_t next = (uintptr_t)ahead_of(first, count);
-    for (int tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
-      (tile < taller ? high : low)(x.start + row * x.stride, x.words, x.stride, panels,
-                                   {next + tile * lines * step, step},
-                                   out + row * out_stride + first * kPanel, out_stride,
-                                   features - first * kPanel);
-    }
+    for (int tile = 0, row = 0; tile < tiles; row += tiling.Rows(tile++))
+      tiling.Of(tile)(x.start + row * x.stride, x.words, x.stride, panels,
+                      {next + tile * lines * step, step}, out + row * out_stride + first * kPanel,
+                      out_stride, features - first * kPanel);
   }
 }
 
+int RowWords(const MatrixFormat& format) { return InputWords(format.bf16, format.inputs); }
+
+void PackRow(const MatrixFormat& format, const float* row, Word* out) {
+  Pack(format.bf16, row, format.inputs, out);
+}
+
 void Matmul(const MatmulTask& task) {
-  const int64_t panel_words = int64_t{task.bf16 ? (task.inputs + 1) / 2 : task.inputs} * kPanel;
+  const bool bf16 = task.format.bf16;
+  const int64_t panel_words = task.x_stride / InputWords(bf16, 1) * kPanel;
   const int last = (task.features - 1) / kPanel;
   Multiply(
-      Item::kWord, task.bf16, {task.x, task.rows, int(task.x_stride), task.x_stride},
+      Item::kWord, bf16, {task.x, task.rows, int(task.x_stride), task.x_stride},
       [&](int n) { return task.panels + Min(n, last) * panel_words; },
       [&](int n, int count) { return task.panels + (n + count) * panel_words; },
       kPanel * sizeof(Word), task.out, task.out_stride, task.features);

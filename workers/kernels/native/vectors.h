@@ -12,6 +12,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define SLICEWAY_INLINE inline __attribute__((always_inline))
@@ -43,11 +45,14 @@ constexpr int TileVectors(int) { return 4; }
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kPerPanel = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int Min(int a, int b) { return a < b ? a : b; }
+constexpr int Max(int a, int b) { return a > b ? a : b; }
 SLICEWAY_INLINE Floats Splat(float value) { return value - Floats{}; }
 SLICEWAY_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -89,8 +94,20 @@ SLICEWAY_INLINE Floats Halves(Words words, int half) {
   return (Floats)(half ? words & 0xFFFF0000u : words << 16);
 }
 
+#if !defined(__AVX2__)
+// Each byte of the low (0) or high (1) half of a vector, twice. Every target does that in one step.
+SLICEWAY_INLINE Words Doubled(const Word* from, int half) {
+  typedef uint8_t Bytes __attribute__((vector_size(16)));
+  const Bytes b = (Bytes)Load(from);
+  const int i = 8 * half;
+  return (Words)Bytes{b[i],     b[i],     b[i + 1], b[i + 1], b[i + 2], b[i + 2], b[i + 3], b[i + 3],
+                      b[i + 4], b[i + 4], b[i + 5], b[i + 5], b[i + 6], b[i + 6], b[i + 7], b[i + 7]};
+}
+#endif
+
 // The same value, computed here and now. GCC would reorder a tile's products until its sums spill.
-SLICEWAY_INLINE Floats InOrder(Floats sum) {
+template <typename Vector>
+SLICEWAY_INLINE Vector InOrder(Vector sum) {
 #if defined(__AVX2__) && !defined(__AVX512BF16__)
   asm volatile("" : "+x"(sum));
 #endif
