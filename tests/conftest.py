@@ -37,10 +37,10 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def smollm():
-    """The folder of the real model. Fetching it is the tests' only use of the hub."""
-    from tests.support.checkpoints import fetch_smollm
+    """The folder of the real model."""
+    from tests.support.checkpoints import SMOLLM, fetch
 
-    return fetch_smollm()
+    return fetch(SMOLLM)
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,23 @@
 """Stages that span hosts, on a Ray cluster of four nodes."""
 
 import json
+import shutil
+import sys
 
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
+from orchestrator.planning.estimates import bytes_read
 from orchestrator.scheduling.request import Request
 from sliceway import SlicewayError
 from tests.support import plans, reference
-from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json
+from tests.support.checkpoints import ARCHITECTURES, GRANITE, MIXTURES, copy_of, edit_json, fetch
 from tests.support.clients import assert_becomes_idle, assert_matches_reference, concurrently
 from tests.support.local import LocalPipeline
-from tests.support.processes import ANY_PORTS, SMALL, run, wait_until
+from tests.support.processes import ANY_PORTS, SMALL, Server, run, wait_until
 from tests.support.ray_cluster import ray_cluster
+from tests.support.streams import recovered, strike
 from workers.messages import Sampling
 
 TWO_BY_TWO = ["-pp", 2, "-tp", 2, "--devices-per-host", 1]
@@ -62,6 +67,57 @@ def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name)
             assert plan["kv_cache_tokens"] == status.kv.total_pages * status.kv.page_size
         assert server.stop() == 0
     assert_workers_end(status)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_on_other_hosts_match_the_reference(cluster, tiny, name):
+    flags = [tiny(name), *SMALL, *TWO_BY_TWO, "--enable-expert-parallel"]
+    with cluster.serve(*flags) as server:
+        status = server.ready()
+        assert_matches_reference(server.client, tiny(name))
+        assert status.weights_fingerprint == plans.fingerprint(plans.plan(tiny(name)))
+        stages = plans.plan(tiny(name), 2, 2, enable_expert_parallel=True)
+        planned = [bytes_read(stage, rank, 1) for stage in stages for rank in (0, 1)]
+        assert [worker.bytes_read for worker in status.workers] == planned
+        assert sum(planned) < 1.1 * (tiny(name) / "model.safetensors").stat().st_size
+
+
+@pytest.mark.slow
+def test_a_real_mixture_matches_the_reference(cluster):
+    folder = fetch(GRANITE)
+    texts = ["The capital of France is", "def fibonacci(n):"]
+    flags = [*TWO_BY_TWO, "--enable-expert-parallel", "--dtype", "float32"]
+    with serve(cluster, folder, *flags) as server:
+        server.ready()
+        options = {"max_tokens": reference.NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+        results = [server.client.generate(text, logprobs=5, **options) for text in texts]
+    assert "Paris" in results[0].text
+    try:
+        prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
+        for prompt, result in zip(prompts, results, strict=True):
+            reported = [(own.logprob, own.top) for own in result.logprobs]
+            reference.assert_matches(folder, prompt, result.token_ids, reported)
+    finally:
+        reference.forget_models()
+
+
+@pytest.mark.slow
+def test_a_factory_gives_each_host_its_weights_and_again_after_a_loss(cluster, tiny, tmp_path):
+    folder, calls = tiny("mixtral"), tmp_path / "calls"
+    shutil.copy(folder / "config.json", tmp_path)
+    program = (sys.executable, "-m", "tests.support.serve_from_iterator")
+    arguments = (cluster.address, folder / "model.safetensors", calls)
+    with Server(tmp_path, *arguments, env=cluster.env, program=program) as server:
+        before = server.ready()
+        assert before.weights_fingerprint == plans.fingerprint(plans.plan(folder))
+        strike(before, stage=1)
+        assert_matches_reference(server.client, folder)
+        after, _ = recovered(server.client, before)
+        everyone = {worker.pid for worker in before.workers + after.workers}
+        assert sorted(map(int, calls.read_text().split())) == sorted(everyone)
+        assert len(everyone) == 6
+        assert server.stop() == 0
 
 
 def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp_path):

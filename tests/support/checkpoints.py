@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Sizes that divide by neither the tensor widths nor the kernels' tiles.
 _SHARED = {
@@ -56,8 +57,8 @@ MIXTURES = {
 }
 
 
-def fetch_smollm():
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+def fetch(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
 
 def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **changes):

@@ -12,6 +12,9 @@ from workers.loading.loader import load_stage
 from workers.messages import Sampling, StepResult
 from workers.runtime.runner import StageRunner
 
+# For plain JAX, which is slow to compile.
+FEW_SHAPES = {"max_num_seqs": 2, "max_num_batched_tokens": 4}
+
 
 @dataclass
 class Answer:
@@ -23,7 +26,7 @@ class Answer:
 class LocalPipeline:
     def __init__(self, folder, stages=1, width=1, kernel_class=None, **flags):
         self.folder, self.plans = folder, plan(folder, stages, width, **flags)
-        layout = self.plans[0].layout
+        self.flags, layout = flags, self.plans[0].layout
         choice = flags.get("kernels", "auto")
         self.kernels = kernel_class(layout) if kernel_class else choose_kernels(layout, choice)
         self.runners = []
@@ -64,7 +67,8 @@ class LocalPipeline:
                 answer.error = update.error
         return list(answers.values())
 
-    def assert_matches_reference(self):
+    def assert_matches_reference(self, folder=None):
+        """`folder` has the model for transformers, if that is another."""
         prompts = reference.prompts()
         requests = [Request(p, Sampling(logprobs=5), reference.NEW_TOKENS) for p in prompts]
         for prompt, answer in zip(prompts, self.run(requests), strict=True):
@@ -72,4 +76,4 @@ class LocalPipeline:
                 (own.logprob, list(zip(own.top_ids, own.top_logprobs, strict=True)))
                 for own in answer.logprobs
             ]
-            reference.assert_matches(self.folder, prompt, answer.token_ids, reported)
+            reference.assert_matches(folder or self.folder, prompt, answer.token_ids, reported)

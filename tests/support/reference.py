@@ -24,6 +24,9 @@ def _model(folder, dtype):
     ).eval()
 
 
+forget_models = _model.cache_clear
+
+
 @torch.no_grad()
 def logprobs(folder, prompt, output, dtype=torch.float32):
     """[len(output), vocab]: the distribution that each token of `output` was drawn from."""

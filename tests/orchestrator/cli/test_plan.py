@@ -5,6 +5,7 @@ import json
 
 import jax
 import pytest
+import yaml
 
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layouts import plan_on
@@ -36,7 +37,15 @@ def plan(tmp_path):
 def test_a_plan_is_drawn_with_its_bound_labelled(plan):
     done = plan(LLAMA_3_405B, "--tpu", "v6e:4x8", "--slices", 2)
     assert done.returncode == 0
-    for part in ("-pp 2 -tp 32, on 16 host(s)", "0-62", "63-125", "█", "Fits", "Roofline bound"):
+    for part in (
+        "-pp 2 -tp 32, on 16 host(s)",
+        "0-62",
+        "63-125",
+        "█",
+        "Fits",
+        "fp8 saves nothing",
+        "Roofline bound",
+    ):
         assert part in done.stdout
 
 
@@ -58,8 +67,35 @@ def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(plan):
     assert report["shortfall_bytes_per_device"] == needed - int(0.9 * 15.75 * 2**30)
     remedies = [remedy.partition(": ")[0] for remedy in report["remedies"]]
     assert remedies[:2] == ["--tpu v5e:2x4 --slices 2", "--tpu v5e:4x4"]
+    assert remedies[-1] == "--quantization int8"
     for flags in remedies[:2]:
         assert plan(LLAMA_3_70B, *flags.split()).returncode == 0
+
+
+def test_a_plan_shows_what_8_bits_save_in_each_layout(plan, tmp_path):
+    def report(*flags):
+        return json.loads(plan(LLAMA_3_70B, "--tpu", "v6e:2x4", "--json", *flags).stdout)
+
+    (rules := tmp_path / "rules.yaml").write_text("- weight_qtype: int8")
+    values = tmp_path / "values.yaml"
+    flags = ["--kv-cache-dtype", "fp8", "--quantization", rules, "--helm-values", values]
+    narrow, wide = report("-tp", 4, *flags), report("-tp", 8, "--kv-cache-dtype", "fp8")
+    # A key and a value of 128 features, for each KV head on a device and each layer of a stage.
+    layers = max(stop - start for start, stop in (stage["layers"] for stage in narrow["stages"]))
+    choices = narrow["kv_cache_by_dtype"]
+    assert [each["bytes_per_token"] for each in choices.values()] == [1024 * layers, 512 * layers]
+    assert narrow["kv_cache_tokens"] == pytest.approx(2 * choices["auto"]["kv_cache_tokens"], 0.001)
+    assert (narrow["kv_cache_dtype"], narrow["warnings"]) == ("fp8", [])
+    weights = 4 * sum(stage["weight_bytes_per_device"] for stage in narrow["stages"])
+    assert weights == pytest.approx(70_553_706_496 + 128_256 * 8192, rel=0.003)
+    server = yaml.safe_load(values.read_text())["server"]
+    assert server["quantization"] == '[{"weight_qtype":"int8"}]'
+
+    assert [each["bytes_per_token"] for each in wide["kv_cache_by_dtype"].values()] == [
+        512 * 80
+    ] * 2
+    assert wide["kv_cache_dtype"] == "bfloat16"
+    assert "would save nothing here" in wide["warnings"][0]
 
 
 def test_the_faults_that_loading_would_find_are_reported(tiny, tmp_path):
@@ -77,11 +113,20 @@ def test_the_faults_that_loading_would_find_are_reported(tiny, tmp_path):
     assert "missing tensors: model.norm.weight. wrong shapes: lm_head.weight" in done.stderr
 
 
-@pytest.mark.parametrize(("kernels", "dtype"), [("auto", "bfloat16"), ("jax", "float32")])
-def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, kernels, dtype):
-    model = inspect_model(str(tiny("qwen2")))
-    flags = {"kernels": kernels, "dtype": dtype, "kv_cache_tokens": 100}
-    layout = Settings(pipeline_parallel_size=2, tensor_parallel_size=3, **flags)
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qwen2", {"dtype": "bfloat16"}),
+        ("qwen2", {"kernels": "jax", "dtype": "float32"}),
+        ("qwen3_moe", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+    ],
+    ids=str,
+)
+def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags):
+    layout = Settings(
+        pipeline_parallel_size=2, tensor_parallel_size=3, kv_cache_tokens=100, **flags
+    )
+    model, kernels = inspect_model(str(tiny(name)), layout), layout.kernels
     hardware = Hardware("cpu", "cpu", 8 << 30, has_native_kernels=True)
     planned = plan_on(model, layout, hardware)
     reports = make_report(model, layout, hardware, planned).stages

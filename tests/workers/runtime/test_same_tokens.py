@@ -13,7 +13,16 @@ from workers.messages import Sampling
 PROMPT = reference.prompts([41], seed=7)[0]
 SAMPLING = Sampling(1.3, 60, 0.95, 0.001, 1.1, 0.2, 0.2, seed=7, logprobs=3)
 ROOMY = {"max_num_seqs": 32, "max_num_batched_tokens": 100, "kv_cache_tokens": 4096}
-CASES = [("smollm", "bfloat16"), ("qwen3", "bfloat16"), ("qwen2", "float32")]
+CASES = {
+    "smollm": {"dtype": "bfloat16"},
+    "qwen3": {"dtype": "bfloat16"},
+    "qwen2": {"dtype": "float32"},
+    "granitemoe": {
+        "dtype": "bfloat16",
+        "quantization": "[{weight_qtype: int8, act_qtype: int8}]",
+        "kv_cache_dtype": "fp8",
+    },
+}
 
 
 def subject(**options):
@@ -34,11 +43,10 @@ def crowd(count, max_tokens=None):
     ]
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
+@pytest.fixture(scope="module", params=CASES)
 def solo(request, checkpoints):
     """A one-stage pipeline, and the subject's tokens and log-probabilities when alone on it."""
-    name, dtype = request.param
-    pipeline = LocalPipeline(checkpoints(name), dtype=dtype, **ROOMY)
+    pipeline = LocalPipeline(checkpoints(request.param), **CASES[request.param], **ROOMY)
     assert pipeline.kernels.name.startswith("C++")
     (answer,) = pipeline.run([subject()])
     assert len(set(answer.token_ids)) > 15
@@ -82,7 +90,7 @@ def test_on_a_prefix_cache_hit(solo):
 @pytest.mark.parametrize("stages", [2, 3])
 def test_at_any_stage_count(solo, stages):
     one, alone = solo
-    pipeline = LocalPipeline(one.folder, stages, dtype=one.plans[0].layout.dtype, **ROOMY)
+    pipeline = LocalPipeline(one.folder, stages, **one.flags)
     assert pipeline.run([subject(), *crowd(4)])[0] == alone
 
 

@@ -1,0 +1,24 @@
+"""What `serve` refuses before it starts anything. tests/e2e/test_cluster.py serves with it."""
+
+import threading
+
+import pytest
+
+from orchestrator.api import UsageError, serve
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pp": 2}, "has no setting pp"),
+        ({"dtype": "half"}, "Invalid enum value 'half'"),
+        ({"grpc_port": "9000"}, "Expected `int`, got `str`"),
+        ({"api_key": "one", "max_num_seqs": 0}, "--max-num-seqs must be positive"),
+        ({"weights": {}}, "must be a function that returns the tensors, not dict"),
+        ({"weights": dict, "load_format": "dummy"}, "cannot go with load_format='dummy'"),
+        ({"weights": threading.Lock().locked}, "cannot be sent to the hosts"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        serve("/nowhere", **options)

@@ -1,0 +1,125 @@
+"""What --quantization and a checkpoint's quantization_config accept, and how they refuse."""
+
+import dataclasses
+
+import pytest
+import qwix
+
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.fp8 import FORMATS, write_fp8
+from tests.support.kernels import LLAMA
+from tests.support.plans import fingerprint, plan
+from workers.errors import CheckpointError, LayoutError
+from workers.specs import rules
+from workers.specs.architectures import translate_config
+from workers.specs.quantization import FP8, Scheme
+from workers.specs.weights import stage_parameters
+
+CONFIG = translate_config(LLAMA)
+
+
+def schemes(config):
+    return {(p.layer, p.name): p.scheme for p in stage_parameters(config, range(2)) if p.scheme}
+
+
+def test_rules_have_the_fields_and_defaults_of_qwix():
+    ours = rules._QwixRule()
+    for field in dataclasses.fields(qwix.QuantizationRule):
+        if field.name != "act_batch_axes":
+            assert (getattr(ours, field.name) or None) == (field.default or None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- {module_path: .*layers.1.*mlp.*, weight_qtype: int8, act_qtype: int8}",
+        "qwix:\r\n  rules:\r\n  - module_path: 'model/layers/1/mlp/.*'\r\n"
+        "    weight_qtype: int8\r\n    act_qtype: int8\r\n    op_names: [dot_general]\r\n",
+        '\ufeff[{"module_path": ".*/1/mlp/.*", "weight_qtype": "int8", "act_qtype": "int8"}]',
+    ],
+)
+def test_a_file_and_its_inline_form_choose_the_same(tmp_path, text):
+    (path := tmp_path / "rules.yaml").write_text(text)
+    expected = dict.fromkeys([(1, "gate_up"), (1, "down")], Scheme("int8", activations=True))
+    assert schemes(rules.quantized(CONFIG, str(path))) == expected
+    inline = rules.inline(str(path))
+    path.unlink()
+    assert schemes(rules.quantized(CONFIG, inline)) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("awq", "awq is none of int8, fp8, int8_w8a8, fp8_w8a8, and cannot be read as a file"),
+        ("", "is none of int8"),
+        ("[", "is not valid YAML"),
+        ("[]", "must hold a list of Qwix rules"),
+        ("[{weight_qtype: int8}, {weight_qtype: int4}]", "rule 2: weight_qtype 'int4' is not"),
+        ("[{weight_type: int8}]", "unknown field `weight_type`"),
+        ("[{act_qtype: int8}]", "act_qtype must be the same as weight_qtype"),
+        ("[{weight_qtype: int8, tile_size: 0}]", r"`int` >= 1 - at `\$.tile_size`"),
+        ("[{weight_qtype: int8, weight_calibration_method: minmax}]", "'minmax' is not"),
+        ("[{weight_qtype: int8, weight_calibration_method: 'absmax,0'}]", "'absmax,0' is not"),
+        ("[{weight_qtype: int8, act_qtype: int8, act_static_scale: true}]", "act_static_scale"),
+        ("[{weight_qtype: int8, op_names: [conv]}]", "has no matrix product"),
+        ("[{module_path: '*mlp*'}]", "not a regular expression"),
+        ("[{module_path: mlp}]", "'mlp' matches no module.* model/layers/0/self_attn/q_proj"),
+        ("[{module_path: .*q_proj, weight_qtype: int8}]", "v_proj are multiplied as one matrix"),
+    ],
+)
+def test_bad_rules_are_refused_by_name(value, message):
+    with pytest.raises(LayoutError, match=message):
+        rules.quantized(CONFIG, value)
+
+
+def compressed(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("described", "name"),
+    [
+        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "mxfp4", "modules_to_not_convert": ["a.*"]}, "mxfp4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 in the format e5m2"),
+        (compressed(type="int", strategy="channel"), "compressed-tensors, int8 by channel"),
+        (compressed(type="float", num_bits=4, strategy="tensor_group"), ".*float4 by tensor_group"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(described, name):
+    with pytest.raises(CheckpointError, match=rf"quantized checkpoints \({name}\) are not"):
+        translate_config(LLAMA | {"quantization_config": described})
+
+
+def test_an_fp8_checkpoint_takes_activations_but_no_other_type(tiny, tmp_path):
+    narrow, _ = write_fp8(tiny("mixtral"), tmp_path, "small blocks")
+    config = plan(narrow, quantization="fp8_w8a8")[0].layout.config
+    assert set(schemes(config).values()) == {Scheme(FP8, activations=True, tile=16)}
+    with pytest.raises(LayoutError, match=r"int8 in .*q_proj, which the checkpoint holds in fp8"):
+        plan(narrow, quantization="int8")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_the_config_alone_gives_the_plan_that_the_headers_do(tiny, tmp_path, kind):
+    narrow, _ = write_fp8(tiny("qwen3_moe"), tmp_path, kind)
+    real, dummy = (plan(narrow, load_format=each) for each in ("auto", "dummy"))
+    assert real[0].layout.config == dummy[0].layout.config
+    if kind == "blocks":
+        assert fingerprint(dummy) == fingerprint(plan(narrow, 2, 2, load_format="dummy"))
+
+
+def test_faults_of_an_fp8_checkpoint_are_named(tiny, tmp_path):
+    narrow, _ = write_fp8(tiny("llama"), tmp_path, "small blocks")
+    up, down = (f"model.layers.1.mlp.{name}_proj.weight_scale" for name in ("up", "down"))
+
+    def spoil(tensors):
+        del tensors[up]
+        tensors[down] = tensors[down].T.contiguous()
+
+    edit_tensors(narrow / "model.safetensors", spoil)
+    with pytest.raises(CheckpointError, match=rf"tensors: {up}. wrong shapes: {down} is \[7, 5\]"):
+        plan(narrow)
+    edit_json(narrow / "config.json", remove=["quantization_config"])
+    with pytest.raises(CheckpointError, match=r"q_proj.weight is F8_E4M3, not BF16 or F16 or F32"):
+        plan(narrow)
