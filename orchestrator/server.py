@@ -30,6 +30,7 @@ from orchestrator.settings import Settings
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background, first_of, within
 from sliceway.v1 import inference_pb2 as pb
+from workers.checkpoint.remote.opening import public_name
 from workers.errors import ServingError
 from workers.messages import WeightsFactory
 
@@ -61,7 +62,7 @@ async def run_server(
     released.
     """
     began = time.monotonic()
-    state = ServerState(settings.served_model_name or model_name)
+    state = ServerState(settings.served_model_name or public_name(model_name))
     async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
         model, language, hardware = await _open(model_name, settings, weights, state, stack)
         settings = _lay_out(model, settings, hardware)
@@ -131,9 +132,10 @@ async def _open(
 ) -> tuple[Model, Language | None, Hardware]:
     """Reads the model's files, joins Ray, and sees what there is to run on."""
     hardware = named_hardware(settings)
-    state.enter_phase(f"reading {model_name}")
+    reading = f"reading {public_name(model_name)}"
+    state.enter_phase(reading)
     inspecting = asyncio.to_thread(inspect_model, model_name, settings, weights)
-    model = await within(settings.startup_timeout, f"reading {model_name}", inspecting)
+    model = await within(settings.startup_timeout, reading, inspecting)
     check_layout(model.config, settings)
     if hardware is not None:
         _lay_out(model, settings, hardware)  # What cannot work is refused before Ray is joined.

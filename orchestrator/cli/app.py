@@ -100,7 +100,7 @@ def generate(
     prompt
         The text to continue.
     model
-        A hub name or a folder to start a server for.
+        A hub name, a folder or a URL to start a server for.
     chat
         Send the prompt as a user's message, through the model's chat template.
     """
@@ -148,7 +148,7 @@ def batch(
     output
         The file that gets a record for each line.
     model
-        A hub name or a folder. Default: the first that a request names.
+        A hub name, a folder or a URL. Default: the first that a request names.
     """
     from orchestrator.cli.batch import run_batch
 

@@ -14,6 +14,13 @@ SWITCHES = {
     # Under `uv run`, Ray would build the environment again for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# Where workers look for a bucket's or web server's credentials.
+_UNDER_HOME = {
+    "AWS_CONFIG_FILE": ".aws/config",
+    "AWS_SHARED_CREDENTIALS_FILE": ".aws/credentials",
+    "CLOUDSDK_CONFIG": ".config/gcloud",
+    "NETRC": ".netrc",
+}
 
 
 def private_home(folder: Path) -> dict[str, str]:
@@ -29,6 +36,10 @@ def private_home(folder: Path) -> dict[str, str]:
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
     return {
+        **{
+            name: os.path.expanduser(os.environ.get(name) or f"~/{path}")
+            for name, path in _UNDER_HOME.items()
+        },
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
         "HOME": str(folder),
