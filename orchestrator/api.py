@@ -14,6 +14,8 @@ from workers.messages import WeightsFactory
 
 __all__ = ["ServingError", "UsageError", "serve"]
 
+_LARGEST_FACTORY = 16 << 20
+
 
 def serve(model: str, *, weights: WeightsFactory | None = None, **flags: Any) -> None:
     """Does what `sliceway serve` does, until SIGINT or SIGTERM. Flags have underscores here.
@@ -50,6 +52,11 @@ def _check_factory(weights: WeightsFactory, settings: Settings) -> None:
     if settings.load_format != "auto":
         raise UsageError(f"`weights` cannot go with load_format={settings.load_format!r}")
     try:
-        cloudpickle.dumps(weights)
+        size = len(cloudpickle.dumps(weights))
     except Exception as error:  # An object's own pickling may raise anything.
         raise UsageError(f"`weights` cannot be sent to the hosts: {error}") from error
+    if size > _LARGEST_FACTORY:
+        raise UsageError(
+            f"`weights` holds {size >> 20} MiB, which every host would be sent and keep. Load the "
+            "tensors inside the function."
+        )

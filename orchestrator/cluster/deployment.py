@@ -1,5 +1,6 @@
 """What all replicas share, and keep for the server's life: the hosts, the plan and the weights."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 
@@ -47,8 +48,10 @@ class Deployment:
         mixed = settings.max_mixed_prefill_tokens or (_CPU_MIXED_PREFILL_TOKENS if on_cpu else None)
         return Pacing(groups, run_ahead, mixed)
 
-    def check_weights(self, stages: Stages) -> None:
-        found = agree(self.plans, [{m.name: m.load for m in stage if m.load} for stage in stages])
+    async def check_weights(self, stages: Stages) -> None:
+        reports = [{m.name: m.load for m in stage if m.load} for stage in stages]
+        # With thousands of experts it takes a second, and other replicas are serving.
+        found = await asyncio.to_thread(agree, self.plans, reports)
         if not self.fingerprint:
             self.fingerprint = found
             logger.info("The hosts agree on the weights, fingerprint %s", found)

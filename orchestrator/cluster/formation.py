@@ -103,7 +103,7 @@ class Pipeline:
         loads = await crew.call("loading", lambda m: m.actor.load.remote(plans[m.stage]))
         for member, load in loads.items():
             member.load = load
-        self._deployment.check_weights(self.stages)
+        await self._deployment.check_weights(self.stages)
 
         enter("allocating the KV cache")
         await crew.call("allocating", lambda m: m.actor.allocate.remote())

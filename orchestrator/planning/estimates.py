@@ -21,9 +21,12 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
     for parameter in stage_parameters(layout.config, stage.layers):
         for tensor in (*parameter.parts, *parameter.scales):
             region = host_region(layout, parameter, tensor, ranks, streams(stage))
+            size = region.size
+            if size and stage.factory is not None:  # An iterator gives whole tensors.
+                size = math.prod(tensor.shape(layout.config))
             count = experts if parameter.per_expert else 1
             fp8 = bool(parameter.scales) and not tensor.block
-            total += count * region.size * _item_bytes(stage, tensor, fp8)
+            total += count * size * _item_bytes(stage, tensor, fp8)
     return total
 
 

@@ -15,7 +15,7 @@ from workers.messages import Checkpoint, WeightsFactory
 from workers.specs.architectures import translate_config
 from workers.specs.config import DType, ModelConfig
 from workers.specs.matching import match_checkpoint, without_headers
-from workers.specs.prequantized import left_alone
+from workers.specs.prequantized import said_to_be_fp8
 from workers.specs.rules import quantized
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -69,7 +69,7 @@ def inspect_model(
     config = translate_config(raw)
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
     if settings.load_format == "dummy" or (factory is not None and not has_files):
-        config = without_headers(config, left_alone(raw))
+        config = without_headers(config, said_to_be_fp8(raw))
         checkpoint, wide = None, (raw.get("dtype") or raw.get("torch_dtype")) == "float32"
     else:
         listed = list_tensors(source)

@@ -26,6 +26,9 @@ def find_remedies(model: Model, layout: Settings, hardware: Hardware) -> list[st
         kinds.append([("--gpu-memory-utilization 0.98", bolder, hardware)])
     if layout.dtype != "bfloat16" and "float32" in (layout.dtype, model.natural_dtype):
         kinds.append([("--dtype bfloat16", replace(layout, dtype="bfloat16"), hardware)])
+    if model.config.experts and not layout.enable_expert_parallel:
+        whole = replace(layout, enable_expert_parallel=True)
+        kinds.append([("--enable-expert-parallel", whole, hardware)])
     if hardware.tpu is None:
         kinds.append(_more_hosts(model, layout, hardware))
     else:

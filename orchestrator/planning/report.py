@@ -85,6 +85,8 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
     if first.layout.kv_dtype == "fp8" and not first.layout.kv_is_fp8:
         warnings.append(FP8_SAVES_NOTHING)
+    if (saving := _saving_of_whole_experts(plan)) > 0.1:
+        warnings.append(f"With --enable-expert-parallel, the weights would take {saving:.0%} less.")
     bound = None
     if plan.fits and hardware.tpu is not None:
         bound = estimates.throughput_bound(plan, layout, hardware.tpu.generation)
@@ -118,6 +120,13 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         tokens_per_s_bound=bound,
     )
     return _refused(report, hardware.shortage(layout), "more hosts, or a smaller layout")
+
+
+def _saving_of_whole_experts(plan: Plan) -> float:
+    """Thin parts of experts are padded, and repeat the scales of the blocks that they cut."""
+    layout, layers = plan.stages[0].layout, plan.stages[0].layers
+    whole = replace(layout, expert_parallel=True)
+    return 1 - whole.weight_bytes(layers) / layout.weight_bytes(layers)
 
 
 def _kv_choice(plan: Plan) -> KvChoice:

@@ -16,6 +16,7 @@ from orchestrator.api import UsageError, serve
         ({"api_key": "one", "max_num_seqs": 0}, "--max-num-seqs must be positive"),
         ({"weights": {}}, "must be a function that returns the tensors, not dict"),
         ({"weights": dict, "load_format": "dummy"}, "cannot go with load_format='dummy'"),
+        ({"weights": bytes(20 << 20).split}, "holds 20 MiB"),
         ({"weights": threading.Lock().locked}, "cannot be sent to the hosts"),
     ],
 )

@@ -48,6 +48,8 @@ class Arrivals:
         for name, tensor in self._pairs(wanted):
             for cut in cuts(self._config, name, tuple(tensor.shape)):
                 if cut.name in waiting:
+                    self._check(waiting[cut.name][0][0], cut, tensor)
+                    tensor = _as_numpy(tensor)  # So a stack leaves its device only once.
                     yield from self._strips(waiting.pop(cut.name), cut, tensor)
                 elif cut.name in needed:
                     raise CheckpointError(f"the weights' iterator gave {cut.name} twice")
@@ -72,18 +74,19 @@ class Arrivals:
             )
         return map(_checked, pairs)
 
-    def _strips(
-        self, strips: list[tuple[Target, Region]], cut: Cut, tensor: Any
-    ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
-        target = strips[0][0]
-        dtype = str(tensor.dtype).removeprefix("torch.")
+    def _check(self, target: Target, cut: Cut, tensor: Any) -> None:
+        dtype = _dtype_name(tensor)
         fp8 = bool(target.slot.parameter.scales) and not target.tensor.block
         if fault := (
             shape_fault(self._config, target.tensor, cut.shape)
             or dtype_fault(target.tensor, fp8, _STORED_NAMES.get(dtype, dtype))
         ):
             raise CheckpointError(f"from the weights' iterator, {fault}")
-        values = _as_numpy(tensor, dtype)
+
+    def _strips(
+        self, strips: list[tuple[Target, Region]], cut: Cut, values: NDArray[Any]
+    ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
+        target = strips[0][0]
         if cut.expert is not None:
             values = values[cut.expert, cut.top : cut.top + cut.shape[0]]
         rows, *columns = target.tensor.shape(self._config)
@@ -112,11 +115,15 @@ def _checked(pair: Any) -> tuple[str, Any]:
     )
 
 
-def _as_numpy(tensor: Any, dtype: str) -> NDArray[Any]:
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _as_numpy(tensor: Any) -> NDArray[Any]:
     """Without a copy, if it is in this host's memory."""
     torch = sys.modules.get("torch")  # Whoever made such a tensor has imported it.
     if torch is None or not isinstance(tensor, torch.Tensor):
         return np.asarray(tensor)
     bits = getattr(torch, f"int{8 * tensor.element_size()}")  # It gives NumPy no narrow floats.
-    values: NDArray[Any] = tensor.detach().cpu().view(bits).numpy().view(dtype)
+    values: NDArray[Any] = tensor.detach().cpu().view(bits).numpy().view(_dtype_name(tensor))
     return values

@@ -46,7 +46,8 @@ class Placer:
             if not (own := _overlap(features, strip)).size:
                 continue
             name = target.tensor.name
-            self._checksums[name, features] += checksum(name, own, _cut(raw, strip, own))
+            piece = _span(target) if parameter.per_expert else features
+            self._checksums[name, piece] += checksum(name, own, _cut(raw, strip, own))
             for home in (home for home in target.homes if home.features == features):
                 self._write_values(target, home, own.top, _cut(values, strip, own))
                 if scales is not None:
@@ -95,6 +96,12 @@ class Placer:
         """Where a row of the tensor lies among the device's output features."""
         axis = target.tensor.axes[0]
         return target.top + padded_length(self._layout, axis, row - home.features.top)
+
+
+def _span(target: Target) -> Region:
+    """Experts are many, so a host reports one piece of each and not one for every device."""
+    first, last = target.homes[0].features, target.homes[-1].features
+    return Region(first.top, last.bottom, first.left, last.right)
 
 
 def _overlap(features: Region, strip: Region) -> Region:

@@ -9,7 +9,6 @@ import numpy as np
 import qwix
 from numpy.typing import NDArray
 
-from workers.specs.layout import round_up
 from workers.specs.quantization import Scheme
 
 
@@ -23,13 +22,18 @@ def quantize_rows(
 
 @partial(jax.jit, static_argnums=1)
 def _quantize(rows: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """A last tile that is short goes on its own, since padding would lower its RMS."""
     inputs = rows.shape[1]
-    tile = min(scheme.tile or inputs, inputs)
-    quantized = qwix.quantize(
-        jnp.pad(rows.astype(jnp.float32), [(0, 0), (0, round_up(inputs, tile) - inputs)]),
-        jnp.dtype(scheme.qtype),
-        channelwise_axes=[0],
-        tiled_axes={1: tile},
-        calibration_method=scheme.calibration,
-    )
-    return quantized.qvalue[:, :inputs], quantized.scale
+    tile = scheme.tile or inputs
+    parts = [
+        qwix.quantize(
+            part.astype(jnp.float32),
+            jnp.dtype(scheme.qtype),
+            channelwise_axes=[0],
+            tiled_axes={1: min(tile, part.shape[1])},
+            calibration_method=scheme.calibration,
+        )
+        for part in jnp.split(rows, [inputs - inputs % tile], axis=1)
+        if part.size
+    ]
+    return jnp.hstack([part.qvalue for part in parts]), jnp.hstack([part.scale for part in parts])

@@ -1,7 +1,6 @@
 """Completes a config from the checkpoint's headers, and checks that the two agree."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -26,7 +25,7 @@ Stored = Mapping[str, StoredTensor]
 def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, Stored]:
     """The config as the headers complete it, and its tensors by our names for them."""
     stored = _by_our_names(config, listed)
-    config = _bind_kv_scales(_bind_tied_tensors(config, stored), stored)
+    config = _bind_scale_name(_bind_kv_scales(_bind_tied_tensors(config, stored), stored), stored)
 
     def is_fp8(matrix: Tensor) -> bool:
         found = stored.get(matrix.name.format(0))
@@ -48,14 +47,9 @@ def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, 
     return config, stored
 
 
-def without_headers(config: ModelConfig, left_alone: re.Pattern[str]) -> ModelConfig:
-    """The config as config.json alone completes it."""
-    return _bind_fp8(
-        config,
-        lambda matrix: (
-            Axis.EXPERTS not in matrix.axes and not left_alone.fullmatch(matrix.module.format(0))
-        ),
-    )
+def without_headers(config: ModelConfig, is_fp8: Callable[[str], bool]) -> ModelConfig:
+    """The config as config.json alone completes it. `is_fp8` takes a module's name."""
+    return _bind_fp8(config, lambda m: Axis.EXPERTS not in m.axes and is_fp8(m.module.format(0)))
 
 
 def shape_fault(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...]) -> str:
@@ -107,11 +101,28 @@ def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
     return config
 
 
+def _bind_scale_name(config: ModelConfig, stored: Stored) -> ModelConfig:
+    """Tools that give the same `quant_method` differ in this."""
+    narrow = next((name for name, tensor in stored.items() if tensor.dtype == STORED_FP8), None)
+    if narrow is None:
+        return config
+    if (fp8 := config.quantization.stored) is None:
+        raise CheckpointError(
+            f"{narrow} is in fp8, but config.json has no quantization_config to say how it is "
+            "scaled. ModelOpt's checkpoints, which have hf_quant_config.json, are not supported."
+        )
+    names = (f"weight{suffix}" for suffix in ("_scale", "_scale_inv") if narrow + suffix in stored)
+    fp8 = replace(fp8, scale_name=next(names, fp8.scale_name))
+    return replace(config, quantization=replace(config.quantization, stored=fp8))
+
+
 def _bind_fp8(config: ModelConfig, is_fp8: Callable[[Tensor], bool]) -> ModelConfig:
     if (stored := config.quantization.stored) is None:
         return config
     matrices = [Tensor(f"{HEAD_MODULE}.weight", (Axis.VOCAB, Axis.HIDDEN))]
     for parameters in layer_parameters(config):
         matrices += (part for each in parameters if each.is_matrix for part in each.parts)
-    stored = replace(stored, modules=frozenset(m.module for m in matrices if is_fp8(m)))
-    return replace(config, quantization=replace(config.quantization, stored=stored))
+    # A checkpoint that was widened again may have kept its quantization_config.
+    modules = frozenset(matrix.module for matrix in matrices if is_fp8(matrix))
+    bound = replace(stored, modules=modules) if modules else None
+    return replace(config, quantization=replace(config.quantization, stored=bound))

@@ -21,7 +21,8 @@ _STACKS = {
 # Old checkpoints saved rotary buffers, which follow from the config. Fixed scales for activations
 # are not needed either, since those are scaled token by token.
 _UNUSED = re.compile(
-    r"rotary_emb\..*(inv_freq|cos_cached|sin_cached)$|\.(input_scale(_ub)?|q_scale|prob_scale)$"
+    r"rotary_emb\..*(inv_freq|cos_cached|sin_cached)$"
+    r"|\.((input|activation|q|prob)_scale|input_scale_ub)$"
 )
 
 

@@ -1,7 +1,7 @@
 """Reads the `quantization_config` of a checkpoint that is in fp8 already."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -23,10 +23,12 @@ class _Weights(msgspec.Struct, frozen=True):
 
 class _Group(msgspec.Struct):
     weights: _Weights | None = None
+    targets: list[str] = []
 
 
 class _Described(msgspec.Struct):
-    quant_method: str = "unnamed"
+    quant_method: str | None = None
+    quant_algo: str | None = None  # All that ModelOpt says.
     fmt: str = "e4m3"
     weight_block_size: tuple[_Size, _Size] | None = None
     config_groups: dict[str, _Group] | None = None
@@ -50,7 +52,7 @@ def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
     if method == "fp8":
         return StoredFp8("weight_scale", _PER_TENSOR)
     if method != "compressed-tensors":
-        raise _refusal(method)
+        raise _refusal(method or ("modelopt" if described.quant_algo else "unnamed"))
 
     kinds = {group.weights for group in (described.config_groups or {}).values() if group.weights}
     if not kinds:
@@ -67,22 +69,30 @@ def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
     return StoredFp8("weight_scale", block)
 
 
-def left_alone(raw: Mapping[str, Any]) -> re.Pattern[str]:
-    """Matches the modules that the config says are not in fp8. Tensors' headers know better."""
+def said_to_be_fp8(raw: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Whether the config says so of a module. The tensors' headers know better."""
     told = _described(raw) or _Described()
     names = (told.ignore or []) + (told.ignored_layers or []) + (told.modules_to_not_convert or [])
-    patterns = [
+    groups = (told.config_groups or {}).values()
+    targets = [name for group in groups for name in group.targets]
+    chosen = _any_of(["re:"] if "Linear" in targets or not targets else targets)
+    ignored = _any_of(["lm_head", *names])
+    return lambda module: bool(chosen.fullmatch(module) and not ignored.fullmatch(module))
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    patterns = (
         f"{name[3:]}.*" if name.startswith("re:") else rf"(.*\.)?{re.escape(name)}(\..*)?"
-        for name in ("lm_head", *names)
-    ]
+        for name in names
+    )
     try:
         return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
     except re.error as error:
-        raise CheckpointError(f"config.json: a module to ignore is misspelt: {error}") from error
+        raise CheckpointError(f"config.json: a pattern of modules is misspelt: {error}") from error
 
 
 def _described(raw: Mapping[str, Any]) -> _Described | None:
-    if not (given := raw.get("quantization_config")):
+    if not (given := raw.get("quantization_config") or raw.get("compression_config")):
         return None
     try:
         return msgspec.convert(given, _Described)
@@ -92,6 +102,7 @@ def _described(raw: Mapping[str, Any]) -> _Described | None:
 
 def _refusal(scheme: str) -> CheckpointError:
     return CheckpointError(
-        f"config.json: quantized checkpoints ({scheme}) are not supported. Use the model's fp8 "
-        "weights, scaled per channel or in blocks, or its bf16 weights with --quantization."
+        f"config.json: quantized checkpoints ({scheme}) are not supported. Use one whose "
+        "quant_method is fp8, fbgemm_fp8 or compressed-tensors with fp8 weights; or the model's "
+        "bf16 weights with --quantization."
     )

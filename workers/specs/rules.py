@@ -1,5 +1,6 @@
 """Reads --quantization: the name of a preset, or a list of Qwix rules in YAML."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -31,20 +32,31 @@ class _QwixRule(msgspec.Struct, forbid_unknown_fields=True):
     op_names: list[str] = []
     weight_qtype: str | None = None
     act_qtype: str | None = None
-    tile_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    tile_size: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] | None = None
     act_static_scale: bool | None = None
     weight_calibration_method: str = "absmax"
     act_calibration_method: str | None = None
     act_batch_axes: list[int] = []  # Qwix ignores it too, without static scales.
 
 
-def names_file(value: str) -> bool:
+class _Loader(yaml.SafeLoader):
+    """A forgotten dash would merge two rules, and YAML would keep the second."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in keys[:number]:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value} in one rule")
+        return super().construct_mapping(node, deep)
+
+
+def _names_file(value: str) -> bool:
     return value not in PRESETS and not value.lstrip().startswith(("[", "{"))
 
 
 def inline(value: str) -> str:
     """The same choice in a form that needs no file."""
-    return msgspec.json.encode(_listed(value)).decode() if names_file(value) else value
+    return msgspec.json.encode(_listed(value)).decode() if _names_file(value) else value
 
 
 def quantized(config: ModelConfig, value: str) -> ModelConfig:
@@ -58,28 +70,34 @@ def quantized(config: ModelConfig, value: str) -> ModelConfig:
     paths = [
         module_path(part.module)
         for parameter in stage_parameters(config, range(config.num_layers))
-        if parameter.layer is not None and parameter.is_matrix
+        if parameter.layer is not None and parameter.is_matrix and parameter.name != "router"
         for part in parameter.parts
     ]
+    examples, free = f"{paths[0]}, {paths[-1]} or {HEAD_MODULE}", {*paths, HEAD_MODULE}
     for number, rule in enumerate(rules, 1):
-        if not any(re.fullmatch(rule.module_path, path) for path in (*paths, HEAD_MODULE)):
+        matched = {path for path in (*paths, HEAD_MODULE) if re.fullmatch(rule.module_path, path)}
+        where = f"--quantization, rule {number}: {rule.module_path!r} matches"
+        if not matched:
             raise LayoutError(
-                f"--quantization, rule {number}: {rule.module_path!r} matches no module. It must "
-                f"match a whole path, such as {paths[0]}, {paths[-1]} or {HEAD_MODULE}."
+                f"{where} no module that can be quantized. It must match a whole path, such as "
+                f"{examples}."
             )
+        if not matched & free:
+            raise LayoutError(f"{where} only what earlier rules have taken; the first match counts")
+        free -= matched
     return config
 
 
 def _listed(value: str) -> list[Any]:
     try:
-        text = Path(value).expanduser().read_bytes() if names_file(value) else value
-        found = yaml.safe_load(text)
+        text = Path(os.path.expanduser(value)).read_bytes() if _names_file(value) else value
+        found = yaml.load(text, _Loader)
     except OSError as error:
         raise LayoutError(
             f"--quantization {value} is none of {', '.join(PRESETS)}, and cannot be read as a file "
             f"of rules: {error.strerror}"
         ) from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise LayoutError(f"--quantization {value} is not valid YAML: {error}") from None
     for key in ("qwix", "rules"):  # As tpu-inference wraps them.
         if isinstance(found, dict) and key in found:

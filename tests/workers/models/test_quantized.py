@@ -57,6 +57,13 @@ def test_each_weight_goes_to_the_nearest_level_of_its_own_scale(tile):
     torch.testing.assert_close(rounded(weight, Scheme(FP8, tile=tile)), expected, atol=0, rtol=1e-5)
 
 
+def test_a_short_last_tile_is_calibrated_on_its_own_values():
+    rows = np.random.default_rng(0).standard_normal((3, 48), np.float32)
+    _, scales = quantize_rows(rows, Scheme(FP8, tile=32, calibration="rms,4"), None)
+    rms = [np.sqrt(np.square(part).mean(1)) for part in np.split(rows, [32], axis=1)]
+    np.testing.assert_allclose(scales.T, np.multiply(rms, 4 / 448), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "preset", "flags"),
     [

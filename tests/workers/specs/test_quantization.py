@@ -64,6 +64,11 @@ def test_a_file_and_its_inline_form_choose_the_same(tmp_path, text):
         ("[{weight_qtype: int8, op_names: [conv]}]", "has no matrix product"),
         ("[{module_path: '*mlp*'}]", "not a regular expression"),
         ("[{module_path: mlp}]", "'mlp' matches no module.* model/layers/0/self_attn/q_proj"),
+        ("[{weight_qtype: int8}, {module_path: lm_head}]", "rule 2: .* earlier rules have taken"),
+        ("[{module_path: a, weight_qtype: int8, module_path: b}]", "repeats module_path"),
+        ("[{weight_qtype: int8, tile_size: 100}]", "a multiple of 16"),
+        ("[{module_path: 2024-13-45}]", "is not valid YAML: month"),
+        ("~nobody-here/rules.yaml", "cannot be read as a file"),
         ("[{module_path: .*q_proj, weight_qtype: int8}]", "v_proj are multiplied as one matrix"),
     ],
 )
@@ -80,6 +85,7 @@ def compressed(**weights):
     ("described", "name"),
     [
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"quant_algo": "FP8"}, "modelopt"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["a.*"]}, "mxfp4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 in the format e5m2"),
@@ -109,6 +115,32 @@ def test_the_config_alone_gives_the_plan_that_the_headers_do(tiny, tmp_path, kin
         assert fingerprint(dummy) == fingerprint(plan(narrow, 2, 2, load_format="dummy"))
 
 
+def test_the_variants_of_other_tools_are_read(tiny, tmp_path):
+    def rename(tensors):
+        for name in list(tensors):
+            renamed = name.replace("weight_scale", "weight_scale_inv")
+            tensors[renamed.replace("input_scale", "activation_scale")] = tensors.pop(name)
+
+    narrow, _ = write_fp8(tiny("llama"), tmp_path / "one", "tensors")
+    edit_tensors(narrow / "model.safetensors", rename)
+    assert set(schemes(plan(narrow)[0].layout.config).values()) == {Scheme(FP8)}
+
+    def chosen(name):
+        return ".mlp." in name and name.endswith("weight")
+
+    narrow, wide = write_fp8(tiny("llama"), tmp_path / "two", "channels", chosen)
+    described = compressed(type="float", strategy="channel")
+    described["config_groups"]["a"]["targets"] = ["re:.*mlp"]
+    edit_json(narrow / "config.json", ["quantization_config"], compression_config=described)
+    real, dummy = (plan(narrow, load_format=each)[0].layout.config for each in ("auto", "dummy"))
+    assert real == dummy
+    assert {name for _, name in schemes(real)} == {"gate_up", "down"}
+
+    edit_json(wide / "config.json", quantization_config=described)
+    config = plan(wide, quantization="int8")[0].layout.config
+    assert set(schemes(config).values()) == {Scheme("int8")}
+
+
 def test_faults_of_an_fp8_checkpoint_are_named(tiny, tmp_path):
     narrow, _ = write_fp8(tiny("llama"), tmp_path, "small blocks")
     up, down = (f"model.layers.1.mlp.{name}_proj.weight_scale" for name in ("up", "down"))
@@ -121,5 +153,7 @@ def test_faults_of_an_fp8_checkpoint_are_named(tiny, tmp_path):
     with pytest.raises(CheckpointError, match=rf"tensors: {up}. wrong shapes: {down} is \[7, 5\]"):
         plan(narrow)
     edit_json(narrow / "config.json", remove=["quantization_config"])
-    with pytest.raises(CheckpointError, match=r"q_proj.weight is F8_E4M3, not BF16 or F16 or F32"):
+    with pytest.raises(
+        CheckpointError, match=r"weight is in fp8, but config.json has no quantization_config"
+    ):
         plan(narrow)
