@@ -24,22 +24,22 @@ class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
         Path(self.build_temp, NATIVE).mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor() as compilers:
-            ext.extra_objects = list(
-                compilers.map(self._compile_isa, X86_FLAGS, X86_FLAGS.values())
-            )
+            jobs = [compilers.submit(self._compile_isa, *each) for each in X86_FLAGS.items()]
+            jobs.append(compilers.submit(self._compile, "handlers.cc", ["-isystem", ffi_headers()]))
+            ext.extra_objects = [job.result() for job in jobs]
         super().build_extension(ext)
 
-    def _compile_isa(self, name: str, flags: list[str]) -> str:
-        def compile_with(extra: list[str]) -> str:
-            sources = [str(NATIVE / name)]
-            return self.compiler.compile(sources, self.build_temp, extra_postargs=FLAGS + extra)[0]
+    def _compile(self, name: str, flags: list[str]) -> str:
+        sources = [str(NATIVE / name)]
+        return self.compiler.compile(sources, self.build_temp, extra_postargs=FLAGS + flags)[0]
 
+    def _compile_isa(self, name: str, flags: list[str]) -> str:
         if platform.machine() == "x86_64":
             try:
-                return compile_with(flags)
+                return self._compile(name, flags)
             except CompileError:
                 self.warn(f"this compiler cannot build {name}; leaving that instruction set out")
-        return compile_with([])  # Without its flags the file only reports that it is absent.
+        return self._compile(name, [])  # Without its flags the file only reports that it is absent.
 
 
 def ffi_headers() -> str:
@@ -54,9 +54,10 @@ setup(
     ext_modules=[
         Extension(
             "workers.kernels._native",
-            sources=[str(NATIVE / f) for f in ("handlers.cc", "thread_pool.cc", "isa_portable.cc")],
+            # BuildKernels adds the files that are slow to compile, side by side.
+            sources=[str(NATIVE / f) for f in ("thread_pool.cc", "isa_portable.cc")],
             depends=sorted(str(path) for path in NATIVE.iterdir()),
-            extra_compile_args=[*FLAGS, "-isystem", ffi_headers()],
+            extra_compile_args=FLAGS,
             extra_link_args=["-pthread"],
             language="c++",
             optional=True,  # Without a compiler the server runs on plain JAX.

@@ -128,8 +128,9 @@ void Score(const AttentionTask& task, int first_page, int count) {
       for (int word = 0; word < words; word += kPanel) __builtin_prefetch(keys(next) + word, 0, 2);
     return keys(n) + format.key_words * kPanel;
   };
-  Multiply(format.item, format.bf16, {task.packed, task.tokens * task.heads, head_words, head_words},
-           keys, ahead, format.item == Item::kWord ? kPanel * sizeof(Word) : kPanel, task.scores,
+  const Inputs queries{task.packed, task.tokens * task.heads, head_words, head_words};
+  const int line_bytes = format.item == Item::kWord ? kPanel * sizeof(Word) : kPanel;
+  Multiply(format.item, format.bf16, queries, keys, ahead, line_bytes, task.scores,
            task.score_stride, count * kPanel);
 }
 

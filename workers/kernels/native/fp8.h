@@ -1,4 +1,4 @@
-// Weights, keys and values in float8_e4m3fn: lines of kPanel bytes, and the floats that they stand for.
+// Weights, keys and values in float8_e4m3fn: lines of kPanel bytes, and the floats they stand for.
 //
 // No float32 on the way is denormal, so it does not matter whether the thread flushes those.
 #pragma once

@@ -163,7 +163,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_dispatch, Dispatch, Bind().Arg<FloatsIn>().Arg<IntsIn>().Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    sliceway_combine, Combine, Bind().Arg<FloatsIn>().Arg<IntsIn>().Arg<FloatsIn>().Ret<FloatsIn>());
+    sliceway_combine, Combine,
+    Bind().Arg<FloatsIn>().Arg<IntsIn>().Arg<FloatsIn>().Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_attention, Attention,
     Bind().Arg<FloatsIn>().Arg<WordsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>()

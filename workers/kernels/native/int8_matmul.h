@@ -2,8 +2,8 @@
 //
 // A row's inputs are cut into spans, by the matrix's shape alone. Each span is rounded to int16
 // multiples of a power of two, which keeps 15 bits of its largest input: in all, less error than
-// rounding to bf16. For float32 a second pass adds the next 15 bits. A pass's sum is exact; the sums
-// are scaled and added up in order.
+// rounding to bf16. For float32 a second pass adds the next 15 bits. A pass's sum is exact; the
+// sums are scaled and added up in order.
 #pragma once
 
 #include "matmul.h"
@@ -127,7 +127,8 @@ void Int8Matmul(const MatmulTask& task) {
   const int count = tiling.panels, vectors = count * kPerPanel, last = (task.features - 1) / kPanel;
   const int64_t panel_words = int64_t{(format.inputs + 1) / 2} * kPairWords;
   // Four panels at once keep memory busy with a short lead. Otherwise, fetch the next panels.
-  const uintptr_t ahead = count >= 4 && tiling.tiles == 1 ? 512 : count * panel_words * sizeof(Word);
+  const bool wide = count >= 4 && tiling.tiles == 1;
+  const uintptr_t ahead = wide ? 512 : count * panel_words * sizeof(Word);
   for (int first = 0; first <= last; first += count) {
     for (int tile = 0, row = 0; tile < tiling.tiles; row += tiling.Rows(tile++)) {
       Floats totals[kTileRows * kMostFeatures / kLanes];

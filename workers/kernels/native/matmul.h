@@ -40,8 +40,9 @@ struct Inputs {
 
 // out[kRows, features] = kRows packed rows times the panels that kVectors vectors span.
 template <Item kItem, bool kBf16, int kRows, int kVectors>
-SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, int64_t stride, const Word* const* panels,
-                                 Ahead ahead, float* out, int64_t out_stride, int features) {
+SLICEWAY_ALONE void MultiplyTile(const Word* x, int words, int64_t stride,
+                                 const Word* const* panels, Ahead ahead, float* out,
+                                 int64_t out_stride, int features) {
   constexpr int kParts = InputWords(kBf16, 1);
   constexpr int kAdvance = kItem == Item::kWord ? kPanel : (kBf16 ? 2 : 1) * kLineWords;
   Floats sums[kRows][kVectors] = {};

@@ -100,8 +100,9 @@ SLICEWAY_INLINE Words Doubled(const Word* from, int half) {
   typedef uint8_t Bytes __attribute__((vector_size(16)));
   const Bytes b = (Bytes)Load(from);
   const int i = 8 * half;
-  return (Words)Bytes{b[i],     b[i],     b[i + 1], b[i + 1], b[i + 2], b[i + 2], b[i + 3], b[i + 3],
-                      b[i + 4], b[i + 4], b[i + 5], b[i + 5], b[i + 6], b[i + 6], b[i + 7], b[i + 7]};
+  return (Words)Bytes{b[i],     b[i],     b[i + 1], b[i + 1], b[i + 2], b[i + 2],
+                      b[i + 3], b[i + 3], b[i + 4], b[i + 4], b[i + 5], b[i + 5],
+                      b[i + 6], b[i + 6], b[i + 7], b[i + 7]};
 }
 #endif
 
