@@ -22,6 +22,10 @@ from workers.messages import CompileJob, HostFacts
 
 _INSTRUCTION = re.compile(r"  (ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?")
+_COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-")
+# These only name arrays that are already there.
+_VIEWS = {"parameter", "tuple", "get-tuple-element", "bitcast", "while", "opt-barrier"}
+_NUMBERS = ("bf16", "f32", "s8", "f8e4m3fn")  # The types of weights, keys and values.
 
 
 class Array(NamedTuple):
@@ -87,6 +91,30 @@ class Program:
         """The instructions whose results are stored. Inside a fusion they only pass through."""
         fused = {i.attribute("calls") for i in self.instructions if i.opcode == "fusion"}
         return [i for i in self.instructions if i.computation not in fused]
+
+
+def collectives(instructions):
+    """The opcode and the results of each. An asynchronous one counts where it is done."""
+    return [
+        (i.opcode.removesuffix("-done"), [(array.dtype, array.shape) for array in i.results])
+        for i in instructions
+        if _COLLECTIVE.match(i.opcode) and not i.opcode.endswith("-start")
+    ]
+
+
+def pallas_calls(instructions):
+    return sum(i.attribute("custom_call_target") == "tpu_custom_call" for i in instructions)
+
+
+def producers(program, sizes):
+    """The instructions that store an array with one of these numbers of elements."""
+    return [
+        i
+        for i in program.unfused
+        # The results of a start include its operands; those of its done are the real ones.
+        if i.opcode not in _VIEWS and not i.opcode.endswith("-start")
+        if any(array.size in sizes and array.dtype in _NUMBERS for array in i.results)
+    ]
 
 
 def last_stage(folder, config, shape, stages=1, **flags):

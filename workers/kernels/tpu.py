@@ -23,7 +23,7 @@ _MAX_KEYS_PER_BLOCK = 1024
 class TpuKernels(Kernels):
     @property
     def name(self) -> str:
-        return "Pallas attention"
+        return "Pallas"
 
     def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
         # XLA fuses the widening of a matrix into its product only if it has one tile of scales.
@@ -53,7 +53,9 @@ class TpuKernels(Kernels):
         """The arguments that the kernel shares with its reference function."""
         table = batch.page_table + first_page
         arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
-        return arrays, {"sm_scale": self.score_scale, "sliding_window": window}
+        options = {"sm_scale": self.score_scale, "sliding_window": window}
+        # Only if it has scales does the kernel widen fp8. The real ones are applied around it.
+        return arrays, options | ({"k_scale": 1.0, "v_scale": 1.0} if self.layout.kv_is_fp8 else {})
 
     def _attend(
         self,

@@ -2,14 +2,19 @@
 
 import importlib.util
 import math
-import re
 from collections import Counter
 
 import pytest
 
 from orchestrator.planning.tpus import parse_slice
 from tests.support.kernels import LLAMA_3_70B
-from tests.support.tpu_compile import compile_programs, last_stage
+from tests.support.tpu_compile import (
+    collectives,
+    compile_programs,
+    last_stage,
+    pallas_calls,
+    producers,
+)
 from workers.messages import MAX_TOP_LOGPROBS
 
 pytestmark = pytest.mark.skipif(
@@ -20,11 +25,8 @@ SMALL, LARGE = 16, 2048  # The tokens of the smallest step and of the largest.
 HIDDEN, VOCAB = LLAMA_3_70B["hidden_size"], LLAMA_3_70B["vocab_size"]
 SAMPLING = ("head", "penalize", "mask", "sample")
 
-COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-")
 TRANSFERS = {"send", "recv", "infeed", "outfeed"}
 HOST_MEMORY = 5
-# These only name arrays that are already there.
-VIEWS = {"parameter", "tuple", "get-tuple-element", "bitcast", "while", "opt-barrier"}
 
 
 @pytest.fixture(scope="module")
@@ -59,35 +61,11 @@ def step(request, tmp_path_factory):
     return job.plan, tokens, compile_programs({tokens: (job, "layers", tokens)})[tokens]
 
 
-def collectives(instructions):
-    """The opcode and the results of each. An asynchronous one counts where it is done."""
-    return [
-        (i.opcode.removesuffix("-done"), [(array.dtype, array.shape) for array in i.results])
-        for i in instructions
-        if COLLECTIVE.match(i.opcode) and not i.opcode.endswith("-start")
-    ]
-
-
-def pallas_calls(instructions):
-    return sum(i.attribute("custom_call_target") == "tpu_custom_call" for i in instructions)
-
-
 def host_transfers(program):
     return [
         i.name
         for i in program.instructions
         if i.opcode in TRANSFERS or any(array.space == HOST_MEMORY for array in i.results)
-    ]
-
-
-def producers(program, sizes):
-    """The instructions that store a float array with one of these numbers of elements."""
-    return [
-        i
-        for i in program.unfused
-        # The results of a start include its operands; those of its done are the real ones.
-        if i.opcode not in VIEWS and not i.opcode.endswith("-start")
-        if any(array.size in sizes and array.dtype in ("bf16", "f32") for array in i.results)
     ]
 
 
