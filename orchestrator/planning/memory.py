@@ -108,6 +108,9 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
         # There is room for all of a token's choices, because they may all fall to one device.
         routed = experts.per_token * (2 * hidden + 3 * layout.size(Axis.EXPERT_MLP))
         mlp = routed if experts.layers >= set(layers) else max(routed, mlp)
+    if any(rule.scheme and rule.scheme.activations for rule in layout.config.quantization.rules):
+        # Rows are kept in float32 until they are quantized, which may copy them into other tiles.
+        mlp += (1 + (experts.per_token if experts else 1)) * hidden
     of_layers = tokens * (4 * hidden + mlp + 4 * layout.size(Axis.QUERY))
     logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
     return 4 * max(of_layers, 8 * logits + tokens * hidden)
