@@ -158,8 +158,7 @@ class CpuKernels(Kernels):
         if scheme is None or scales is None:
             scales = jnp.float32(1)  # Not read.
         elif scheme.activations:
-            # int8 has no NaN, and XLA's maximum may drop one before it reaches the scale.
-            x = jnp.where(jnp.isfinite(x), qwix.dequantize(quantize_inputs(x, weight)), jnp.nan)
+            x = qwix.dequantize(quantize_inputs(x, weight))
         if scheme and scheme.qtype == FP8:
             # These inputs are really rounded to bf16, and go in pairs that must lie in one tile.
             bf16 &= not scheme.activations and x.shape[1] // scales.shape[-2] % 2 == 0

@@ -40,7 +40,10 @@ def quantize_inputs(x: jax.Array, weight: Matrix) -> qwix.QArray:
     assert weight.scheme is not None
     tile = x.shape[1] // weight.tiles
     qtype = jnp.dtype(weight.scheme.qtype)
-    return qwix.quantize(x, qtype, channelwise_axes=[0], tiled_axes={1: tile})
+    quantized = qwix.quantize(x, qtype, channelwise_axes=[0], tiled_axes={1: tile})
+    # int8 has no NaN, and XLA's maximum may drop one before it reaches the scale.
+    sound = jnp.isfinite(x).all(axis=1, keepdims=True)
+    return replace(quantized, scale=jnp.where(sound, quantized.scale, jnp.nan))
 
 
 def multiply(x: jax.Array, weight: Matrix, dtype: str) -> jax.Array:

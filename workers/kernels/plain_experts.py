@@ -21,6 +21,8 @@ def route(
 ) -> Routes:
     top, chosen = lax.top_k(logits, experts.per_token)
     gates = jnp.exp(top - jax.nn.logsumexp(top if experts.normalize else logits, 1, keepdims=True))
+    # A NaN with its sign bit set sorts last, and would go unnoticed.
+    gates = jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, gates)
     live = jnp.arange(len(logits))[:, None] < rows[0]
     here = live & (first <= chosen) & (chosen < first + held)
     # A counting sort. The TPU compiler takes many seconds over a sort of a large step's rows.

@@ -72,7 +72,6 @@ def test_each_token_meets_its_own_experts(choice, dtype, scheme, options):
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_logits_that_are_not_finite_spoil_their_own_token_only(choice, normalize):
-    only_native(choice)
     kernels = mixture_kernels(choice, normalize=normalize)
     logits = normal(8, 7)
     logits[0], logits[1], logits[2, 0], logits[3, 6] = np.nan, -np.inf, np.nan, -np.nan

@@ -89,8 +89,8 @@ def test_inputs_are_quantized_by_token_and_tile(choice, qtype):
     x, matmul = x.reshape(64, -1), matmul_of(kernels)
     found = np.asarray(matmul(x, weight, 40, live(64)))
     np.testing.assert_allclose(found[:4], expected[:4], atol=5e-3)
+    assert np.isnan(found[4]).all()
     if choice != "jax":
-        assert np.isnan(found[4]).all()
         # XLA quantizes, and must do so alike for every size of batch.
         np.testing.assert_array_equal(matmul(x[-1:], weight, 40, live(1)), found[-1:])
 
