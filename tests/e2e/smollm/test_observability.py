@@ -86,6 +86,7 @@ def test_status_watch_draws_the_stages_at_work(server, client):
                 lines.append(watch.stdout.readline())
                 assert lines[-1]
             watch.send_signal(signal.SIGINT)
+            watch.communicate(timeout=60)  # Closing the pipe instead would race with the signal.
     frame = "".join(lines).rpartition(f"{SMOLLM}: ready")[2]
     assert watch.returncode == 130
     assert all(part in frame for part in ("1 running", "stage 0", "→", "stage 1", "█", "transfer"))
