@@ -5,6 +5,8 @@ export PROMPT
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+VLLM := .venv-vllm
+PACKAGES := python -c 'import site; print(site.getsitepackages()[0])'
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inference.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
@@ -13,7 +15,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inferen
 PYTEST = $(if $(ARGS),$(BIN)/pytest $(1) $(ARGS),\
 	$(BIN)/pytest $(1) -n 2 --dist loadfile --ignore tests/e2e && $(BIN)/pytest $(1) tests/e2e)
 
-.PHONY: install run test test-slow lint protos ray-bundle client-wheel
+.PHONY: install run test test-slow test-vllm lint protos ray-bundle client-wheel
 
 install: $(INSTALLED)
 
@@ -30,6 +32,18 @@ test: install
 
 test-slow: install
 	$(call PYTEST,-m slow)
+
+# It lies on top of .venv, and has vLLM without the CUDA libraries that the extra would bring.
+$(VLLM)/installed: tests/vllm_backend/requirements.txt | install
+	$(BIN)/python -m venv --clear --without-pip $(VLLM)
+	$(BIN)/pip --python $(VLLM) install --no-deps --requirement $<
+	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$($(VLLM)/bin/$(PACKAGES))/base.pth"
+	sed 's|/$(BIN)/|/$(VLLM)/bin/|' $(BIN)/sliceway > $(VLLM)/bin/sliceway
+	chmod +x $(VLLM)/bin/sliceway
+	touch $@
+
+test-vllm: $(VLLM)/installed
+	$(VLLM)/bin/python -m pytest $(or $(ARGS),tests/vllm_backend)
 
 lint: install
 	$(BIN)/ruff check .

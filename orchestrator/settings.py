@@ -87,6 +87,9 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of weights and KV cache. `auto` is float32 for a float32 checkpoint, else bfloat16."""
 
+    model_impl: Literal["auto", "flax", "vllm"] = "auto"
+    """The model's code: our own, or vLLM's, which is an extra. `auto` prefers our own."""
+
     quantization: Annotated[str | None, Parameter(alias="-q")] = None
     """Quantize the layers' weights while loading: int8 or fp8; with activations too, int8_w8a8 or
     fp8_w8a8; or a YAML file of Qwix rules. A checkpoint that is in fp8 needs none of these."""

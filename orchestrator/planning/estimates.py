@@ -10,7 +10,8 @@ from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.loading.targets import host_region
 from workers.messages import StagePlan
 from workers.specs.layout import Layout
-from workers.specs.weights import Parameter, Tensor, stage_parameters, stage_tensors
+from workers.specs.tensors import Parameter, Tensor
+from workers.specs.weights import stage_parameters, stage_tensors
 
 
 def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.settings import Settings
 from workers.messages import Platform, StepLimits
 from workers.specs.layout import PANEL, Layout, ceil_div
-from workers.specs.weights import Axis
+from workers.specs.tensors import Axis
 
 # A CPU host's memory is not ours alone. By default its pool gets this much, or this many tokens if
 # that is more, and never over half of what is spare.
@@ -44,7 +44,7 @@ def budget(
 
     The page count follows from capacities, not from free memory, so every start agrees.
     """
-    on_cpu = platform == "cpu"
+    on_cpu, vllm = platform == "cpu", layout.config.vllm
     tokens = settings.max_num_batched_tokens or (512 if on_cpu else 2048)
     seqs = min(settings.max_num_seqs or (64 if on_cpu else 256), tokens)
     context = settings.max_model_len or layout.config.max_positions
@@ -55,7 +55,7 @@ def budget(
     memory = [
         StageMemory(
             usable=int(capacity * settings.gpu_memory_utilization),
-            weights=layout.weight_bytes(layers),
+            weights=layout.weight_bytes(layers) + (vllm.buffer_bytes if vllm else 0),
             scratch=_scratch_bytes(layout, layers, tokens, seqs),
             page=layout.kv_pool(len(layers), page_size).nbytes,
         )
@@ -113,7 +113,7 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
         mlp += (1 + (experts.per_token if experts else 1)) * hidden
     of_layers = tokens * (4 * hidden + mlp + 4 * layout.size(Axis.QUERY))
     logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
-    return 4 * max(of_layers, 8 * logits + tokens * hidden)
+    return 4 * max(of_layers, 8 * logits + max(tokens * hidden, logits // 8))
 
 
 def format_bytes(count: int) -> str:

@@ -1,21 +1,26 @@
 """Reads what a plan needs from a checkpoint: its configs and tensor headers, but no weights."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
+from orchestrator.planning.vllm_models import INSTALL, ask_vllm, has_vllm
 from orchestrator.settings import Settings
+from workers.checkpoint.headers import StoredTensor
 from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, open_source, read_json
 from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
 from workers.loading.runai import RunaiStreamer
 from workers.messages import Checkpoint, WeightsFactory
-from workers.specs.architectures import translate_config
+from workers.specs.architectures import UnknownArchitecture, translate_config
 from workers.specs.config import DType, ModelConfig
 from workers.specs.matching import match_checkpoint, without_headers
-from workers.specs.prequantized import said_to_be_fp8
+from workers.specs.naming import is_weight
+from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8
+from workers.specs.quantization import Quantization
 from workers.specs.rules import quantized
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -66,14 +71,14 @@ def inspect_model(
     """
     settings, source = settings or Settings(), open_source(name)
     raw = read_json(source, "config.json")
-    config = translate_config(raw)
+    config = _own_config(raw, settings)
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
     if settings.load_format == "dummy" or (factory is not None and not has_files):
-        config = without_headers(config, said_to_be_fp8(raw))
+        config = without_headers(config or _vllm_config(raw, None, settings), said_to_be_fp8(raw))
         checkpoint, wide = None, (raw.get("dtype") or raw.get("torch_dtype")) == "float32"
     else:
         listed = list_tensors(source)
-        config, stored = match_checkpoint(config, listed)
+        config, stored = match_checkpoint(config or _vllm_config(raw, listed, settings), listed)
         checkpoint = Checkpoint(source, stored)
         wide = all(tensor.dtype == "F32" for tensor in stored.values())
         if settings.load_format == "runai_streamer":
@@ -82,6 +87,29 @@ def inspect_model(
         config = quantized(config, settings.quantization)
     dtype: DType = "float32" if wide else "bfloat16"
     return Model(source, config, checkpoint, dtype, _read_defaults(source, raw), factory)
+
+
+def _own_config(raw: dict[str, Any], settings: Settings) -> ModelConfig | None:
+    """None if the model is to be vLLM's."""
+    cause = "--model-impl vllm needs"
+    if settings.model_impl != "vllm":
+        try:
+            return translate_config(raw)
+        except UnknownArchitecture as error:
+            if settings.model_impl == "flax":
+                raise
+            cause = f"{error}. Others that vLLM knows need"
+    if not has_vllm():
+        raise CheckpointError(f"{cause} the [vllm] extra: {INSTALL}")
+    return None
+
+
+def _vllm_config(
+    raw: dict[str, Any], listed: Mapping[str, StoredTensor] | None, settings: Settings
+) -> ModelConfig:
+    quantization = Quantization(stored=read_stored_fp8(raw))
+    shapes = None if listed is None else {n: t.shape for n, t in listed.items() if is_weight(n)}
+    return replace(ask_vllm(raw, shapes, settings.startup_timeout), quantization=quantization)
 
 
 def _read_defaults(source: Source, config: dict[str, Any]) -> GenerationDefaults:

@@ -52,6 +52,8 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
             f"--pipeline-parallel-size {settings.stages} is more than the model's "
             f"{config.num_layers} layers; each stage needs at least one"
         )
+    if settings.stages > 1 and config.vllm is not None and not config.vllm.carried:
+        raise LayoutError(f"vLLM's {config.architecture} cannot be cut into pipeline stages")
     if settings.width > config.num_heads:
         raise LayoutError(
             f"--tensor-parallel-size {settings.width} is more than the model's "

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GPT2 = "openai-community/gpt2"
 
 # Sizes that divide by neither the tensor widths nor the kernels' tiles.
 _SHARED = {
@@ -55,16 +56,53 @@ MIXTURES = {
         "logits_scaling": 1.7,
     },
 }
+_WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_NO_GROUPS = {"num_key_value_heads": 4}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 37}
+# Those that only vLLM has.
+BORROWED = {
+    "cohere": {"logit_scale": 0.7},
+    "gemma2": {
+        **_WINDOWS,
+        "head_dim": 24,
+        "query_pre_attn_scalar": 17,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 4.0,
+    },
+    "gemma3_text": {**_WINDOWS, "head_dim": 24, "query_pre_attn_scalar": 17},
+    "glm4_moe": {
+        **_EXPERTS,
+        "head_dim": 24,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+    },
+    "gpt2": {"n_inner": 101},
+    "gpt_neox": {**_NO_GROUPS, "hidden_size": 96},
+    "granite": {"attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.7},
+    "olmo2": {},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
+    "opt": {**_NO_GROUPS, "ffn_dim": 101, "word_embed_proj_dim": 40, "init_std": 0.15},
+    "phi": {"hidden_size": 96},
+    "phi3": {"sliding_window": 11, "pad_token_id": 0},
+    "qwen2_moe": {**_EXPERTS, "num_experts": 6, "shared_expert_intermediate_size": 53},
+    "starcoder2": {"sliding_window": 11},
+}
 
 
 def fetch(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return Path(
+        snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*"
+        )
+    )
 
 
 def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        architecture, **_SHARED | (ARCHITECTURES | MIXTURES)[architecture] | changes
+        architecture, **_SHARED | (ARCHITECTURES | MIXTURES | BORROWED)[architecture] | changes
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

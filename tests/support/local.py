@@ -10,6 +10,7 @@ from tests.support.plans import mesh_of, plan
 from workers.kernels.choice import choose_kernels
 from workers.loading.loader import load_stage
 from workers.messages import Sampling, StepResult
+from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
 
 # For plain JAX, which is slow to compile.
@@ -32,7 +33,9 @@ class LocalPipeline:
         self.runners = []
         for each in self.plans:
             mesh = mesh_of(each)
-            self.runners.append(StageRunner(each, mesh, self.kernels, load_stage(each, mesh)[0]))
+            self.runners.append(
+                StageRunner(StagePrograms(each, mesh, self.kernels), load_stage(each, mesh)[0])
+            )
             self.runners[-1].compile()
         self.restart()
 

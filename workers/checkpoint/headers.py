@@ -30,6 +30,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int  # From the start of the file.
     header: str  # A digest of where all of the file's tensors lie.
+    # If the file holds it transposed: the length of a row there, and its first column.
+    turned: tuple[int, int] | None = None
 
     @property
     def row_bytes(self) -> int:

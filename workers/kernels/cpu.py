@@ -135,6 +135,7 @@ class CpuKernels(Kernels):
             fp8=self.layout.kv_is_fp8,
             window=np.int32(window or 0),
             scale=np.float32(self.score_scale),
+            cap=np.float32(self.layout.config.multipliers.cap or 0),
         )
         return out, pool
 

@@ -111,8 +111,13 @@ class Kernels:
             stored = stored.clip(-_FP8_MAX, _FP8_MAX)
         keys, values = jnp.split(stored.astype(self.layout.kv_item), 2, axis=1)
         queries = queries.astype(self.layout.dtype)
-        pool = plain_attention.store_kv(pool, keys, values, batch, first_page)
-        return self._attend(queries, pool, batch, first_page, window), pool
+        parts, mixed = self.layout.kv_heads // self.layout.heads_per_page, []
+        batch = batch._replace(page_table=batch.page_table * parts) if parts > 1 else batch
+        split = (jnp.split(each, parts, axis=1) for each in (queries, keys, values))
+        for part, (q, k, v) in enumerate(zip(*split, strict=True)):
+            pool = plain_attention.store_kv(pool, k, v, batch, first_page + part)
+            mixed.append(self._attend(q, pool, batch, first_page + part, window))
+        return jnp.concatenate(mixed, axis=1), pool
 
     def sample(
         self, raw: jax.Array, logits: jax.Array, settings: jax.Array, rows: jax.Array
@@ -133,4 +138,5 @@ class Kernels:
         window: int | None,
     ) -> jax.Array:
         scale, item = self.score_scale, self.layout.kv_item
-        return plain_attention.attend(queries, pool, item, batch, first_page, scale, window)
+        cap = self.layout.config.multipliers.cap
+        return plain_attention.attend(queries, pool, item, batch, first_page, scale, cap, window)

@@ -39,6 +39,7 @@ def attend(
     batch: Batch,
     first_page: jax.Array,
     scale: float,
+    cap: float | None,
     window: int | None,
 ) -> jax.Array:
     """[T, heads, head_dim] -> the same shape, in float32."""
@@ -49,7 +50,9 @@ def attend(
         stored = pool[batch.page_table[sequences, pages] + first_page]
         return lax.bitcast_convert_type(stored, item)
 
-    walk = partial(_attend_tiles, read=read, page_shape=pool.shape[1:], scale=scale, window=window)
+    walk = partial(
+        _attend_tiles, read=read, page_shape=pool.shape[1:], scale=scale, cap=cap, window=window
+    )
 
     # Sequences with one token, the decoding ones, are done together.
     single = counts == 1
@@ -84,6 +87,7 @@ def _attend_tiles(
     read: Callable[[jax.Array, jax.Array], jax.Array],  # Takes sequences and their page numbers.
     page_shape: tuple[int, ...],
     scale: float,
+    cap: float | None,
     window: int | None,
 ) -> jax.Array:
     """Walks over a list of key blocks, keeping a running softmax for each tile.
@@ -131,7 +135,8 @@ def _attend_tiles(
         visible = visible[:, :, None, None]
 
         scores = jnp.einsum("iqhgd,ikhd->iqhgk", own(grouped), kv[:, :, :, 0], precision=precision)
-        scores = jnp.where(visible, scores * scale, _MASKED)
+        scores = scores * scale if cap is None else cap * jnp.tanh(scores * (scale / cap))
+        scores = jnp.where(visible, scores, _MASKED)
         peaks = scores.max(axis=-1, keepdims=True)
         if tiles > 1:
             peaks = jnp.where(owns[:, :, None, None, None, None], peaks, _MASKED).max(axis=1)

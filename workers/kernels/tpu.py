@@ -11,6 +11,7 @@ from workers.kernels.batch import Batch, Routes
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.kernels.tpu_grouped import VMEM_LIMIT_BYTES, choose_blocks, multiply_groups
+from workers.specs.layout import LANES
 
 # The kernel's default block sizes look at the local device, which an ahead-of-time compile lacks.
 # These fit the vector memory of every generation. They have not been tuned on a chip.
@@ -53,7 +54,8 @@ class TpuKernels(Kernels):
         """The arguments that the kernel shares with its reference function."""
         table = batch.page_table + first_page
         arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
-        options = {"sm_scale": self.score_scale, "sliding_window": window}
+        cap = self.layout.config.multipliers.cap
+        options = {"sm_scale": self.score_scale, "sliding_window": window, "soft_cap": cap}
         # Only if it has scales does the kernel widen fp8. The real ones are applied around it.
         return arrays, options | ({"k_scale": 1.0, "v_scale": 1.0} if self.layout.kv_is_fp8 else {})
 
@@ -65,6 +67,8 @@ class TpuKernels(Kernels):
         first_page: jax.Array,
         window: int | None,
     ) -> jax.Array:
+        if self.layout.head_dim > LANES and pool.dtype == jnp.float32:  # See `heads_per_page`.
+            return super()._attend(queries, pool, batch, first_page, window)
         arrays, options = self.pallas_arguments(queries, pool, batch, first_page, window)
         _, page_size, heads, head_dim = pool.shape
         token_bytes = heads * head_dim * pool.dtype.itemsize

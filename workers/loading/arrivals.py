@@ -17,8 +17,9 @@ from workers.loading.targets import Target
 from workers.messages import WeightsFactory
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.matching import dtype_fault, shape_fault, some
-from workers.specs.naming import Cut, cuts
-from workers.specs.weights import Axis, stage_tensors
+from workers.specs.naming import cuts, our_names
+from workers.specs.tensors import Cut
+from workers.specs.weights import stage_tensors
 
 _STORED_NAMES = {dtype.name: stored for stored, dtype in STORED_DTYPES.items()}
 
@@ -39,10 +40,9 @@ class Arrivals:
         for target, strip in strips:
             waiting.setdefault(target.tensor.name, []).append((target, strip))
         needed = frozenset(waiting)
-        any_stack = (Axis.EXPERTS.size(self._config), 2, 1)
 
         def wanted(name: str) -> bool:
-            return any(cut.name in needed for cut in cuts(self._config, name, any_stack))
+            return not needed.isdisjoint(our_names(self._config, name))
 
         passed = 0
         for name, tensor in self._pairs(wanted):
@@ -87,10 +87,13 @@ class Arrivals:
         self, strips: list[tuple[Target, Region]], cut: Cut, values: NDArray[Any]
     ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
         target = strips[0][0]
-        if cut.expert is not None:
-            values = values[cut.expert, cut.top : cut.top + cut.shape[0]]
-        rows, *columns = target.tensor.shape(self._config)
-        values = values.reshape(rows, math.prod(columns))
+        rows, *rest = target.tensor.shape(self._config)
+        columns, values = math.prod(rest), values.reshape(-1)[cut.start :]
+        if cut.turned:
+            width, first = cut.turned
+            values = values[: columns * width].reshape(columns, width)[:, first : first + rows].T
+        else:
+            values = values[: rows * columns].reshape(rows, columns)
         for _, strip in strips:
             # A copy, so that no view of the tensor outlives its turn.
             own = values[strip.top : strip.bottom, strip.left : strip.right].copy()
@@ -120,10 +123,12 @@ def _dtype_name(tensor: Any) -> str:
 
 
 def _as_numpy(tensor: Any) -> NDArray[Any]:
-    """Without a copy, if it is in this host's memory."""
+    """Without a copy, if it lies in this host's memory in the usual order."""
     torch = sys.modules.get("torch")  # Whoever made such a tensor has imported it.
     if torch is None or not isinstance(tensor, torch.Tensor):
-        return np.asarray(tensor)
+        return np.asarray(tensor, order="C")
     bits = getattr(torch, f"int{8 * tensor.element_size()}")  # It gives NumPy no narrow floats.
-    values: NDArray[Any] = tensor.detach().cpu().view(bits).numpy().view(_dtype_name(tensor))
+    values: NDArray[Any] = (
+        tensor.detach().cpu().contiguous().view(bits).numpy().view(_dtype_name(tensor))
+    )
     return values

@@ -1,5 +1,6 @@
 """Made-up weights, for trying a deployment without its checkpoint."""
 
+import re
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from workers.checkpoint.reader import Region
 from workers.loading.digests import index_keys
 from workers.loading.targets import Target
 
+_NORMS = re.compile(r"(norm|\bln_)\w*\.weight$")
 _LEVELS = np.linspace(-0.03, 0.03, 256)
 _FP8_SCALE = 2**-12
 _MATRIX_VALUES = _LEVELS.astype(ml_dtypes.bfloat16)
@@ -35,4 +37,5 @@ class MadeUp:
 def _levels(target: Target) -> NDArray[Any]:
     if target.slot.parameter.scales:
         return _SCALE_VALUES if target.tensor.block else _FP8_VALUES
-    return _NORM_VALUES if target.tensor.name.endswith("norm.weight") else _MATRIX_VALUES
+    is_norm = not target.slot.parameter.is_matrix and _NORMS.search(target.tensor.name)
+    return _NORM_VALUES if is_norm else _MATRIX_VALUES

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
@@ -72,11 +73,16 @@ class _Files:
         reads = [self._read(target, strip) for target, strip in strips]
         with closing(self._reader.stream(reads)) as found:
             for (target, strip), values in zip(strips, found, strict=True):
-                yield target, strip, values
+                turned = self._stored[target.tensor.name].turned
+                yield target, strip, np.ascontiguousarray(values.T) if turned else values
 
     def _read(self, target: Target, strip: Region) -> Read:
         name = target.tensor.name
         stored = self._stored[name]
         if target.tensor.block:  # Its axes of length one may differ from ours.
             stored = replace(stored, shape=strip.shape)
+        elif stored.turned:
+            width, first = stored.turned
+            stored = replace(stored, shape=(stored.shape[1], width), turned=None)
+            strip = Region(strip.left, strip.right, first + strip.top, first + strip.bottom)
         return Read(name, stored, strip)

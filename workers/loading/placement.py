@@ -1,11 +1,13 @@
 """Puts arrays on a stage's devices from local shards only, so that no collective is needed."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
 from workers.specs.layout import LocalArray
 
@@ -49,3 +51,9 @@ def zeros_on(device: jax.Device, array: LocalArray) -> jax.Array:
 
 def zeros(array: LocalArray, mesh: Mesh) -> jax.Array:
     return join(array, mesh, [zeros_on(device, array) for device in local_devices(mesh).values()])
+
+
+def everywhere(values: NDArray[Any], mesh: Mesh) -> jax.Array:
+    """Every host must give the same values."""
+    shards = [jax.device_put(values, device) for device in local_devices(mesh).values()]
+    return join(LocalArray(values.shape, shards[0].dtype.name, None), mesh, shards)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workers.checkpoint.reader import Region
 from workers.specs.layout import Layout, Slot
-from workers.specs.weights import Parameter, Tensor
+from workers.specs.tensors import Parameter, Tensor
 
 # Tensors are handled in strips of whole rows, so that no copy of a large one is ever made.
 _STRIP_ELEMENTS = 1 << 22

@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
 from workers.specs.layout import PANEL, PANEL_ITEMS, Layout, ceil_div, round_up
-from workers.specs.weights import Axis, Parameter, Tensor
+from workers.specs.tensors import AnyAxis, Axis, Parameter, Tensor
 
 _OF_HEADS = (Axis.QUERY, Axis.KV, Axis.HEAD)
 
 
-def padded_length(layout: Layout, axis: Axis, features: int) -> int:
+def padded_length(layout: Layout, axis: AnyAxis, features: int) -> int:
     """The room that these features, which are whole heads, take on a device."""
     return features // layout.config.head_dim * layout.head_dim if axis in _OF_HEADS else features
 
 
-def pad_heads(layout: Layout, axis: Axis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
+def pad_heads(layout: Layout, axis: AnyAxis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
     """Pads the two halves of each head separately, so that rotary still pairs their features."""
     size, padded = layout.config.head_dim, layout.head_dim
     if size == padded or axis not in _OF_HEADS:

@@ -17,7 +17,7 @@ from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS
 from workers.specs.layout import Layout
-from workers.specs.weights import Axis
+from workers.specs.tensors import Axis
 
 Weights = Mapping[str, jax.Array]
 Parameters = Mapping[str, Any]  # By name: a `Matrix`, or a vector.
@@ -85,14 +85,14 @@ class RmsNorm(nnx.Module):
 class Embedding(nnx.Module):
     """Each device holds a range of the vocabulary."""
 
-    def __init__(self, kernels: Kernels, table: Matrix) -> None:
-        self.kernels = kernels
+    def __init__(self, kernels: Kernels, table: Matrix, features: int) -> None:
+        self.kernels, self.features = kernels, features
         self.table = nnx.data(table)
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         layout = self.kernels.layout
         held = layout.size(Axis.VOCAB)
-        rows = self.kernels.take_rows(self.table, token_ids % held, layout.size(Axis.HIDDEN))
+        rows = self.kernels.take_rows(self.table, token_ids % held, self.features)
         if layout.width > 1:
             here = token_ids // held == lax.axis_index(TENSOR_AXIS)
             rows = sum_over_devices(jnp.where(here[:, None], rows, 0), layout)
@@ -160,26 +160,38 @@ class Mlp(nnx.Module):
         return self.down(self.kernels.swiglu(self.gate_up(x, rows), rows), rows)
 
 
-class Mixture(nnx.Module):
+class ExpertMlps(nnx.Module):
     """Each device has a part of every expert, or some whole ones. Either way its result is partial.
 
     Every device has all tokens and routes them alike, so no token travels.
     """
 
-    def __init__(self, kernels: Kernels, weights: Parameters) -> None:
-        layout = kernels.layout
+    def __init__(self, kernels: Kernels, weights: Parameters, features: int) -> None:
         self.kernels = kernels
-        self.router = Linear(kernels, weights, "router", layout.size(Axis.EXPERTS))
-        self.gate_up = Linear(kernels, weights, "gate_up", 2 * layout.size(Axis.EXPERT_MLP))
-        self.down = Linear(kernels, weights, "down", layout.size(Axis.HIDDEN))
+        self.gate_up = Linear(kernels, weights, "gate_up", 2 * kernels.layout.size(Axis.EXPERT_MLP))
+        self.down = Linear(kernels, weights, "down", features)
+
+    def route(self, logits: jax.Array, rows: jax.Array) -> Routes:
+        layout = self.kernels.layout
+        spread = layout.expert_parallel and layout.width > 1
+        device = lax.axis_index(TENSOR_AXIS) if spread else jnp.int32(0)
+        return self.kernels.route(logits, device * layout.experts, rows)
+
+    def __call__(self, x: jax.Array, routes: Routes, rows: jax.Array, base: jax.Array) -> jax.Array:
+        kernels = self.kernels
+        gate_up = self.gate_up.by_expert(kernels.dispatch(x, routes), routes, base)
+        y = self.down.by_expert(kernels.swiglu(gate_up, routes.rows), routes, base)
+        return sum_over_devices(kernels.combine(y, routes, rows), kernels.layout)
+
+
+class Mixture(nnx.Module):
+    def __init__(self, kernels: Kernels, weights: Parameters) -> None:
+        self.router = Linear(kernels, weights, "router", kernels.layout.size(Axis.EXPERTS))
+        self.experts = ExpertMlps(kernels, weights, kernels.layout.size(Axis.HIDDEN))
 
     def __call__(self, x: jax.Array, rows: jax.Array, offsets: Offsets) -> jax.Array:
-        kernels, layout = self.kernels, self.kernels.layout
-        device = lax.axis_index(TENSOR_AXIS) if layout.expert_parallel else jnp.int32(0)
-        routes = kernels.route(self.router(x, rows), device * layout.experts, rows)
-        gate_up = self.gate_up.by_expert(kernels.dispatch(x, routes), routes, offsets.expert)
-        y = self.down.by_expert(kernels.swiglu(gate_up, routes.rows), routes, offsets.expert)
-        return sum_over_devices(kernels.combine(y, routes, rows), layout)
+        routes = self.experts.route(self.router(x, rows), rows)
+        return self.experts(x, routes, rows, offsets.expert)
 
 
 class Layer(nnx.Module):

@@ -25,7 +25,7 @@ from workers.models.blocks import (
     times,
 )
 from workers.specs.layout import SCALES, LayerGroup, Layout, Slot
-from workers.specs.weights import Axis
+from workers.specs.tensors import Axis
 
 _Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
 
@@ -33,7 +33,7 @@ _Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
 _run_layer = jax.jit(Layer.__call__)
 
 
-def _parameters(layout: Layout, weights: Weights, slots: Iterable[Slot]) -> Parameters:
+def as_parameters(layout: Layout, weights: Weights, slots: Iterable[Slot]) -> Parameters:
     def parameter(slot: Slot) -> Matrix | jax.Array:
         values = weights[slot.key]
         if slot.scales is None:
@@ -60,11 +60,13 @@ class Repeat(nnx.Module):
         sliced, tiled, experts = [], [], []
         for number in range(group.first, group.first + group.period):
             own = [slot for slot in slots if slot.parameter.layer == number]
-            experts.append(_parameters(layout, weights, (s for s in own if s.parameter.per_expert)))
+            experts.append(
+                as_parameters(layout, weights, (s for s in own if s.parameter.per_expert))
+            )
             dense = [slot for slot in own if not slot.parameter.per_expert]
             kept = [s for s in dense if stacked and s.scales and layout.tiles(s.parameter) > 1]
-            tiled.append(_parameters(layout, weights, kept))
-            sliced.append(_parameters(layout, weights, (s for s in dense if s not in kept)))
+            tiled.append(as_parameters(layout, weights, kept))
+            sliced.append(as_parameters(layout, weights, (s for s in dense if s not in kept)))
         if stacked:
             experts = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), experts)
         self.sliced, self.tiled, self.experts = map(nnx.data, (sliced, tiled, experts))
@@ -96,8 +98,10 @@ class Decoder(nnx.Module):
     def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
         self.layout, self.layers = kernels.layout, layers
         slots, groups = self.layout.slots(layers), self.layout.layer_groups(layers)
-        table = _parameters(self.layout, weights, slots[:1]).get("embedding")
-        self.embedding = None if table is None else Embedding(kernels, table)
+        table = as_parameters(self.layout, weights, slots[:1]).get("embedding")
+        self.embedding = (
+            None if table is None else Embedding(kernels, table, self.layout.size(Axis.HIDDEN))
+        )
         self.groups = nnx.List(Repeat(kernels, weights, slots, group) for group in groups)
 
     def __call__(
@@ -122,7 +126,7 @@ class Head(nnx.Module):
         norm, table = head_slots(self.layout, layers)
         self.norm = RmsNorm(kernels, weights[norm.key])
         features = self.layout.size(Axis.VOCAB)
-        parameters = _parameters(self.layout, weights, [table])
+        parameters = as_parameters(self.layout, weights, [table])
         self.projection = Linear(kernels, parameters, table.key, features)
 
     def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:

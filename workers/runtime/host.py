@@ -16,6 +16,7 @@ from workers.runtime.compile_cache import CompileCounter, enable_compile_cache
 from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link
+from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
 from workers.runtime.step_loop import StepLoop
 from workers.runtime.tracer import Tracer
@@ -40,11 +41,13 @@ class Host:
     def load(self, plan: StagePlan) -> LoadReport:
         self._plan = plan
         self._kernels = choose_kernels(plan.layout, self._setup.kernels)
+        # Before the weights, so that a model that cannot be built here costs no load.
+        self._stage = StagePrograms(plan, self._mesh, self._kernels)
         self._weights, report = load_stage(plan, self._mesh, self._on_progress)
         return report
 
     def allocate(self) -> None:
-        self._runner = StageRunner(self._plan, self._mesh, self._kernels, self._weights)
+        self._runner = StageRunner(self._stage, self._weights)
 
     def compile(self) -> None:
         self._runner.compile(self._on_progress)

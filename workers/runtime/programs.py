@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
+from jax.dtypes import canonicalize_dtype
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
@@ -15,11 +16,10 @@ from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.placement import describe
 from workers.messages import PENDING_TOKEN, StagePlan
 from workers.models.blocks import Weights
-from workers.models.decoder import Decoder, Head, head_slots
+from workers.models.network import Tensors
 from workers.runtime.batching import BatchShape, ladder
+from workers.runtime.networks import build_network
 from workers.specs.layout import LocalArray, ceil_div
-
-Tensors = dict[str, jax.Array]
 
 PENALTIES_PER_CALL = 4096
 
@@ -39,7 +39,7 @@ class StagePrograms:
     """
 
     def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels) -> None:
-        self._plan, self._mesh, self._kernels = plan, mesh, kernels
+        self.plan, self.mesh, self._kernels = plan, mesh, kernels
         layout, limits = plan.layout, plan.limits
         self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
         row_sizes = ladder(limits.max_num_seqs, layout.style)
@@ -49,8 +49,9 @@ class StagePrograms:
         )
         arrays = layout.arrays(plan.layers)
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
-        of_head = head_slots(layout, plan.layers) if plan.is_last else []
-        self.head_keys = [key for slot in of_head for key in slot.arrays]
+        self.network = build_network(kernels, mesh, plan.layers)
+        for key, values in self.network.constants.items():
+            self._weights[key] = self._everywhere(values.shape, canonicalize_dtype(values.dtype))
 
     def every(self) -> list[tuple[Callable[[int], Lowered], int]]:
         """Each program that the stage needs, as a method of this class and a size."""
@@ -62,9 +63,10 @@ class StagePrograms:
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
         """What the stage takes from the one before it; the first, from the last."""
-        if self._plan.is_first:
+        if self.plan.is_first:
             return {"sampled": self._everywhere((self._most_rows,), "int32")}
-        return {"hidden": self._hidden(tokens)}
+        dtype, carried = self.plan.layout.dtype, self.network.carried
+        return {name: self._everywhere((tokens, *rest), dtype) for name, rest in carried.items()}
 
     def layers(self, tokens: int) -> Lowered:
         """(weights, pool, inputs, packed batch, page table) -> (outputs, pool); donates the pool.
@@ -72,7 +74,7 @@ class StagePrograms:
         The last stage keeps only the rows that need logits, in an array of one fixed size, so that
         its other programs do not depend on the number of tokens.
         """
-        plan, shape = self._plan, BatchShape.of(tokens, self._plan.limits)
+        plan, shape = self.plan, BatchShape.of(tokens, self.plan.limits)
 
         def run_layers(
             weights: Weights, pool: jax.Array, inputs: Tensors, packed: jax.Array, table: jax.Array
@@ -80,26 +82,31 @@ class StagePrograms:
             batch = shape.unpack(packed, table)
             if plan.is_first:
                 batch = batch._replace(token_ids=_fill_pending(batch.token_ids, inputs["sampled"]))
-            outputs, pool = Decoder(self._kernels, weights, plan.layers)(inputs, pool, batch)
+            outputs, pool = self.network.layers(weights, pool, inputs, batch)
             if plan.is_last:
                 padding = [(0, self._most_rows - shape.seqs), (0, 0)]
                 outputs = {"hidden": jnp.pad(outputs["hidden"][batch.logit_rows], padding)}
             return outputs, pool
 
-        pool = describe(self.pool, self._mesh)
+        pool = describe(self.pool, self.mesh)
         metadata = [self._everywhere(array.shape, "int32") for array in shape.empty()]
         arguments = (self._weights, pool, self.inputs(tokens), *metadata)
-        return self._lower(run_layers, arguments, (PartitionSpec(), pool.sharding.spec), donate=1)
+        specs = (PartitionSpec(), pool.sharding.spec)
+        return self._lower(run_layers, arguments, self.network.per_device, specs, donate=1)
 
     def head(self, rows: int) -> Lowered:
         """(head weights, hidden, live rows) -> logits"""
 
         def run_head(weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-            return Head(self._kernels, weights, self._plan.layers)(hidden[:rows], live)
+            return self.network.head(weights, hidden[:rows], live)
 
-        weights = {key: self._weights[key] for key in self.head_keys}
-        hidden = self._hidden(self._most_rows)
-        return self._lower(run_head, (weights, hidden, self._everywhere((1,), "int32")))
+        weights = {key: self._weights[key] for key in self.network.head_keys}
+        shape = (self._most_rows, self.network.head_inputs)
+        hidden, live = (
+            self._everywhere(shape, self.plan.layout.dtype),
+            self._everywhere((1,), "int32"),
+        )
+        return self._lower(run_head, (weights, hidden, live), self.network.per_device)
 
     def penalize(self, rows: int) -> Lowered:
         """(logits, [row, token] places, [repetition, amount] penalties) -> logits"""
@@ -138,34 +145,35 @@ class StagePrograms:
         logits, live = self._logits(rows), self._everywhere((1,), "int32")
         return self._lower(run_sample, (logits, logits, settings, live))
 
-    def _hidden(self, rows: int) -> Shape:
-        layout = self._plan.layout
-        return self._everywhere((rows, layout.config.hidden_size), layout.dtype)
-
     def _logits(self, rows: int) -> Shape:
-        return self._everywhere((rows, self._plan.layout.config.vocab_size), "float32")
+        return self._everywhere((rows, self.plan.layout.config.vocab_size), "float32")
 
-    def _everywhere(self, shape: tuple[int, ...], dtype: str) -> Shape:
-        return Shape(shape, dtype, sharding=NamedSharding(self._mesh, PartitionSpec()))
+    def _everywhere(self, shape: tuple[int, ...], dtype: Any) -> Shape:
+        return Shape(shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec()))
 
     def _lower(
         self,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
+        per_device: bool = True,
         out_specs: Any = None,
         donate: int | None = None,
     ) -> Lowered:
-        per_device = jax.shard_map(
-            function,
-            mesh=self._mesh,
-            in_specs=jax.tree.map(lambda argument: argument.sharding.spec, arguments),
-            out_specs=out_specs or PartitionSpec(),
-            check_vma=False,
-        )
-        options = _COMPILER_OPTIONS.get(self._mesh.devices.flat[0].platform)
+        out_specs = out_specs or PartitionSpec()
+        if per_device:
+            in_specs = jax.tree.map(lambda argument: argument.sharding.spec, arguments)
+            function = jax.shard_map(
+                function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            )
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), out_specs)
+        options = _COMPILER_OPTIONS.get(self.mesh.devices.flat[0].platform)
         # With the weights that it does not use, the compiler sees all that a device has to hold.
         jitted = jax.jit(
-            per_device, donate_argnums=donate, keep_unused=True, compiler_options=options
+            function,
+            out_shardings=shardings,
+            donate_argnums=donate,
+            keep_unused=True,
+            compiler_options=options,
         )
         return jitted.lower(*arguments)
 

@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Samples
-from workers.kernels.plain import Kernels
 from workers.loading import placement
-from workers.messages import Chunk, Outcome, Sampling, StagePlan
+from workers.messages import Chunk, Outcome, Sampling
 from workers.models.blocks import Weights
 from workers.runtime import sampler
 from workers.runtime.batching import BatchShape, Ints, smallest_fit
@@ -46,11 +44,15 @@ class Launch(NamedTuple):
 class StageRunner:
     """Holds the weights, the KV pool and the compiled programs. A step never compiles."""
 
-    def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels, weights: Weights) -> None:
-        self._plan, self._weights = plan, weights
-        self._programs = StagePrograms(plan, mesh, kernels)
+    def __init__(self, programs: StagePrograms, weights: Weights) -> None:
+        plan, mesh, constants = programs.plan, programs.mesh, programs.network.constants
+        self._plan, self._programs = plan, programs
+        self._weights = weights = {
+            **weights,
+            **{key: placement.everywhere(values, mesh) for key, values in constants.items()},
+        }
         self._pool = placement.zeros(self._programs.pool, mesh).block_until_ready()
-        self._head_weights = {k: weights[k] for k in self._programs.head_keys}
+        self._head_weights = {k: weights[k] for k in programs.network.head_keys}
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in self._programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in self._programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}

@@ -170,12 +170,16 @@ def translate_config(raw: Mapping[str, Any]) -> ModelConfig:
         raise CheckpointError(f"config.json: {error}") from error
 
 
+class UnknownArchitecture(CheckpointError):
+    """It is none of our own. vLLM may know it."""
+
+
 def _architecture_name(raw: Mapping[str, Any]) -> str:
     named = raw.get("architectures")
     for name, architecture in ARCHITECTURES.items():
         if named == [name] or (not named and raw.get("model_type") == architecture.model_type):
             return name
-    raise CheckpointError(
+    raise UnknownArchitecture(
         f"config.json: unknown architecture {named or raw.get('model_type')!r}; "
         f"the supported ones are {', '.join(ARCHITECTURES)}"
     )

@@ -1,9 +1,11 @@
 """What a decoder looks like, in terms that no longer depend on the hub's config format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from workers.specs.quantization import Quantization
+from workers.specs.tensors import Cut, Parameter
 
 DType = Literal["bfloat16", "float32"]
 
@@ -44,7 +46,26 @@ class Multipliers:
     embedding: float = 1.0
     residual: float = 1.0  # Of what attention and the MLP add.
     scores: float | None = None  # None is one over the root of the head size.
+    cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
     logits: float = 1.0
+
+
+@dataclass(frozen=True)
+class VllmModel:
+    """One of vLLM's models, as far as it can be known without torch."""
+
+    config: str  # config.json, as vLLM is to see it.
+    # Its parameters, not yet quantized. A small one, or a tied one, is at both ends.
+    first: tuple[Parameter, ...] = field(hash=False)
+    layers: tuple[tuple[Parameter, ...], ...] = field(hash=False)
+    last: tuple[Parameter, ...] = field(hash=False)
+    names: Mapping[str, str] = field(hash=False)  # The parameter that each of vLLM's names means.
+    # Each stored tensor's shape, and our tensors in it.
+    cuts: Mapping[str, tuple[tuple[int, ...], tuple[Cut, ...]]] = field(hash=False)
+    # What a stage sends on, for each token. It is empty if the model cannot have stages.
+    carried: Mapping[str, tuple[int, ...]] = field(hash=False)
+    head_inputs: int
+    buffer_bytes: int  # Rotary tables and the like, which every device holds.
 
 
 @dataclass(frozen=True)
@@ -68,6 +89,7 @@ class ModelConfig:
     multipliers: Multipliers = field(default_factory=Multipliers)
     quantization: Quantization = field(default_factory=Quantization)
     kv_scales: KvScales | None = None
+    vllm: VllmModel | None = None  # If set, it has the layers, and this has what our kernels need.
     # The two are the same name when the embedding is tied to the output head.
     embedding_tensor: str = EMBEDDING_TENSOR
     head_tensor: str = HEAD_TENSOR

@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from workers.specs.config import DType, ModelConfig
 from workers.specs.quantization import FP8
-from workers.specs.weights import Axis, Parameter, layer_parameters, stage_parameters
+from workers.specs.tensors import AnyAxis, Axis, Features, Parameter
+from workers.specs.weights import layer_parameters, stage_parameters
 
 # What the kernels of a platform want of the arrays:
 #   native: matrices in panels (see `PANEL_ITEMS`), KV pages in the C++ kernel's own order
@@ -119,6 +120,17 @@ class Layout:
         return self.kv_dtype == "fp8" and not lone_head
 
     @property
+    def heads_per_page(self) -> int:
+        """Unless heads are wider than 128, all of a device's KV heads.
+
+        The Pallas kernel can load those only if a token's keys and values in a page pack into one
+        row of 32-bit words. So each page id stands for several pages, and the kernel runs on each.
+        """
+        if self.style == "tpu" and self.head_dim > LANES:
+            return 2 if self.kv_is_fp8 else 1
+        return self.kv_heads
+
+    @property
     def kv_item(self) -> str:
         return FP8 if self.kv_is_fp8 else self.dtype
 
@@ -149,48 +161,49 @@ class Layout:
         """With more devices than KV heads, this many hold each and split its query heads."""
         return max(1, self.width // self.config.num_kv_heads)
 
-    def size(self, axis: Axis) -> int:
+    def size(self, axis: AnyAxis) -> int:
         """The length of `axis` on each device, with padding."""
-        return self._sizes[axis]
+        return self._sizes[axis] if isinstance(axis, Axis) else self._evenly(axis)
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:
-        # A cut through a tile of scales makes every tile smaller, so cuts keep to round numbers.
-        tiles = self.config.quantization.tiles
-        unit = math.gcd(32, *tiles) if tiles else 1
-
-        def mlp(axis: Axis) -> int:
-            whole = axis.size(self.config)
-            cut = self.width > 1 and self._is_sharded(axis)
-            return round_up(ceil_div(whole, self.width), unit) if cut else whole
-
         return {
             Axis.HIDDEN: self.config.hidden_size,
             Axis.VOCAB: ceil_div(self.config.vocab_size, self.width),
-            Axis.MLP: mlp(Axis.MLP),
+            Axis.MLP: self._evenly(Axis.MLP),
             Axis.QUERY: self.query_heads * self.head_dim,
             Axis.KV: self.kv_heads * self.head_dim,
             Axis.HEAD: self.head_dim,
             Axis.EXPERTS: Axis.EXPERTS.size(self.config),
-            Axis.EXPERT_MLP: mlp(Axis.EXPERT_MLP),
+            Axis.EXPERT_MLP: self._evenly(Axis.EXPERT_MLP),
         }
 
-    def _is_sharded(self, axis: Axis) -> bool:
+    def _evenly(self, axis: AnyAxis) -> int:
+        whole = axis.size(self.config)
+        if self.width == 1 or not self.is_sharded(axis):
+            return whole
+        # A cut through a tile of scales makes every tile smaller, so cuts keep to round numbers.
+        tiles = self.config.quantization.tiles
+        return round_up(ceil_div(whole, self.width), math.gcd(32, *tiles) if tiles else 1)
+
+    def is_sharded(self, axis: AnyAxis) -> bool:
+        if isinstance(axis, Features):
+            return axis.split
         if axis is Axis.EXPERT_MLP:
             return not self.expert_parallel
         return axis in (Axis.VOCAB, Axis.MLP, Axis.QUERY, Axis.KV)
 
-    def share(self, axis: Axis, device: int) -> Share:
+    def share(self, axis: AnyAxis, device: int) -> Share:
         whole, size = axis.size(self.config), self.size(axis)
         if axis in (Axis.QUERY, Axis.KV):
             start, stop = (head * self.config.head_dim for head in self._heads(axis, device))
-        elif self._is_sharded(axis):
+        elif self.is_sharded(axis):
             start, stop = device * size, (device + 1) * size
         else:
             start, stop = 0, whole
         return Share(min(start, whole), min(stop, whole), size)
 
-    def _heads(self, axis: Axis, device: int) -> tuple[int, int]:
+    def _heads(self, axis: AnyAxis, device: int) -> tuple[int, int]:
         count = ceil_div(self.config.num_kv_heads, self.width)
         owner, copy = divmod(device, self._kv_copies)
         if axis is Axis.KV:
@@ -202,7 +215,7 @@ class Layout:
     def local_arrays(self, parameter: Parameter) -> tuple[LocalArray, LocalArray | None]:
         """The parameter's array and, if it is quantized, its float32 [tiles, outputs] scales."""
         axes = parameter.parts[0].axes
-        sharded = next((n for n, axis in enumerate(axes) if self._is_sharded(axis)), None)
+        sharded = next((n for n, axis in enumerate(axes) if self.is_sharded(axis)), None)
         outputs = sum(self.size(part.axes[0]) for part in parameter.parts)
         if not parameter.is_matrix:
             return LocalArray((outputs,), "float32", sharded), None
@@ -256,7 +269,9 @@ class Layout:
         if self.style == "plain":
             # XLA's CPU back end widens a whole narrow array to update a part; not so integers.
             dtype = {"bfloat16": "uint16", FP8: "uint8"}.get(dtype, dtype)
-        return LocalArray((pages, page_size, 2 * self.kv_heads, self.head_dim), dtype, 2)
+        heads = self.heads_per_page
+        shape = (pages * self.kv_heads // heads, page_size, 2 * heads, self.head_dim)
+        return LocalArray(shape, dtype, 2)
 
     @cached_property
     def layer_kinds(self) -> tuple[int, ...]:

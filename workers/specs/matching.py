@@ -8,7 +8,8 @@ from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, KvScales, ModelConfig
 from workers.specs.naming import cuts
-from workers.specs.weights import HEAD_MODULE, Axis, Tensor, layer_parameters, stage_tensors
+from workers.specs.tensors import Axis, Tensor
+from workers.specs.weights import HEAD_MODULE, layer_parameters, stage_tensors
 
 STORED_FP8 = "F8_E4M3"
 _STORED_WIDE = [name for name in STORED_DTYPES if name != STORED_FP8]
@@ -79,10 +80,9 @@ def _by_our_names(config: ModelConfig, listed: Stored) -> dict[str, StoredTensor
         for cut in cuts(config, name, tensor.shape):
             if cut.name in stored:
                 raise CheckpointError(f"the checkpoint holds {cut.name} twice, once as {name}")
-            own = stored[cut.name] = replace(tensor, shape=cut.shape)
-            if cut.expert is not None and tensor.dtype in STORED_DTYPES:
-                skipped = cut.expert * tensor.row_bytes + cut.top * own.row_bytes
-                stored[cut.name] = replace(own, offset=tensor.offset + skipped)
+            item = STORED_DTYPES[tensor.dtype].itemsize if tensor.dtype in STORED_DTYPES else 0
+            offset = tensor.offset + cut.start * item
+            stored[cut.name] = replace(tensor, shape=cut.shape, offset=offset, turned=cut.turned)
     return stored
 
 

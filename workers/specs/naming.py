@@ -4,10 +4,13 @@ Some checkpoints, and transformers' `state_dict`, stack all of a layer's experts
 cut those up, so that a model has the same tensors, and the same fingerprint, in either form.
 """
 
+import math
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from workers.specs.config import ModelConfig
+from workers.errors import CheckpointError
+from workers.specs.config import ModelConfig, VllmModel
+from workers.specs.tensors import Axis, Cut
 
 _MIXTURE = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -24,20 +27,27 @@ _UNUSED = re.compile(
     r"rotary_emb\..*(inv_freq|cos_cached|sin_cached)$"
     r"|\.((input|activation|q|prob)_scale|input_scale_ub)$"
 )
+_SCALES = re.compile(r"(.*)\.(weight_scale(_inv)?|[kv]_scale|kv_scale|output_scale)")
 
 
-class Cut(NamedTuple):
-    """One of our tensors, as some rows of the one that came."""
-
-    name: str
-    shape: tuple[int, ...]
-    expert: int | None = None  # Its place on the first axis, if that stacks experts.
-    top: int = 0
+def is_weight(name: str) -> bool:
+    """And neither a scale nor a tensor that is of no use."""
+    return not (_UNUSED.search(name) or _SCALES.fullmatch(name))
 
 
-def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[Cut]:
+def our_names(config: ModelConfig, name: str) -> list[str]:
+    """Of the tensors that the one of this name holds."""
+    shape: tuple[int, ...] = (Axis.EXPERTS.size(config), 2, 1)  # Any stack's will do.
+    if config.vllm is not None and name in config.vllm.cuts:
+        shape, _ = config.vllm.cuts[name]
+    return [cut.name for cut in cuts(config, name, shape)]
+
+
+def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Sequence[Cut]:
     if _UNUSED.search(name):
         return []
+    if config.vllm is not None:
+        return _as_vllm_cuts(config, config.vllm, name, shape)
     if (experts := config.experts) is None or not (match := _MIXTURE.fullmatch(name)):
         return [Cut(name, shape)]
     module, rest = f"{match[1]}.{experts.module}", match[2]
@@ -46,9 +56,32 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[Cut]:
     projections = experts.projections[_STACKS.get(rest, slice(0))]
     if not projections or len(shape) != 3 or shape[1] % len(projections):
         return [Cut(name, shape)]
-    rows = shape[1] // len(projections)
-    return [
-        Cut(f"{module}.experts.{expert}.{projection}.weight", (rows, shape[2]), expert, n * rows)
-        for expert in range(shape[0])
-        for n, projection in enumerate(projections)
-    ]
+    own = (shape[1] // len(projections), shape[2])
+    names = (f"{module}.experts.{e}.{each}.weight" for e in range(shape[0]) for each in projections)
+    return [Cut(each, own, number * math.prod(own)) for number, each in enumerate(names)]
+
+
+def _as_vllm_cuts(
+    config: ModelConfig, model: VllmModel, name: str, shape: tuple[int, ...]
+) -> Sequence[Cut]:
+    if name in model.cuts:
+        expected, found = model.cuts[name]
+        if shape != expected:
+            raise CheckpointError(f"{name} is {list(shape)}, not {list(expected)}")
+        return found
+    stored, match = config.quantization.stored, _SCALES.fullmatch(name)
+    if not (stored and match and match[2].startswith("weight")):
+        return [Cut(name, shape)]
+    # A matrix's scales are cut as the matrix is.
+    _, matrices = model.cuts.get(f"{match[1]}.weight", ((), (Cut(f"{match[1]}.weight", (1, 1)),)))
+    block, scales = stored.block[0], []
+    for matrix in matrices:
+        own = Cut(matrix.name.removesuffix("weight") + match[2], shape)
+        top = matrix.start // matrix.shape[-1]
+        if matrix.turned or top % (block or 1):
+            raise CheckpointError(f"{match[1]} would have to be cut through its blocks of fp8")
+        if block and len(matrices) > 1:
+            rows, rest = -(-matrix.shape[0] // block), shape[1:]
+            own = Cut(own.name, (rows, *rest), top // block * math.prod(rest))
+        scales.append(own)
+    return scales

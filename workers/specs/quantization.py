@@ -38,7 +38,7 @@ class StoredFp8:
 
 def module_path(module: str) -> str:
     """As rules see a checkpoint's module. All of a layer's experts have one path."""
-    return module.replace(".{}", "").replace(".", "/")
+    return re.sub(r"\.{}|\[\d+\]", "", module).replace(".", "/")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import yaml
 from workers.errors import LayoutError
 from workers.specs.config import ModelConfig
 from workers.specs.quantization import FP8, QType, Rule, Scheme, module_path
+from workers.specs.tensors import Axis
 from workers.specs.weights import HEAD_MODULE, stage_parameters
 
 PRESETS = {
@@ -62,7 +63,7 @@ def inline(value: str) -> str:
 def quantized(config: ModelConfig, value: str) -> ModelConfig:
     """`config` with the rules that --quantization gives, all checked against the model."""
     if value in PRESETS:
-        preset, rules = value, [Rule("model/layers/.*", PRESETS[value])]
+        preset, rules = value, [Rule(f"(?!{HEAD_MODULE}$).*", PRESETS[value])]
     else:
         preset, rules = "", [_rule(n, raw) for n, raw in enumerate(_listed(value), 1)]
     chosen = replace(config.quantization, preset=preset, rules=tuple(rules))
@@ -70,8 +71,9 @@ def quantized(config: ModelConfig, value: str) -> ModelConfig:
     paths = [
         module_path(part.module)
         for parameter in stage_parameters(config, range(config.num_layers))
-        if parameter.layer is not None and parameter.is_matrix and parameter.name != "router"
+        if parameter.layer is not None and parameter.is_matrix
         for part in parameter.parts
+        if Axis.EXPERTS not in part.axes
     ]
     examples, free = f"{paths[0]}, {paths[-1]} or {HEAD_MODULE}", {*paths, HEAD_MODULE}
     for number, rule in enumerate(rules, 1):

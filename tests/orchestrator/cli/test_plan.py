@@ -18,6 +18,7 @@ from tests.support.plans import mesh_of
 from tests.support.processes import run
 from workers.kernels.choice import choose_kernels
 from workers.loading.loader import load_stage
+from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
 
 needs_compiler = pytest.mark.skipif(
@@ -141,7 +142,9 @@ def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags
         before, mesh = allocated(), mesh_of(stage)
         weights, load = load_stage(stage, mesh)
         assert allocated() - before == report.weight_bytes_per_device
-        kept.append(StageRunner(stage, mesh, choose_kernels(stage.layout, kernels), weights))
+        kept.append(
+            StageRunner(StagePrograms(stage, mesh, choose_kernels(stage.layout, kernels)), weights)
+        )
         assert allocated() - before == report.weight_bytes_per_device + report.kv_bytes_per_device
         assert [load.bytes_read] == report.bytes_read_per_host
 

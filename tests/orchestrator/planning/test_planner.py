@@ -4,12 +4,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from orchestrator.planning.model import GenerationDefaults, Model
+from orchestrator.planning.model import GenerationDefaults, Model, inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.split import split_layers
+from orchestrator.planning.vllm_models import has_vllm
 from orchestrator.settings import Settings, UsageError
 from tests.support.kernels import LLAMA, LLAMA_3_70B
-from workers.errors import LayoutError
+from workers.errors import CheckpointError, LayoutError
 from workers.messages import HostFacts
 from workers.specs.architectures import translate_config
 from workers.specs.layout import Layout
@@ -105,3 +106,13 @@ def test_plain_jax_serves_gpus_and_hosts_without_the_kernels():
 def test_what_cannot_work_is_refused_with_the_reason(flags, message):
     with pytest.raises((LayoutError, UsageError), match=message):
         plan(LLAMA_3_70B, "tpu", 16, **flags)
+
+
+@pytest.mark.skipif(has_vllm(), reason="the extra is installed")
+def test_without_the_extra_a_model_of_vllms_says_what_to_install(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Gemma2ForCausalLM"]}')
+    for choice, cause in (("auto", "unknown architecture.*Gemma2"), ("vllm", "--model-impl vllm")):
+        with pytest.raises(CheckpointError, match=rf'{cause}.*pip install "\.\[vllm\]"'):
+            inspect_model(str(tmp_path), Settings(model_impl=choice))
+    with pytest.raises(CheckpointError, match=r"GraniteMoeForCausalLM$"):
+        inspect_model(str(tmp_path), Settings(model_impl="flax"))

@@ -10,11 +10,12 @@ import pytest
 import torch
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as pallas
 
-from tests.support.kernels import kernels_for, only_native
+from tests.support.kernels import kernels_for, only_native, with_config
 from workers.kernels import plain_attention
 from workers.kernels.tpu import TpuKernels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
+from workers.specs.config import Multipliers
 from workers.specs.layout import round_up
 from workers.specs.quantization import FP8
 
@@ -75,11 +76,10 @@ def assert_matches_torch(kernels, attention, window):
         np.testing.assert_allclose(found, expected.transpose(0, 1), atol=2e-5)
 
 
-@pytest.mark.parametrize("window", [None, 21])
-def test_our_pages_and_metadata_mean_what_the_pallas_kernel_takes_them_to(window):
-    kernels = PallasReference(
-        kernels_for("tpu", num_attention_heads=6, num_key_value_heads=3, head_dim=64).layout
-    )
+@pytest.mark.parametrize(("window", "kv_dtype"), [(None, "auto"), (21, "fp8")])
+def test_our_pages_and_metadata_mean_what_the_pallas_kernel_takes_them_to(window, kv_dtype):
+    shape = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 64}
+    kernels = PallasReference(kernels_for("tpu", "float32", kv_dtype, **shape).layout)
     assert_matches_torch(kernels, kernels.attention, window)
 
 
@@ -104,6 +104,17 @@ def test_attention_over_fp8_pages(choice, dtype, heads, kv_heads, head_dim, wind
         pytest.skip("plain JAX has the same code for all shapes and dtypes, and is slow to compile")
     kernels = kernels_for(choice, dtype, "fp8", **shape)
     assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
+
+
+def test_scores_are_capped(choice):
+    kernels = kernels_for(choice, num_attention_heads=2, num_key_value_heads=2, head_dim=16)
+    kernels = with_config(kernels, multipliers=Multipliers(scores=0.9, cap=2.5))
+    data, found = run_steps(kernels, jax.jit(kernels.attention, static_argnums=4), None)
+    for qkv, mixed in zip(data, found, strict=True):
+        q, k, v = torch.tensor(qkv[: len(mixed)]).transpose(0, 1).split(2)
+        scores = 2.5 * torch.tanh(q @ k.mT * 0.9 / 2.5)
+        scores += torch.full_like(scores, -torch.inf).triu(1)
+        np.testing.assert_allclose(mixed, (scores.softmax(-1) @ v).transpose(0, 1), atol=2e-5)
 
 
 def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
@@ -162,7 +173,7 @@ def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, 
     pool.pages[table[0], :, 1] = np.nan
     queries = rng.standard_normal((shape.tokens, 1, 4), np.float32)
     attend = jax.jit(
-        lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, 1.0, window)
+        lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, 1.0, None, window)
     )
     found = np.asarray(attend(queries, shape.unpack(*shape.pack(chunks))))
     jax.effects_barrier()

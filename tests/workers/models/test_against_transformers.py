@@ -58,6 +58,13 @@ def test_the_tpu_layout_matches(tiny, name, stages, width):
     pipeline.assert_matches_reference()
 
 
+def test_heads_wider_than_128_have_pages_of_their_own_on_tpu(tiny):
+    folder = tiny("qwen3", head_dim=160, num_hidden_layers=2)
+    pipeline = LocalPipeline(folder, 1, 2, Poisoned, platform="tpu")
+    assert pipeline.plans[0].layout.kv_pool(5, 16).shape == (10, 16, 2, 256)
+    pipeline.assert_matches_reference()
+
+
 @pytest.mark.parametrize("stored", ["embedding", "both", "both, different", "head"])
 def test_c1_tied_embeddings_at_two_stages(tiny, tmp_path, stored):
     def change(tensors):

@@ -23,6 +23,7 @@ def test_float32_matches_at_two_stages(tiny, name, layout):
     LocalPipeline(tiny(name), stages=2, **layout).assert_matches_reference()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"), [("qwen3_moe", EXPERT_PARALLEL), ("granitemoe", {})], ids=str
 )
@@ -50,6 +51,7 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts(tiny, tmp_path):
     LocalPipeline(folder, width=2, **EXPERT_PARALLEL).assert_matches_reference()
 
 
+@pytest.mark.slow
 def test_qwen_gates_are_normalized_on_request(tiny):
     folder = tiny("qwen3_moe", norm_topk_prob=True, decoder_sparse_step=2, mlp_only_layers=[])
     LocalPipeline(folder, kernels="jax", **FEW_SHAPES).assert_matches_reference()

@@ -24,6 +24,11 @@ TPU = {"kernels": "jax", "platform": "tpu"}  # Its layout, run on the CPU.
 WIDE = {"hidden_size": 192, "intermediate_size": 320, "num_hidden_layers": 2}
 
 
+def slow(*case):
+    """Plain JAX takes several times as long to compile."""
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def rounded(weight, scheme):
     values, scales = quantize_rows(weight.numpy(), scheme, None)
     spread = scales.repeat(scheme.tile or weight.shape[1], axis=1)[:, : weight.shape[1]]
@@ -71,7 +76,7 @@ def test_a_short_last_tile_is_calibrated_on_its_own_values():
         ("qwen3", "fp8", {"width": 3}),
         ("mixtral", "int8", {"width": 2}),
         ("qwen3_moe", "fp8", {"width": 2, "enable_expert_parallel": True}),
-        ("mixtral", "int8", {"width": 2, **TPU}),
+        slow("mixtral", "int8", {"width": 2, **TPU}),
     ],
     ids=str,
 )
@@ -94,7 +99,9 @@ RULES = """
 """
 
 
-@pytest.mark.parametrize("flags", [{}, {"stages": 2, "width": 2}, {"width": 2, **TPU}], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, {"stages": 2, "width": 2}, slow({"width": 2, **TPU})], ids=str
+)
 def test_rules_apply_by_module_path_and_to_a_tied_table(tiny, tmp_path, flags):
     def scheme_of(name):
         if name.endswith(("o_proj.weight", "down_proj.weight")) and "layers.0." not in name:
@@ -112,10 +119,10 @@ def test_rules_apply_by_module_path_and_to_a_tied_table(tiny, tmp_path, flags):
     [
         ("blocks", "llama", WIDE, {"stages": 2}),
         ("blocks", "llama", WIDE, {"width": 4}),
-        ("blocks", "llama", WIDE, {"width": 2, **TPU}),
+        slow("blocks", "llama", WIDE, {"width": 2, **TPU}),
         ("channels", "mixtral", {}, {"width": 2}),
         ("small blocks", "qwen3_moe", {}, {"width": 2, "enable_expert_parallel": True}),
-        ("tensors", "qwen3", {}, PLAIN),
+        slow("tensors", "qwen3", {}, PLAIN),
     ],
     ids=str,
 )
@@ -159,7 +166,7 @@ def assert_follows(pipeline, rounding, exact):
     assert np.median(errors[rounding]) < 1e-4 < 1e-2 < np.median(errors[exact])
 
 
-@pytest.mark.parametrize("flags", [{}, PLAIN], ids=["native", "plain"])
+@pytest.mark.parametrize("flags", [{}, slow(PLAIN)], ids=["native", "plain"])
 def test_activations_are_rounded_token_by_token(tiny, tmp_path, flags):
     def round_inputs(module, inputs):
         scales = inputs[0].abs().amax(-1, keepdim=True) / 448
@@ -190,8 +197,8 @@ KV_SCALES = {
     [
         ("none", {}),
         ("per head", {"stages": 2, "width": 2}),
-        ("per layer", PLAIN),
-        ("per head", TPU),
+        slow("per layer", PLAIN),
+        slow("per head", TPU),
         ("shared", {}),
     ],
     ids=str,

@@ -17,9 +17,12 @@ from tests.support.tpu_compile import (
 )
 from workers.messages import MAX_TOP_LOGPROBS
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None, reason="libtpu is not built for this platform"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        importlib.util.find_spec("libtpu") is None, reason="libtpu is not built here"
+    ),
+]
 
 SMALL, LARGE = 16, 2048  # The tokens of the smallest step and of the largest.
 HIDDEN, VOCAB = LLAMA_3_70B["hidden_size"], LLAMA_3_70B["vocab_size"]
@@ -46,8 +49,8 @@ def v5e(tmp_path_factory):
     params=[
         ("v5e:4x4", 1, SMALL),
         ("v5e:4x4", 1, LARGE),
-        pytest.param(("v6e:2x4", 2, LARGE), marks=pytest.mark.slow),
-        pytest.param(("tpu7x:2x2x1", 1, LARGE), marks=pytest.mark.slow),
+        ("v6e:2x4", 2, LARGE),
+        ("tpu7x:2x2x1", 1, LARGE),
     ],
     ids=lambda case: f"{case[0]}-{case[2]}",
 )
@@ -137,7 +140,6 @@ def test_the_program_does_not_grow_with_depth(v5e):
     assert deep["convolution"] == 4  # One layer's matrix products.
 
 
-@pytest.mark.slow
 def test_heads_that_the_kernel_cannot_tile_are_padded_until_it_can(tmp_path):
     """Head size 64, and three KV heads on each device."""
     sizes = {"hidden_size": 2304, "num_attention_heads": 36, "num_key_value_heads": 12}

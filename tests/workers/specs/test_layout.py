@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.support.kernels import LLAMA
 from workers.specs.architectures import translate_config
 from workers.specs.layout import Layout
-from workers.specs.weights import Axis
+from workers.specs.tensors import Axis
 
 CONFIG = translate_config(LLAMA)
 

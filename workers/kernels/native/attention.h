@@ -29,6 +29,15 @@ void StoreKv(const PageFormat& format, const float* key, const float* value, int
     values[i] = RoundToBf16(value[i]) | (i + words < size ? RoundToBf16(value[i + words]) << 16 : 0);
 }
 
+// Replaces each of `size` scores, a whole number of pages, by tanh(score * scale).
+void Squash(float* scores, int size, float scale) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats x = Load(scores + i) * scale, small = Exp((x < Floats{} ? x : -x) * 2.0f);
+    const Floats magnitude = (1.0f - small) / (1.0f + small);
+    Store(x < Floats{} ? -magnitude : magnitude, scores + i);
+  }
+}
+
 // Turns `size` scores, a whole number of pages, into weights that sum to one over [first, end).
 // The slots outside that range may hold anything, including NaN.
 void Softmax(float* scores, int size, int first, int end, float scale) {
@@ -144,8 +153,11 @@ void Attend(const AttentionTask& task) {
     const int base = first / kPanel * kPanel, size = (end + kPanel - 1) / kPanel * kPanel - base;
     float* scores =
         task.scores + token * task.heads * task.score_stride + base - first_page * kPanel;
-    for (int head = 0; head < task.heads; ++head)
-      Softmax(scores + head * task.score_stride, size, first - base, end - base, scale);
+    for (int head = 0; head < task.heads; ++head) {
+      float* own = scores + head * task.score_stride;
+      if (task.cap > 0) Squash(own, size, scale / task.cap);
+      Softmax(own, size, first - base, end - base, task.cap > 0 ? task.cap : scale);
+    }
     const Mix mix{first, end, scores, task.out + token * task.out_stride};
     for (int head = 0; head < task.heads; head += kTileRows) {
       WithRowCount(task.heads - head, [&](auto height) {

@@ -20,7 +20,7 @@ namespace {
 // -> [capacity, heads, head_dim], and the pool, in place, with the new keys and values.
 ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, IntsIn positions,
                      IntsIn sequences, IntsIn table, IntsIn first_page, bool bf16, bool fp8,
-                     int32_t window, float scale, FloatsOut out, WordsOut pool) {
+                     int32_t window, float scale, float cap, FloatsOut out, WordsOut pool) {
   constexpr int kTokensPerRun = 4;
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, qkv), heads = out->dimensions()[1], size = qkv.dimensions()[2];
@@ -63,7 +63,8 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
     const int64_t stride = std::min(position[row], span) + tokens + 2 * kPanel;
     isa.attend({format, layer + head * head_words, pages_of(row), position[row], tokens, span,
                 qkv.typed_data() + row * row_size + head * group * size, row_size, group, scale,
-                out->typed_data() + (int64_t{row} * heads + head * group) * size, heads * size,
+                cap, out->typed_data() + (int64_t{row} * heads + head * group) * size,
+                heads * size,
                 Scratch<Word>(tokens * group * isa.input_words(bf16, size)),
                 Scratch<float>(tokens * group * stride), stride});
   });
@@ -169,6 +170,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_attention, Attention,
     Bind().Arg<FloatsIn>().Arg<WordsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>()
         .Attr<bool>("bf16").Attr<bool>("fp8").Attr<int32_t>("window").Attr<float>("scale")
+        .Attr<float>("cap")
         .Ret<FloatsIn>().Ret<WordsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rms_norm, RmsNorm,

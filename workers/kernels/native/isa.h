@@ -66,7 +66,7 @@ struct AttentionTask {
   const float* queries;  // [tokens, query_stride], each beginning with [heads, head_dim]
   int64_t query_stride;
   int heads;
-  float scale;
+  float scale, cap;  // Unless `cap` is 0, a scaled score s becomes cap * tanh(s / cap).
   float* out;  // [tokens, out_stride], likewise
   int64_t out_stride;
   Word* packed;   // Scratch, [tokens * heads, input_words(head_dim)].

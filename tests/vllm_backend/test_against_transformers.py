@@ -1,0 +1,48 @@
+"""vLLM's models on our kernels, scheduler and loader, against transformers."""
+
+import pytest
+
+from tests.support.checkpoints import BORROWED, GPT2, fetch
+from tests.support.local import LocalPipeline
+
+VLLM = {"model_impl": "vllm"}
+
+
+def assert_matches(folder, *layout, **flags):
+    pipeline = LocalPipeline(folder, *layout, **flags)
+    assert pipeline.plans[0].layout.config.vllm is not None
+    pipeline.assert_matches_reference()
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("name", BORROWED)
+def test_float32_matches(tiny, name, stages):
+    assert_matches(tiny(name), stages)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("name", ["gpt2", "smollm"])
+def test_real_models_match(smollm, name, stages):
+    assert_matches(fetch(GPT2) if name == "gpt2" else smollm, stages, dtype="float32", **VLLM)
+
+
+@pytest.mark.parametrize(
+    ("name", "stages", "width", "flags"),
+    [
+        ("gemma2", 1, 2, {}),
+        ("gpt_neox", 2, 2, {}),
+        ("olmo2", 1, 2, {}),  # Its norms span all heads.
+        ("phi3", 3, 4, {}),  # A fused tensor, a middle stage, and more devices than KV heads.
+        ("qwen2_moe", 1, 2, {}),
+        ("glm4_moe", 1, 3, {"enable_expert_parallel": True}),
+        ("gemma2", 1, 2, {"platform": "tpu", "kernels": "jax"}),
+    ],
+    ids=str,
+)
+def test_wider_stages_match(tiny, name, stages, width, flags):
+    assert_matches(tiny(name), stages, width, **flags)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "mixtral", "granitemoe"])
+def test_our_own_architectures_match_in_vllms_code_too(tiny, name):
+    assert_matches(tiny(name), 2, **VLLM)

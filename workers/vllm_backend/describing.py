@@ -1,0 +1,162 @@
+"""Asks vLLM what a model is made of. The planner runs this as a program."""
+
+import contextlib
+import json
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.interfaces import supports_pp
+
+from workers.errors import CheckpointError, ServingError
+from workers.specs.config import HEAD_TENSOR, Experts, ModelConfig, Multipliers, Rope, VllmModel
+from workers.specs.tensors import Parameter
+from workers.vllm_backend import internals, modules, refusals
+from workers.vllm_backend.recording import Copy, memory_of, record_loading
+from workers.vllm_backend.weights import Describer
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def describe(raw: dict[str, Any], shapes: Shapes | None) -> ModelConfig:
+    """Without the checkpoint's `shapes`, it takes those of transformers' model."""
+    name = ", ".join(map(str, raw.get("architectures") or [raw.get("model_type")]))
+    try:
+        return _describe(name, raw, shapes)
+    except ServingError:
+        raise
+    except Exception as error:  # Models raise whatever they like.
+        # Its list of all that it supports would bury the cause.
+        cause = str(error).partition("Supported architectures:")[0].strip()[:1000]
+        raise CheckpointError(
+            f"vLLM cannot load {name}: {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> ModelConfig:
+    # vLLM sees a plain model, because quantized matrices are ours to hold.
+    raw = {k: v for k, v in raw.items() if k not in ("quantization_config", "compression_config")}
+    if shapes and HEAD_TENSOR in shapes:
+        raw["tie_word_embeddings"] = False  # Like transformers, we use both if both are stored.
+    text = json.dumps(raw)
+    refusals.check_raw_config(architecture, raw)
+    described = internals.read_config(text)
+    refusals.check_config(architecture, described)
+    model, vocab_size = internals.Built(described).model, described.get_vocab_size()
+    refusals.check_modules(architecture, model, described.get_total_num_hidden_layers())
+
+    shapes = shapes or _shapes_in_transformers(described)
+    copies, describer = record_loading(model, shapes), Describer(shapes)
+    attention = [module for module in model.modules() if isinstance(module, Attention)]
+    first: list[Parameter] = []
+    last: list[Parameter] = []
+    layers: list[list[Parameter]] = [[] for _ in attention]
+    names: dict[str, str] = {}
+    for name, module, parameter in _parameters(model, vocab_size, copies, describer):
+        names[name] = parameter.name
+        if parameter.layer is not None:
+            layers[parameter.layer].append(parameter)
+        elif isinstance(module, ParallelLMHead):
+            last.append(parameter)
+        elif isinstance(module, VocabParallelEmbedding | torch.nn.Embedding):
+            first.append(parameter)
+        else:  # It is small, and only running the model would show which end uses it.
+            first.append(parameter)
+            last.append(parameter)
+    heads = [m for m in model.modules() if isinstance(m, ParallelLMHead)]
+    if not heads:  # The model multiplies by its embedding.
+        last += [p for p in first if p not in last and p.is_matrix]
+
+    pipelines = bool(supports_pp(model))
+    carried = model.make_empty_intermediate_tensors(1, torch.float32, "cpu") if pipelines else {}
+    buffers = {memory_of(b): b.nbytes for b in model.buffers() if memory_of(b) not in copies}
+    hidden_size = described.get_hidden_size()
+    return ModelConfig(
+        architecture=architecture,
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        mlp_size=getattr(described.hf_text_config, "intermediate_size", None) or 4 * hidden_size,
+        num_heads=attention[0].num_heads,
+        num_kv_heads=attention[0].num_kv_heads,
+        head_dim=attention[0].head_size,
+        norm_eps=1e-6,
+        max_positions=described.max_model_len,
+        rope=Rope(()),
+        windows=tuple(each.sliding_window for each in attention),
+        experts=_experts(model),
+        multipliers=Multipliers(scores=attention[0].impl.scale, cap=attention[0].impl.cap),
+        vllm=VllmModel(
+            config=text,
+            first=tuple(first),
+            layers=tuple(map(tuple, layers)),
+            last=tuple(last),
+            names=names,
+            cuts={name: (shape, tuple(describer.cuts[name])) for name, shape in shapes.items()},
+            carried={key: tuple(tensor.shape[1:]) for key, tensor in carried.items()},
+            head_inputs=heads[0].embedding_dim if heads else hidden_size,
+            buffer_bytes=sum(buffers.values()),
+        ),
+    )
+
+
+def _parameters(
+    model: Any, vocab_size: int, copies: Mapping[int, list[Copy]], describer: Describer
+) -> Iterator[tuple[str, Any, Parameter]]:
+    """By vLLM's name, with its module. A tied parameter comes under each of its names."""
+    seen: dict[int, Parameter] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        loaded = [
+            pair for pair in module.named_buffers(recurse=False) if memory_of(pair[1]) in copies
+        ]
+        for leaf, tensor in (*module.named_parameters(recurse=False), *loaded):
+            name, memory = f"{prefix}.{leaf}".lstrip("."), memory_of(tensor)
+            if memory not in seen:
+                own, cut = copies.get(memory, []), modules.cut_of(prefix, module, vocab_size)
+                if isinstance(module, RoutedExperts) and tensor.ndim == 3:
+                    parts = describer.experts(name, tensor.shape, own)
+                elif cut and leaf == "weight":
+                    parts = describer.matrix(name, module, cut, own)
+                else:
+                    size = vocab_size if cut == "vocabulary" else tensor.numel()
+                    parts = describer.flat(name, size, own)
+                seen[memory] = Parameter(name, parts, modules.layer_of(name))
+            yield name, module, seen[memory]
+
+
+def _experts(model: Any) -> Experts | None:
+    found = {name: m for name, m in model.named_modules() if isinstance(m, MoERunner)}
+    if not found:
+        return None
+    runner = next(iter(found.values()))
+    count, _, size = runner.routed_experts.w2_weight.shape
+    layers = frozenset(layer for name in found if (layer := modules.layer_of(name)) is not None)
+    return Experts(count, runner.moe_config.experts_per_token, size, normalize=True, layers=layers)
+
+
+def _shapes_in_transformers(described: Any) -> Shapes:
+    config = type(described.hf_config).from_dict(described.hf_config.to_dict())
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    # Of a tied pair, the head is left out, as it is from a checkpoint.
+    tied = model.all_tied_weights_keys
+    return {name: tuple(t.shape) for name, t in model.state_dict().items() if name not in tied}
+
+
+if __name__ == "__main__":
+    answer: ModelConfig | ServingError
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            answer = describe(*pickle.load(sys.stdin.buffer))
+        except ServingError as error:
+            answer = error
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump(answer, file)

@@ -1,0 +1,133 @@
+"""One stage of a vLLM model, as functions that JAX can trace."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+import torchax
+from jax.sharding import Mesh
+from torchax.interop import jax_view, torch_view
+from torchax.ops.mappings import j2t_dtype, t2j_dtype
+from vllm.sequence import IntermediateTensors
+
+from workers.errors import CheckpointError
+from workers.kernels.batch import Batch
+from workers.kernels.plain import Kernels
+from workers.models.blocks import Weights
+from workers.models.network import Tensors
+from workers.specs.weights import stage_parameters
+from workers.vllm_backend import internals, stand_ins
+from workers.vllm_backend.binding import bound, holders
+from workers.vllm_backend.sharded import ShardedBlocks
+from workers.vllm_backend.stand_ins import TRACE, Trace
+
+
+class VllmNetwork:
+    per_device = False
+
+    def __init__(self, kernels: Kernels, mesh: Mesh, layers: range) -> None:
+        layout, config = kernels.layout, kernels.layout.config
+        assert config.vllm is not None
+        self._kernels, self._mesh, self._layers = kernels, mesh, layers
+        self._is_first, self._is_last = layers.start == 0, layers.stop == config.num_layers
+        self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
+        torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
+        with self._explained():
+            self._built = internals.Built(internals.read_config(config.vllm.config), layers)
+
+        own = layout.slots(layers)
+        by_name = {slot.parameter.name: slot for slot in own}
+        slots = {slot.key: slot for slot in own}
+        slots |= {alias: by_name[n] for alias, n in config.vllm.names.items() if n in by_name}
+        _add_late_parameters(self._built.model, config.vllm.names.keys() & slots.keys())
+        stand_ins.install(self._built.model, config, layers, slots)
+
+        # The arrays that stand for the tensors which torchax computes with, by the tensor's id.
+        self._places = list(holders(self._built.model))
+        tensors = [(place.name, place.table[place.leaf]) for place in self._places]
+        weights = {id(t) for name, t in tensors if name in config.vllm.names}
+        self._arrays = {
+            id(tensor): (slots[name].key, tuple(tensor.shape))
+            for name, tensor in tensors
+            if name in slots and not slots[name].parameter.is_matrix
+        }
+        self.constants: dict[str, Any] = {}
+        for name, tensor in tensors:
+            if not (id(tensor) in weights or id(tensor) in self._arrays or tensor.is_meta):
+                self._arrays[id(tensor)] = (name, tuple(tensor.shape))
+                self.constants[name] = tensor.detach().numpy()
+
+        at_end = stage_parameters(config, range(layers.stop, layers.stop)) if self._is_last else []
+        self.head_keys = [key for each in at_end for key in by_name[each.name].arrays]
+        self.head_keys += [name for name in self.constants if self.constants[name].size == 1]
+
+    def layers(
+        self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
+    ) -> tuple[Tensors, jax.Array]:
+        blocks = ShardedBlocks(self._kernels, self._mesh, weights)
+        trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, pool)
+        with self._tracing(trace, weights):
+            before = None
+            if not self._is_first:
+                wide = {name: tensor.astype(jnp.float32) for name, tensor in inputs.items()}
+                before = IntermediateTensors(torch_view(wide))
+            ids = torch_view(batch.token_ids) if self._is_first else None
+            result = self._built.model(ids, torch_view(batch.positions), before)
+            outputs = jax_view({"hidden": result} if self._is_last else dict(result.items()))
+        dtype = self._kernels.layout.dtype
+        return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, trace.pool
+
+    def head(self, weights: Weights, hidden: jax.Array, rows: jax.Array) -> jax.Array:
+        trace = Trace(ShardedBlocks(self._kernels, self._mesh, weights), len(hidden), rows)
+        with self._tracing(trace, weights):
+            logits = self._built.model.compute_logits(torch_view(hidden.astype(jnp.float32)))
+            found: jax.Array = jax_view(logits)
+        return found
+
+    @contextmanager
+    def _tracing(self, trace: Trace, weights: Weights) -> Iterator[None]:
+        arrays = {
+            number: torch_view(_shaped(weights[key], shape))
+            for number, (key, shape) in self._arrays.items()
+            if key in weights
+        }
+        token = TRACE.set(trace)
+        try:
+            with (
+                self._explained(),
+                self._built.running(),
+                bound(self._places, arrays),
+                torchax.default_env(),
+            ):
+                yield
+        finally:
+            TRACE.reset(token)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Models and torchax raise whatever they like.
+            name = self._kernels.layout.config.architecture
+            cause = f"{type(error).__name__}: {str(error).strip()[:500]}"
+            raise CheckpointError(f"vLLM's {name} cannot run under torchax: {cause}") from error
+
+
+def _add_late_parameters(model: Any, names: Iterable[str]) -> None:
+    """vLLM adds some, such as a head's bias, only as it comes across them in a checkpoint."""
+    for prefix, _, leaf in (name.rpartition(".") for name in names):
+        with suppress(AttributeError):  # The module is on another stage.
+            if getattr(module := model.get_submodule(prefix), leaf) is None:
+                module.register_parameter(leaf, torch.nn.Parameter(torch.empty(1)))
+
+
+def _promote_types(first: torch.dtype, second: torch.dtype) -> Any:
+    return j2t_dtype(jnp.promote_types(t2j_dtype(first), t2j_dtype(second)))
+
+
+def _shaped(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """vLLM pads a bias over the vocabulary, where we do not."""
+    return array if len(shape) == 1 else array.reshape(shape)

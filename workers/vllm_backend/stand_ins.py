@@ -1,0 +1,129 @@
+"""Makes vLLM's linear layers, tables, attention and experts call our blocks."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from torchax.interop import jax_view, torch_view
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.models.transformers.moe import TransformersMoERunner
+
+from workers.kernels.batch import Batch
+from workers.specs.config import ModelConfig
+from workers.specs.layout import Slot
+from workers.vllm_backend import (
+    modules,
+)
+from workers.vllm_backend.sharded import ShardedBlocks
+
+
+@dataclass
+class Trace:
+    """What our blocks need, and vLLM's code has no way to hand them."""
+
+    blocks: ShardedBlocks
+    padded: int  # The rows of the step, of which
+    rows: jax.Array  # this many matter.
+    batch: Batch | None = None
+    pool: Any = None
+
+    def live(self, x: jax.Array) -> jax.Array:
+        return self.rows if len(x) == self.padded else jnp.array([len(x)])
+
+
+TRACE: ContextVar[Trace] = ContextVar("trace")
+
+
+def install(model: Any, config: ModelConfig, layers: range, slots: Mapping[str, Slot]) -> None:
+    """`slots` goes by vLLM's names. Modules that this stage never calls have none."""
+    for name, module in model.named_modules():
+        layer = modules.layer_of(name)
+        if modules.cut_of(name, module, config.vocab_size):
+            module.quant_method = _Matrix(name, slots.get(f"{name}.weight"))
+        elif isinstance(module, Attention) and layer is not None:
+            scales = [slot for key in ("k", "v") if (slot := slots.get(f"{layer}.{key}_scale"))]
+            module.forward = partial(
+                _attend, module, config, scales, layer - layers.start, len(layers)
+            )
+        elif isinstance(module, MoERunner):
+            own = [slots[f"{name}.routed_experts.{leaf}_weight"] for leaf in ("w13", "w2")]
+            _install_experts(module, own)
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """Takes the place of vLLM's method of quantization, through which a layer uses its weight."""
+
+    name: str
+    slot: Slot | None
+
+    def apply(self, layer: Any, x: Any, bias: Any = None) -> Any:
+        trace, flat = TRACE.get(), jax_view(x).reshape(-1, x.shape[-1]).astype(jnp.float32)
+        y = trace.blocks.linear(self._held(), flat, trace.live(flat))
+        y = y if bias is None else y + jax_view(bias)[: y.shape[1]]
+        return torch_view(y.reshape(*x.shape[:-1], -1))
+
+    def embedding(self, layer: Any, ids: Any) -> Any:
+        rows = TRACE.get().blocks.embed(self._held(), jax_view(ids).ravel())
+        return torch_view(rows.reshape(*ids.shape, -1))
+
+    def _held(self) -> Slot:
+        if self.slot is None:
+            raise LookupError(f"it uses {self.name} on a stage that does not hold it")
+        return self.slot
+
+
+def _attend(
+    module: Any,
+    config: ModelConfig,
+    scales: list[Slot],
+    depth: int,
+    layers: int,
+    query: Any,
+    key: Any,
+    value: Any,
+) -> Any:
+    trace = TRACE.get()
+    assert trace.batch is not None
+    q, k, v = (jax_view(x).reshape(trace.padded, -1, config.head_dim) for x in (query, key, value))
+    if module.impl.scale != config.multipliers.scores:  # The kernels have one for all layers.
+        q = q * (module.impl.scale / config.multipliers.scores)
+    page = depth * (len(trace.pool) // layers)
+    mixed, trace.pool = trace.blocks.attention(
+        scales, (q, k, v), trace.pool, trace.batch, page, module.sliding_window
+    )
+    return torch_view(mixed.reshape(trace.padded, -1))
+
+
+def _install_experts(runner: Any, slots: list[Slot]) -> None:
+    """The model still picks the experts and runs the shared ones."""
+    router = runner.router
+    biased = router.e_score_correction_bias is not None
+    if biased and not (router.use_grouped_topk or router.custom_routing_function):
+        # Only with groups does this router heed the bias of a softmax.
+        router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+
+    def mix(x: Any, logits: Any, shared_inputs: Any, *unused: Any) -> Any:
+        if runner.gate is not None:
+            logits, _ = runner.gate(x)
+        gates, chosen = jax_view(router._compute_routing(x, logits, None))
+        trace, flat = TRACE.get(), jax_view(x)
+        routed = torch_view(trace.blocks.experts(slots, flat, chosen, gates, trace.live(flat)))
+        shared = runner.shared_experts
+        return routed if shared is None else (shared._layer(shared_inputs), routed)
+
+    def with_choices(x: Any, chosen: Any, gates: Any, **unused: Any) -> Any:
+        runner._moe_state.topk_ids = chosen
+        try:
+            return runner._forward_super(x, gates)
+        finally:
+            runner._moe_state.topk_ids = None
+
+    runner._forward_entry = mix
+    if isinstance(runner, TransformersMoERunner):
+        runner.forward = with_choices  # Its own goes through a custom operator.
