@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import BORROWED, GPT2, fetch
 from tests.support.local import LocalPipeline
+from tests.support.plans import plan
 
 VLLM = {"model_impl": "vllm"}
 
@@ -46,3 +47,10 @@ def test_wider_stages_match(tiny, name, stages, width, flags):
 @pytest.mark.parametrize("name", ["mistral", "qwen2", "mixtral", "granitemoe"])
 def test_our_own_architectures_match_in_vllms_code_too(tiny, name):
     assert_matches(tiny(name), 2, **VLLM)
+
+
+def test_dynamic_rotary_scaling_is_served_up_to_the_trained_length(tiny):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    folder = tiny("llama", rope_parameters=rope)
+    assert plan(folder, **VLLM)[0].layout.config.max_positions == 256
+    assert_matches(folder, **VLLM)

@@ -91,3 +91,14 @@ def test_faults_of_a_checkpoint_are_named(tiny, tmp_path):
     edit_tensors(folder / "model.safetensors", lambda t: t.pop("extra"))
     with pytest.raises(CheckpointError, match=r"lacks tensors for .*layers.1.self_attn.qkv_proj"):
         plan(folder)
+
+
+def test_a_stored_head_is_ignored_only_if_it_is_tied(tiny, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    folder = copy_of(tiny("gemma2"), tmp_path)
+    edit_tensors(folder / "model.safetensors", add_head)
+    assert fingerprint(plan(folder, 2)) == fingerprint(plan(tiny("gemma2")))
+    with pytest.raises(CheckpointError, match=r"CohereForCausalLM would ignore lm_head\.weight"):
+        plan(tiny("cohere", tie_word_embeddings=False))

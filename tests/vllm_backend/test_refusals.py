@@ -23,6 +23,7 @@ from workers.errors import CheckpointError
         ("llama4_text", "Llama4ForCausalLM", {}, "chunked_attention layers"),
         ("gpt_oss", "GptOssForCausalLM", {}, "attention with sinks"),
         ("bert", "BertModel", {}, "no head that generates text"),
+        ("doge", "DogeForCausalLM", {}, "not one of the architectures that vLLM knows"),
         ("llama", "NoSuchForCausalLM", {"model_type": "no_such"}, "vLLM cannot load NoSuchFor"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.islower() else "",

@@ -45,17 +45,23 @@ def describe(raw: dict[str, Any], shapes: Shapes | None) -> ModelConfig:
 def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> ModelConfig:
     # vLLM sees a plain model, because quantized matrices are ours to hold.
     raw = {k: v for k, v in raw.items() if k not in ("quantization_config", "compression_config")}
-    if shapes and HEAD_TENSOR in shapes:
-        raw["tie_word_embeddings"] = False  # Like transformers, we use both if both are stored.
-    text = json.dumps(raw)
     refusals.check_raw_config(architecture, raw)
-    described = internals.read_config(text)
+    described = internals.read_config(raw)
     refusals.check_config(architecture, described)
+    tied = getattr(described.hf_text_config, "tie_word_embeddings", False)
+    if tied and shapes and HEAD_TENSOR in shapes:
+        raw["tie_word_embeddings"] = False  # Like transformers, we use both if both are stored.
+        described = internals.read_config(raw)
     model, vocab_size = internals.Built(described).model, described.get_vocab_size()
     refusals.check_modules(architecture, model, described.get_total_num_hidden_layers())
 
     shapes = shapes or _shapes_in_transformers(described)
-    copies, describer = record_loading(model, shapes), Describer(shapes)
+    heads = [m for m in model.modules() if isinstance(m, ParallelLMHead)]
+    # A model without a head multiplies by its embedding, of which a tied head is a copy.
+    offered = {n: shape for n, shape in shapes.items() if heads or not tied or n != HEAD_TENSOR}
+    copies, describer = record_loading(model, offered), Describer(shapes)
+    used = {copy.source for own in copies.values() for copy in own}
+    refusals.check_skipped(architecture, offered.keys() - used, described)
     attention = [module for module in model.modules() if isinstance(module, Attention)]
     first: list[Parameter] = []
     last: list[Parameter] = []
@@ -72,8 +78,7 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
         else:  # It is small, and only running the model would show which end uses it.
             first.append(parameter)
             last.append(parameter)
-    heads = [m for m in model.modules() if isinstance(m, ParallelLMHead)]
-    if not heads:  # The model multiplies by its embedding.
+    if not heads:
         last += [p for p in first if p not in last and p.is_matrix]
 
     pipelines = bool(supports_pp(model))
@@ -95,7 +100,7 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
         experts=_experts(model),
         multipliers=Multipliers(scores=attention[0].impl.scale, cap=attention[0].impl.cap),
         vllm=VllmModel(
-            config=text,
+            config=json.dumps(raw),
             first=tuple(first),
             layers=tuple(map(tuple, layers)),
             last=tuple(last),

@@ -3,9 +3,10 @@
 What we need of vLLM for that is private to it, which is why its version is pinned.
 """
 
+import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -105,18 +106,24 @@ class _WithoutWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.empty, torch.empty_like, torch.zeros):
+        if func in (torch.empty, torch.empty_like):
             blank = func(*args, **kwargs | {"device": "meta"})
             if blank.numel() >= _LARGE:
                 return blank
         return func(*args, **kwargs)
 
 
-def read_config(raw: str) -> ModelConfig:
+def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     """Activations are float32, as they are in our own blocks; matrices are ours to hold."""
     folder = tempfile.mkdtemp(dir=_scratch().name)
-    (Path(folder) / "config.json").write_text(raw)
-    return ModelConfig(folder, dtype="float32", enforce_eager=True, skip_tokenizer_init=True)
+    (Path(folder) / "config.json").write_text(json.dumps(raw))
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    # Beyond the trained length, this kind changes its frequencies in mid-sequence.
+    dynamic = "dynamic" in (rope.get("rope_type"), rope.get("type"))
+    limit = {"max_model_len": raw["max_position_embeddings"]} if dynamic else {}
+    return ModelConfig(
+        folder, dtype="float32", enforce_eager=True, skip_tokenizer_init=True, **limit
+    )
 
 
 @cache

@@ -1,5 +1,6 @@
 """One stage of a vLLM model, as functions that JAX can trace."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -36,7 +37,9 @@ class VllmNetwork:
         self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
         with self._explained():
-            self._built = internals.Built(internals.read_config(config.vllm.config), layers)
+            self._built = internals.Built(
+                internals.read_config(json.loads(config.vllm.config)), layers
+            )
 
         own = layout.slots(layers)
         by_name = {slot.parameter.name: slot for slot in own}

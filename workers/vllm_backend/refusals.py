@@ -1,6 +1,7 @@
 """What we cannot run is refused by name, so that it is never run wrongly."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -8,10 +9,13 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import MoERunner, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.models.registry import ModelRegistry
 
 from workers.errors import CheckpointError
+from workers.specs.matching import some
 from workers.vllm_backend.modules import layer_of
 
+_SPARE = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\bmtp")
 _MEDIA = "images or other media as input"
 
 
@@ -37,6 +41,17 @@ def check_config(architecture: str, described: Any) -> None:
             **{f"{kind} layers": True for kind in kinds - {"full_attention", "sliding_attention"}},
         },
     )
+    # vLLM would try transformers' code, and drop whatever that passes to attention as a mask.
+    if architecture not in ModelRegistry.get_supported_archs():
+        raise CheckpointError(f"{architecture} is not one of the architectures that vLLM knows")
+
+
+def check_skipped(architecture: str, names: Iterable[str], described: Any) -> None:
+    """Stored masks are of no use, nor are the layers that only draft further tokens."""
+    layers = described.get_total_num_hidden_layers()
+    lost = [n for n in names if not _SPARE.search(n) and (layer_of(n) or 0) < layers]
+    if lost:
+        raise CheckpointError(f"vLLM's {architecture} would ignore {some(sorted(lost))}")
 
 
 def check_modules(architecture: str, model: nn.Module, layers: int) -> None:
