@@ -3,6 +3,7 @@
 The compiler runs in a process of its own, because libtpu can be set up once in a process.
 """
 
+import importlib.util
 import json
 import math
 import os
@@ -14,11 +15,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import pytest
+
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
+
+needs_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None, reason="libtpu is not built for this platform"
+)
 
 _INSTRUCTION = re.compile(r"  (ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(?:S\((\d+)\)[^}]*)?\})?")

@@ -1,18 +1,15 @@
 """What the real TPU compiler makes of a vLLM model. Nothing here is run, only compiled."""
 
-import importlib.util
 import json
 
 import pytest
 
 from orchestrator.planning.tpus import parse_slice
 from tests.support.processes import run
-from tests.support.tpu_compile import compile_programs, last_stage
+from tests.support.tpu_compile import compile_programs, last_stage, needs_compiler
 from tests.workers.runtime.test_tpu_compile import collectives, pallas_calls
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None, reason="libtpu is not built here"
-)
+pytestmark = needs_compiler
 
 GEMMA_2_9B = {
     "architectures": ["Gemma2ForCausalLM"],

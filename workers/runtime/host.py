@@ -39,7 +39,6 @@ class Host:
         return HostFacts(os.getpid(), kind, device_bytes(self._setup), native)
 
     def load(self, plan: StagePlan) -> LoadReport:
-        self._plan = plan
         self._kernels = choose_kernels(plan.layout, self._setup.kernels)
         # Before the weights, so that a model that cannot be built here costs no load.
         self._stage = StagePrograms(plan, self._mesh, self._kernels)
@@ -51,7 +50,7 @@ class Host:
 
     def compile(self) -> None:
         self._runner.compile(self._on_progress)
-        check_kernels(self._kernels, self._plan.limits.page_size)
+        check_kernels(self._kernels, self._stage.plan.limits.page_size)
 
     def rehearse(self) -> WarmReport:
         try:
@@ -71,7 +70,7 @@ class Host:
         return WarmReport(self._kernels.name, built - cached, cached)
 
     def step_loop(self, inbox: Inbox, links: Sequence[Link], back: Sequence[Link]) -> StepLoop:
-        return StepLoop(self._runner, inbox, links, back, self._plan.is_first)
+        return StepLoop(self._runner, inbox, links, back, self._stage.plan.is_first)
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

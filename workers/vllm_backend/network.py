@@ -32,7 +32,7 @@ class VllmNetwork:
     def __init__(self, kernels: Kernels, mesh: Mesh, layers: range) -> None:
         layout, config = kernels.layout, kernels.layout.config
         assert config.vllm is not None
-        self._kernels, self._mesh, self._layers = kernels, mesh, layers
+        self._kernels, self._mesh = kernels, mesh
         self._is_first, self._is_last = layers.start == 0, layers.stop == config.num_layers
         self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)

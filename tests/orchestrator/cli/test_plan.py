@@ -1,6 +1,5 @@
 """`sliceway plan`, judged by the TPU compiler and by what a CPU stage really allocates."""
 
-import importlib.util
 import json
 
 import jax
@@ -16,14 +15,11 @@ from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B
 from tests.support.plans import mesh_of
 from tests.support.processes import run
+from tests.support.tpu_compile import needs_compiler
 from workers.kernels.choice import choose_kernels
 from workers.loading.loader import load_stage
 from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
-
-needs_compiler = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None, reason="libtpu is not built for this platform"
-)
 
 
 @pytest.fixture

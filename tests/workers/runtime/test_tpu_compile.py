@@ -1,6 +1,5 @@
 """What the real TPU compiler makes of the dense 70B shape. Nothing here is run, only compiled."""
 
-import importlib.util
 import math
 from collections import Counter
 
@@ -12,17 +11,13 @@ from tests.support.tpu_compile import (
     collectives,
     compile_programs,
     last_stage,
+    needs_compiler,
     pallas_calls,
     producers,
 )
 from workers.messages import MAX_TOP_LOGPROBS
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        importlib.util.find_spec("libtpu") is None, reason="libtpu is not built here"
-    ),
-]
+pytestmark = [pytest.mark.slow, needs_compiler]
 
 SMALL, LARGE = 16, 2048  # The tokens of the smallest step and of the largest.
 HIDDEN, VOCAB = LLAMA_3_70B["hidden_size"], LLAMA_3_70B["vocab_size"]

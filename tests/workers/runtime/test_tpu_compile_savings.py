@@ -1,6 +1,5 @@
 """What the real TPU compiler makes of 8-bit weights, an fp8 cache and experts. Nothing is run."""
 
-import importlib.util
 import math
 from typing import NamedTuple
 
@@ -13,17 +12,13 @@ from tests.support.tpu_compile import (
     collectives,
     compile_programs,
     last_stage,
+    needs_compiler,
     pallas_calls,
     producers,
 )
 from workers.messages import StagePlan
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        importlib.util.find_spec("libtpu") is None, reason="libtpu is not built for this platform"
-    ),
-]
+pytestmark = [pytest.mark.slow, needs_compiler]
 
 TOKENS = 16
 # Each has eight devices, which leaves an expert 96 features: less than a row of lanes, and less
