@@ -21,7 +21,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.messages import HostFacts

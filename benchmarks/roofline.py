@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from workloads import Workload
 
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.settings import Settings
 from workers.specs.weights import stage_parameters
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.tpus import SliceShape, parse_slice
 from orchestrator.settings import Settings
@@ -50,13 +50,15 @@ def main() -> None:
     args = parser.parse_args()
 
     os.environ.update(COMPILER_ENVIRONMENT)  # JAX reads these as it is imported.
-    from workers.runtime.ahead_of_time import programs_for
+    from workers.runtime.ahead_of_time import stage_for
 
-    programs_for(job_for(2, args.tpu)).layers(32).compile()  # The first compile pays for set-up.
+    stage_for(job_for(2, args.tpu)).programs.layers(
+        32
+    ).compile()  # This one pays for set-up.
     print("| Tokens | Layers | Seconds | CPU seconds |", "|---|---|---|---|", sep="\n")
     for tokens in args.tokens:
         for layers in (8, 80):
-            programs = programs_for(job_for(layers, args.tpu))
+            programs = stage_for(job_for(layers, args.tpu)).programs
             began, used = time.perf_counter(), time.process_time()
             programs.layers(tokens).compile()
             seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - used

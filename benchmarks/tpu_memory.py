@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.tpus import SliceShape, parse_slice
 from orchestrator.settings import Settings
@@ -66,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
 
     os.environ.update(COMPILER_ENVIRONMENT)  # JAX reads these as it is imported.
-    from workers.runtime.ahead_of_time import programs_for
+    from workers.runtime.ahead_of_time import stage_for
 
     print("| Model | TPU | Weights | KV | Arguments less pool | Pool | Scratch |")
     print("|---|---|---|---|---|---|---|")
@@ -74,7 +74,7 @@ def main() -> None:
         for shape in args.tpu:
             for label, flags in FORMATS.items():
                 job = job_for(config, shape, flags)
-                used: Any = programs_for(job).layers(args.tokens).compile().memory_analysis()
+                used: Any = stage_for(job).programs.layers(args.tokens).compile().memory_analysis()
                 pool = used.alias_size_in_bytes
                 sizes = used.argument_size_in_bytes - pool, pool, used.temp_size_in_bytes
                 kv = "fp8" if job.plan.layout.kv_is_fp8 else "bf16"

@@ -7,6 +7,7 @@ from typing import NoReturn, Protocol
 from orchestrator.scheduling.request import Request, Update
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.errors import ServingError
+from workers.loading.adapters import Adapter
 from workers.messages import Sampling, Step, StepResult
 
 # How long the next step waits for grammars' masks. A request whose mask is later sits it out.
@@ -15,6 +16,9 @@ _MASK_WAIT_S = 0.004
 
 class StepChannel(Protocol):
     def send(self, step: Step) -> None: ...
+
+    def fill(self, slot: int, adapter: Adapter) -> None:
+        """Takes effect with the next step that is sent."""
 
     async def receive(self) -> StepResult:
         """It has no deadline of its own: whoever runs the lane also watches the workers."""
@@ -49,7 +53,9 @@ class Lane:
                 continue
             updates = self.scheduler.record(result)
             masks = [
-                asyncio.ensure_future(update.request.guide.advance(update.token_ids))
+                asyncio.ensure_future(
+                    update.request.guide.advance(update.token_ids, update.guesses)
+                )
                 for update in updates
                 if update.request.guide is not None and not update.request.finished
             ]
@@ -87,4 +93,6 @@ class Lane:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         while not (self._closed or self._held) and (step := self.scheduler.schedule()):
+            for slot, adapter in self.scheduler.adapters.take_fills().items():
+                self._channel.fill(slot, adapter)
             self._channel.send(step)

@@ -77,7 +77,8 @@ class Replica:
     async def _serve(self, channel: Channel) -> None:
         settings, pacing = self._settings, self.deployment.pacing(self.pipeline.stages)
         limits = self.deployment.plans[0].limits
-        scheduler = Scheduler(limits, pacing, settings.enable_prefix_caching)
+        speculation = self.deployment.speculation()
+        scheduler = Scheduler(limits, pacing, settings.enable_prefix_caching, speculation)
         lane = Lane(scheduler, channel, self.pipeline.replica)
 
         async def work() -> None:

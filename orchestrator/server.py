@@ -22,8 +22,9 @@ from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.language import Language, load_language
 from orchestrator.gateway.validation import RequestRules
 from orchestrator.planning.hardware import Hardware, named_hardware
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
-from orchestrator.planning.model import Model, inspect_model
+from orchestrator.planning.model import Model
 from orchestrator.planning.planner import check_layout
 from orchestrator.replica import Replica
 from orchestrator.settings import Settings

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from orchestrator.speculative_config import SpeculativeConfig, parse_speculative_config
 from workers.messages import KernelChoice
 from workers.specs.layout import KvDType
 
@@ -99,6 +100,27 @@ class Settings:
 
     enable_expert_parallel: bool = False
     """Give each device of a stage some whole experts, instead of a part of every expert."""
+
+    enable_lora: bool = False
+    """Keep slots for LoRA adapters, even if --lora-modules names none."""
+
+    lora_modules: Annotated[
+        tuple[str, ...], Parameter(json_list=False, consume_multiple=True, show_default=False)
+    ] = ()
+    """PEFT adapters to serve, each as NAME=PATH, with a folder, a hub name or a URL."""
+
+    max_loras: int = 4
+    """Slots on the devices: the most adapters in one batch."""
+
+    max_lora_rank: int = 16
+    """The highest rank that a slot holds."""
+
+    max_cpu_loras: int | None = None
+    """Adapters that each host keeps in its memory, ready for a slot. Default: 4 x --max-loras."""
+
+    speculative_config: Annotated[str | None, Parameter(json_dict=False)] = None
+    """Guess tokens, and check several in a step. JSON, such as {"method": "ngram",
+    "num_speculative_tokens": 5}, or with a draft model or an EAGLE-3 head as "model"."""
 
     load_format: Literal["auto", "dummy", "runai_streamer"] = "auto"
     """`dummy` makes weights up, and needs only config.json. `runai_streamer` reads them with the
@@ -195,6 +217,25 @@ class Settings:
                 f"--max-steps-in-flight {self.steps_in_flight} would leave some of the "
                 f"{self.stages} stages idle; give at least that many"
             )
+        try:
+            speculation = self.speculation
+        except ValueError as error:
+            raise UsageError(f"--speculative-config: {error}") from None
+        if speculation and self.max_num_batched_tokens == 1:
+            raise UsageError("--speculative-config needs --max-num-batched-tokens of at least 2")
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        text = self.speculative_config
+        return None if text is None else parse_speculative_config(text)
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loras if self.enable_lora or self.lora_modules else 0
+
+    @property
+    def adapter_shelves(self) -> int:
+        return self.max_cpu_loras or 4 * self.max_loras
 
     # Until the planner has filled the layout in, these assume the smallest.
 

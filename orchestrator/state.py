@@ -143,7 +143,7 @@ def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
             address=member.host.address,
             first_layer=layers.start,
             end_layer=layers.stop,
-            bytes_read=member.load.bytes_read if member.load else 0,
+            bytes_read=member.load.all_bytes_read if member.load else 0,
             device_kind=member.facts.device_kind,
         )
         if warm := member.warm:

@@ -63,3 +63,20 @@ def tiny(tmp_path_factory):
 def checkpoints(tiny, request):
     """`checkpoints(name)` is the real model, or the tiny one of an architecture."""
     return lambda name: request.getfixturevalue("smollm") if name == "smollm" else tiny(name)
+
+
+@pytest.fixture(scope="session")
+def lora(tmp_path_factory):
+    """`lora(base, kind, **config)` is the folder of a random adapter for that checkpoint."""
+    from tests.support.adapters import KINDS, write_adapter
+
+    made = {}
+
+    def get(base, kind=None, **changes):
+        key = repr((base, kind, sorted(changes.items())))
+        if key not in made:
+            config = KINDS.get(kind, {}) | changes
+            made[key] = write_adapter(tmp_path_factory.mktemp("adapter"), base, **config)
+        return made[key]
+
+    return get

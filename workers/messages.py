@@ -61,10 +61,18 @@ class StepLimits:
     max_num_batched_tokens: int
     page_size: int
     num_pages: int
+    most_guesses: int = 0  # For one request in one step.
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     @property
     def pages_per_seq(self) -> int:
         return ceil_div(self.max_model_len, self.page_size)
+
+    @property
+    def max_logit_rows(self) -> int:
+        """Guesses get the rows that requests leave, and a lone request always has enough."""
+        return min(max(self.max_num_seqs, 1 + self.most_guesses), self.max_num_batched_tokens)
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class StagePlan:
     limits: StepLimits
     checkpoint: Checkpoint | None  # With neither this nor a factory, weights are made up.
     factory: WeightsFactory | None = None  # If given, the weights come from it.
+    draft: "StagePlan | None" = None  # A whole model that runs beside the last stage.
 
     @property
     def is_first(self) -> bool:
@@ -124,6 +133,11 @@ class LoadReport:
     order_digest: str
     pieces: tuple[Piece, ...]
     bytes_read: int
+    draft: "LoadReport | None" = None
+
+    @property
+    def all_bytes_read(self) -> int:
+        return self.bytes_read + (self.draft.bytes_read if self.draft else 0)
 
 
 @dataclass(frozen=True)
@@ -203,6 +217,15 @@ class Scoring(msgspec.Struct, array_like=True):
     logprobs: int
 
 
+class Drafting(msgspec.Struct, array_like=True):
+    """What the draft is to do for a chunk, after the target."""
+
+    count: int  # Of guesses at what follows the newest token. With 0 it only catches up.
+    start: int  # The first position that its pages lack.
+    before: list[int]  # The tokens from there up to the chunk.
+    after: int | None = None  # The token after the chunk, if that is known already.
+
+
 class Chunk(msgspec.Struct, array_like=True, gc=False):
     """One request's part of a step. A worker remembers nothing of a request."""
 
@@ -214,11 +237,13 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     history: bytes = b""  # For penalties only: the int32 ids so far, without a pending one.
     prompt_len: int = 0
     banned: tuple[int, ...] = ()  # Tokens that may not be sampled.
-    grammar_mask: bytes | None = None  # A bit for each token that may, from the lowest up.
+    # A bit for each token that may, from the lowest up; then the same for each guess.
+    grammar_mask: bytes | None = None
     scoring: Scoring | None = None
-    # Reserved for adapters and recurrent layers.
     adapter_slot: int | None = None
-    state_slot: int | None = None
+    state_slot: int | None = None  # Reserved for recurrent layers.
+    guesses: int = 0  # This many of the last tokens stand only if they are what is sampled.
+    drafting: Drafting | None = None
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True):
@@ -234,6 +259,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     logprobs: list[TokenLogprobs] = []
     error: str | None = None
     scores: list[TokenLogprobs] = []  # For the chunk's `scoring`.
+    drafted: list[int] = []  # The draft's guesses at what follows `token_ids`.
 
 
 class Hello(msgspec.Struct, array_like=True, tag=0):
@@ -256,6 +282,10 @@ class TensorHeader(msgspec.Struct, array_like=True):
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any]) -> list["TensorHeader"]:
+        return [cls(name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()]
 
 
 class Activations(msgspec.Struct, array_like=True, tag=2):
@@ -281,4 +311,12 @@ class Sampled(msgspec.Struct, array_like=True, tag=5):
     token_ids: list[int]  # By row of logits.
 
 
-Message = Hello | Step | Activations | StepResult | Departure | Sampled
+class Fill(msgspec.Struct, array_like=True, tag=6):
+    """Puts an adapter from a shelf in the host's memory into a slot, ahead of the next step."""
+
+    slot: int
+    shelf: int
+    tensors: list[TensorHeader] | None = None  # If set, they follow, and replace what is there.
+
+
+Message = Hello | Step | Activations | StepResult | Departure | Sampled | Fill

@@ -33,7 +33,7 @@ def _install(step_s: float) -> None:
     from workers.runtime.runner import StageRunner
 
     def compile_nothing(runner: Any, *_: object) -> None:
-        config, limits = runner._plan.layout.config, runner._plan.limits
+        config, limits = runner.plan.layout.config, runner.plan.limits
         hidden = np.zeros((limits.max_num_batched_tokens, config.hidden_size), ml_dtypes.bfloat16)
         logits, random = np.zeros((1, config.vocab_size), np.float32), np.random.default_rng(0)
         free_at = 0.0

@@ -16,8 +16,9 @@ from orchestrator.cli.terminal import console
 from orchestrator.planning import helm_values as helm
 from orchestrator.planning.compiling import compile_stages
 from orchestrator.planning.hardware import Hardware, named_hardware
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
-from orchestrator.planning.model import Model, inspect_model
+from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report, make_report, with_compiled
 from orchestrator.settings import Settings, UsageError
 from workers.errors import LayoutError

@@ -17,6 +17,8 @@ def agree(plans: Sequence[StagePlan], reports: Sequence[Mapping[str, LoadReport]
 
     `reports` has, for each stage, each host's report by the host's name.
     """
+    if draft := plans[-1].draft:  # Its hosts must agree too, but no output depends on it.
+        agree([draft], [{host: r.draft for host, r in reports[-1].items() if r.draft}])
     # Two devices' regions of a tensor are either the same or apart, so each element counts once.
     seen: dict[tuple[str, Region], tuple[int, str]] = {}
     for stage, (plan, hosts) in enumerate(zip(plans, reports, strict=True)):

@@ -9,7 +9,9 @@ import ray
 
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.members import Member, PipelineFailure
+from orchestrator.cluster.shelves import Shelves
 from orchestrator.settings import Settings
+from workers.loading.adapters import Adapter
 from workers.messages import Hello, Step, StepResult, Wiring
 from workers.runtime.links import AsyncInbox, Link, encode
 
@@ -20,9 +22,14 @@ class Channel:
     """Steps go to every host. Results come from the first host of the last stage."""
 
     def __init__(
-        self, links: Mapping[str, Link], inbox: AsyncInbox, names: Mapping[str, str]
+        self,
+        stages: Sequence[Mapping[str, Link]],
+        inbox: AsyncInbox,
+        names: Mapping[str, str],
+        shelves: Shelves,
     ) -> None:
-        self._links, self._inbox = links, inbox
+        self._links = {address: link for stage in stages for address, link in stage.items()}
+        self._stages, self._inbox, self._shelves = stages, inbox, shelves
         self.names = names  # Who listens at each address.
         self.sent = 0
         self.received = 0
@@ -32,6 +39,11 @@ class Channel:
         for link in self._links.values():
             link.send_encoded(message)
         self.sent += 1
+
+    def fill(self, slot: int, adapter: Adapter) -> None:
+        for stage, message in zip(self._stages, self._shelves.fill(slot, adapter), strict=True):
+            for link in stage.values():
+                link.send_tensors(*message)
 
     async def receive(self) -> StepResult:
         while True:
@@ -46,7 +58,7 @@ class Channel:
 
 @asynccontextmanager
 async def open_channel(
-    stages: Sequence[Sequence[Member]], crew: Crew, settings: Settings
+    stages: Sequence[Sequence[Member]], crew: Crew, settings: Settings, shelves: Shelves
 ) -> AsyncIterator[Channel]:
     """Opens every link under a new epoch, and fails with both ends of each that stays silent."""
     epoch, host = secrets.token_bytes(16), ray.util.get_node_ip_address()
@@ -98,7 +110,8 @@ async def open_channel(
                 [stage for _, stage in blocked],
             )
         names = {address: member.name for member, address in addresses.items()}
-        yield Channel(links, inbox, names | {inbox.address: controller})
+        by_stage = [{addresses[m]: links[addresses[m]] for m in stage} for stage in stages]
+        yield Channel(by_stage, inbox, names | {inbox.address: controller}, shelves)
 
 
 async def _greeted(inbox: AsyncInbox, timeout_s: float) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from orchestrator.cluster.agreement import agree
 from orchestrator.cluster.members import Member
 from orchestrator.cluster.placement import HostPool
+from orchestrator.planning.guessing import plan_speculation
 from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan
 from orchestrator.scheduling.picking import Pacing
+from orchestrator.scheduling.speculation import Speculation
 from orchestrator.settings import Settings
 from workers.errors import CheckpointError
 from workers.messages import StagePlan
@@ -28,13 +30,13 @@ class Deployment:
 
     def __init__(self, model: Model, settings: Settings, hosts: HostPool) -> None:
         self.model, self.settings, self.hosts = model, settings, hosts
-        self.plans: list[StagePlan] = []
+        self.plans: list[StagePlan] = []  # It is filled in place.
         self.fingerprint = ""
 
     def plan_for(self, stages: Stages) -> list[StagePlan]:
         if not self.plans:
             facts = [[member.facts for member in stage if member.facts] for stage in stages]
-            self.plans = make_plan(self.model, self.settings, self.hosts.platform, facts)
+            self.plans[:] = make_plan(self.model, self.settings, self.hosts.platform, facts)
             _log_plan(self.plans, self.settings, facts[0][0].device_kind)
         return self.plans
 
@@ -47,6 +49,9 @@ class Deployment:
             groups = len({stage[0].host.address for stage in stages})
         mixed = settings.max_mixed_prefill_tokens or (_CPU_MIXED_PREFILL_TOKENS if on_cpu else None)
         return Pacing(groups, run_ahead, mixed)
+
+    def speculation(self) -> Speculation | None:
+        return plan_speculation(self.settings, self.plans[-1], self.hosts.platform)
 
     async def check_weights(self, stages: Stages) -> None:
         reports = [{m.name: m.load for m in stage if m.load} for stage in stages]
@@ -75,6 +80,9 @@ def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> N
             *(stage, plan.layers[0], plan.layers[-1], layout.width, device_kind),
             *(format_bytes(layout.weight_bytes(plan.layers)), weights),
         )
+    if draft := plans[-1].draft:
+        size = format_bytes(draft.layout.weight_bytes(draft.layers))
+        logger.info("The last stage also has the draft, %s on each device", size)
     logger.info(
         "KV cache: %d tokens in %s; context: %d tokens",
         *(limits.num_pages * limits.page_size, layout.kv_label, limits.max_model_len),

@@ -11,6 +11,7 @@ from orchestrator.cluster.channel import Channel, open_channel
 from orchestrator.cluster.crew import Crew, ShowProgress
 from orchestrator.cluster.deployment import Deployment
 from orchestrator.cluster.members import Member, PipelineFailure, await_chips, hire
+from orchestrator.cluster.shelves import Shelves
 from workers.messages import HostSetup
 
 logger = logging.getLogger(__name__)
@@ -68,8 +69,9 @@ class Pipeline:
         `enter` is told the name of each phase as it begins.
         """
         everyone = self._crew(self.members)
+        shelves = Shelves(self._deployment.plans, self._settings.adapter_shelves)
         # The links come first, so that a firewall costs seconds, and not a load or JAX's patience.
-        async with open_channel(self.stages, everyone, self._settings) as channel:
+        async with open_channel(self.stages, everyone, self._settings, shelves) as channel:
             if new := [member for member in self.members if member.warm is None]:
                 await self._prepare(self._crew(new), enter)
             try:

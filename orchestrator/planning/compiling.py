@@ -39,7 +39,9 @@ def compile_stages(
     memories = []
     for number, stage in enumerate(stages):
         kinds = stage.layout.layer_kinds[stage.layers.start : stage.layers.stop]
-        if (kind := (stage.is_first, stage.is_last, kinds)) not in found:
+        taps = (max(tap - stage.layers.start, -1) for tap in stage.layout.config.taps)
+        tapped = tuple(tap for tap in taps if tap < len(kinds))
+        if (kind := (stage.is_first, stage.is_last, kinds, tapped)) not in found:
             begin(number)
             found[kind] = _compile(stage, shape, settings)
         memories.append(found[kind])

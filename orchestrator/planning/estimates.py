@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
 from orchestrator.planning.planner import Plan
 from orchestrator.planning.tpus import Generation
@@ -11,7 +12,7 @@ from workers.loading.targets import host_region
 from workers.messages import StagePlan
 from workers.specs.layout import Layout
 from workers.specs.tensors import Parameter, Tensor
-from workers.specs.weights import stage_parameters, stage_tensors
+from workers.specs.weights import end_parameters, layer_parameters, stage_parameters, stage_tensors
 
 
 def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
@@ -28,7 +29,7 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
             count = experts if parameter.per_expert else 1
             fp8 = bool(parameter.scales) and not tensor.block
             total += count * size * _item_bytes(stage, tensor, fp8)
-    return total
+    return total + (bytes_read(stage.draft, rank, host_devices) if stage.draft else 0)
 
 
 def streams(stage: StagePlan) -> bool:
@@ -37,6 +38,10 @@ def streams(stage: StagePlan) -> bool:
 
 def bytes_of_files(stage: StagePlan) -> int:
     """The size of the files that hold the stage's tensors: what each host downloads of them."""
+    return _of_files(stage) + (_of_files(stage.draft) if stage.draft else 0)
+
+
+def _of_files(stage: StagePlan) -> int:
     if streams(stage):
         return 0
     config = stage.layout.config
@@ -91,6 +96,16 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
         all_streams=replicas * decodes / max(seconds(stage, decodes) for stage in plan.stages),
         prefill=replicas * chunk / max(seconds(stage, chunk, False) for stage in plan.stages),
     )
+
+
+def draft_cost(target: Layout, draft: Layout) -> float:
+    """What a draft reads to make one token, as a share of what the target reads."""
+
+    def size(layout: Layout) -> float:
+        used = [*end_parameters(layout.config)[1], *chain(*layer_parameters(layout.config))]
+        return sum(_cost(layout, parameter, 1)[0] for parameter in used)
+
+    return size(draft) / size(target)
 
 
 def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, float]:

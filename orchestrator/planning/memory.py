@@ -1,10 +1,11 @@
 """Budgets each device's memory, and from that sizes the KV pool."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.settings import Settings
 from workers.messages import Platform, StepLimits
+from workers.specs.adapter_sites import adapter_arrays, padded_rank
 from workers.specs.layout import PANEL, Layout, ceil_div
 from workers.specs.tensors import Axis
 
@@ -24,6 +25,9 @@ class StageMemory:
     weights: int
     scratch: int
     page: int
+    # These are parts of `weights`.
+    adapters: int = 0
+    draft: int = 0
 
     @property
     def most_pages(self) -> int:
@@ -35,6 +39,7 @@ class StageMemory:
 
 def budget(
     layout: Layout,
+    draft: Layout | None,
     settings: Settings,
     platform: Platform,
     split: Sequence[range],
@@ -44,7 +49,7 @@ def budget(
 
     The page count follows from capacities, not from free memory, so every start agrees.
     """
-    on_cpu, vllm = platform == "cpu", layout.config.vllm
+    on_cpu = platform == "cpu"
     tokens = settings.max_num_batched_tokens or (512 if on_cpu else 2048)
     seqs = min(settings.max_num_seqs or (64 if on_cpu else 256), tokens)
     context = settings.max_model_len or layout.config.max_positions
@@ -52,15 +57,24 @@ def budget(
     while platform == "tpu" and seqs * ceil_div(context, page_size) > max(_TPU_TABLE_ENTRIES, seqs):
         page_size *= 2
 
+    guesses = settings.speculation.num_speculative_tokens if settings.speculation else 0
+    slots, rank = settings.adapter_slots, settings.max_lora_rank
+    limits = StepLimits(context, seqs, tokens, page_size, 1, guesses, slots, rank)
+
     memory = [
-        StageMemory(
-            usable=int(capacity * settings.gpu_memory_utilization),
-            weights=layout.weight_bytes(layers) + (vllm.buffer_bytes if vllm else 0),
-            scratch=_scratch_bytes(layout, layers, tokens, seqs),
-            page=layout.kv_pool(len(layers), page_size).nbytes,
-        )
+        _stage_memory(layout, layers, limits, int(capacity * settings.gpu_memory_utilization))
         for layers, capacity in zip(split, capacities, strict=True)
     ]
+    if draft is not None:
+        last, own = memory[-1], _stage_memory(draft, draft.layers, replace(limits, adapter_slots=0))
+        memory[-1] = replace(
+            last,
+            weights=last.weights + own.weights,
+            # The target's tapped states and logits may outlive its step.
+            scratch=last.scratch + own.scratch,
+            page=last.page + own.page,
+            draft=own.weights,
+        )
     most = min(stage.most_pages for stage in memory)
     least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
     pages = most
@@ -70,8 +84,25 @@ def budget(
         modest = min(_CPU_POOL_BYTES // settings.host_devices // stage.page for stage in memory)
         modest = max(modest, _CPU_POOL_TOKENS // page_size)
         pages = max(min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size)), least)
-    limits = StepLimits(min(context, pages * page_size), seqs, tokens, page_size, pages)
+    limits = replace(limits, max_model_len=min(context, pages * page_size), num_pages=pages)
     return limits, memory, _problem(settings, limits, memory)
+
+
+def _stage_memory(
+    layout: Layout, layers: range, limits: StepLimits, usable: int = 0
+) -> StageMemory:
+    config, slots, tokens = layout.config, limits.adapter_slots, limits.max_num_batched_tokens
+    arrays = adapter_arrays(layout, layers, slots, limits.adapter_rank)
+    adapters = sum(array.nbytes for array in arrays.values())
+    scratch = _scratch_bytes(layout, layers, tokens, limits.max_logit_rows)
+    scratch += 6 * tokens * len(config.taps) * config.hidden_size
+    if slots:  # An adapter on its way into a slot, and a step's products with all slots.
+        thin = 3 * slots * padded_rank(limits.adapter_rank)
+        scratch += adapters // slots + 4 * tokens * (2 * thin + 2 * layout.size(Axis.MLP))
+    buffers = config.vllm.buffer_bytes if config.vllm else 0
+    page = layout.kv_pool(len(layers), limits.page_size).nbytes
+    weights = layout.weight_bytes(layers) + buffers + adapters
+    return StageMemory(usable, weights, scratch, page, adapters)
 
 
 def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemory]) -> str:

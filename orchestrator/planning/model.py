@@ -10,7 +10,7 @@ import msgspec
 from orchestrator.planning.vllm_models import INSTALL, ask_vllm, has_vllm
 from orchestrator.settings import Settings
 from workers.checkpoint.headers import StoredTensor
-from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, open_source, read_json
+from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, read_json
 from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
 from workers.loading.runai import RunaiStreamer
@@ -50,6 +50,10 @@ class Model:
     natural_dtype: DType
     defaults: GenerationDefaults
     factory: WeightsFactory | None = None
+    draft: "Model | None" = None
+
+    def dtype(self, settings: Settings) -> DType:
+        return self.natural_dtype if settings.dtype == "auto" else settings.dtype
 
     @property
     def eos_ids(self) -> list[int]:
@@ -58,18 +62,18 @@ class Model:
     @property
     def config_digest(self) -> str:
         """Of what decides the output, apart from the weights and the tokenizer."""
-        described = msgspec.json.encode((self.config, self.defaults), order="deterministic")
+        config = replace(self.config, taps=(), lends_embedding=False)
+        described = msgspec.json.encode((config, self.defaults), order="deterministic")
         return hashlib.sha256(described).hexdigest()[:32]
 
 
-def inspect_model(
-    name: str, settings: Settings | None = None, factory: WeightsFactory | None = None
+def inspect_checkpoint(
+    source: Source, settings: Settings, factory: WeightsFactory | None = None
 ) -> Model:
     """Raises for every fault that can be seen without reading the weights.
 
     With a factory, the model needs no weights' files. If it has them, their headers give the plan.
     """
-    settings, source = settings or Settings(), open_source(name)
     raw = read_json(source, "config.json")
     config = _own_config(raw, settings)
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())

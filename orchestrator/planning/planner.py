@@ -1,7 +1,7 @@
 """The plan: a pure function of the checkpoint's headers, the settings and the hosts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.planning.memory import StageMemory, budget
 from orchestrator.planning.model import Model
@@ -66,6 +66,12 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
             f"--tensor-parallel-size {settings.width} is more than the model's "
             f"{config.experts.count} experts; leave out --enable-expert-parallel"
         )
+    wanted = settings.speculation and settings.speculation.draft_tensor_parallel_size
+    if wanted and settings.tensor_parallel_size not in (None, wanted):
+        raise LayoutError(
+            f"draft_tensor_parallel_size is {wanted}, but a draft runs on all {settings.width} "
+            "devices of the last stage; leave it out"
+        )
     if (settings.max_model_len or 0) > config.max_positions:
         raise LayoutError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
@@ -86,23 +92,29 @@ def draft_plan(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> Plan:
     check_layout(model.config, settings)
-    dtype = model.natural_dtype if settings.dtype == "auto" else settings.dtype
     native = all(host.has_native_kernels for hosts in stages for host in hosts)
     style = _style(settings, platform, native)
     layout = Layout(
         model.config,
-        dtype,
+        model.dtype(settings),
         settings.width,
         style,
         settings.kv_cache_dtype,
         settings.enable_expert_parallel,
     )
     capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
-    split = split_layers(layout, capacities)
-    limits, memory, problem = budget(layout, settings, platform, split, capacities)
+    draft = None
+    if model.draft:
+        draft = replace(layout, config=model.draft.config, expert_parallel=False)
+    split = split_layers(layout, capacities, draft.weight_bytes(draft.layers) if draft else 0)
+    limits, memory, problem = budget(layout, draft, settings, platform, split, capacities)
     planned = [
         StagePlan(layout, layers, limits, model.checkpoint, model.factory) for layers in split
     ]
+    if model.draft and draft:
+        own = replace(limits, adapter_slots=0)
+        beside = StagePlan(draft, draft.layers, own, model.draft.checkpoint, model.draft.factory)
+        planned[-1] = replace(planned[-1], draft=beside)
     return Plan(planned, memory, problem)
 
 

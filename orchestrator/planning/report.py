@@ -19,6 +19,8 @@ from workers.specs.layout import KvDType
 class StageReport:
     layers: tuple[int, int]  # The first, and one past the last.
     weight_bytes_per_device: int
+    adapter_bytes_per_device: int  # These two are parts of the weights.
+    draft_bytes_per_device: int
     kv_bytes_per_device: int
     scratch_bytes_per_device: int  # An estimate.
     usable_bytes_per_device: int
@@ -69,6 +71,8 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         StageReport(
             layers=(stage.layers.start, stage.layers.stop),
             weight_bytes_per_device=memory.weights,
+            adapter_bytes_per_device=memory.adapters,
+            draft_bytes_per_device=memory.draft,
             kv_bytes_per_device=memory.page * stage.limits.num_pages,
             scratch_bytes_per_device=memory.scratch,
             usable_bytes_per_device=memory.usable,

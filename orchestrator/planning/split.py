@@ -11,11 +11,11 @@ from workers.specs.weights import stage_parameters
 _Cost = Callable[[int, range], float]  # Of giving a stage these layers.
 
 
-def split_layers(layout: Layout, capacities: Sequence[int]) -> list[range]:
+def split_layers(layout: Layout, capacities: Sequence[int], draft_bytes: int = 0) -> list[range]:
     """The split whose fullest stage holds the least weight for its memory.
 
-    The embedding counts on the first stage and the output head on the last. Of the splits that are
-    equally good by that measure, it is the most even one.
+    The embedding counts on the first stage, and the output head and any draft on the last. Of the
+    splits that are equally good by that measure, it is the most even one.
     """
     layers, stages = layout.config.num_layers, len(capacities)
     layer_bytes = [0] * layers
@@ -25,7 +25,7 @@ def split_layers(layout: Layout, capacities: Sequence[int]) -> list[range]:
     before = [0, *accumulate(layer_bytes)]
     ends = [0] * stages
     ends[0] += layout.weight_bytes(range(0))
-    ends[-1] += layout.weight_bytes(range(layers, layers))
+    ends[-1] += layout.weight_bytes(range(layers, layers)) + draft_bytes
 
     def fullness(stage: int, own: range) -> float:
         return (before[own.stop] - before[own.start] + ends[stage]) / capacities[stage]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from orchestrator.scheduling.pages import page_key
+from workers.loading.adapters import Adapter
 from workers.messages import PENDING_TOKEN, Chunk, Sampling, Scoring, TokenLogprobs
 
 FinishReason = Literal["stop", "length"]
@@ -24,11 +25,12 @@ class Guide(Protocol):
     """Says which tokens a grammar allows next. It follows a request wherever that moves."""
 
     mask: bytes | None  # As in `Chunk.grammar_mask`; None while it is being worked out.
+    masks_ahead: list[bytes]  # The mask after each guess, as far as the grammar allows them.
     on_ready: Callable[[], None]
     error: str  # Why the grammar cannot be followed any further.
 
-    def advance(self, token_ids: Sequence[int]) -> Awaitable[None]:
-        """Starts to work out the mask that comes after these tokens."""
+    def advance(self, token_ids: Sequence[int], guesses: Sequence[int]) -> Awaitable[None]:
+        """Starts to work out the masks that come after these tokens."""
 
 
 class Request:
@@ -45,6 +47,7 @@ class Request:
         *,
         min_tokens: int = 0,
         prompt_logprobs: int | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.token_ids = array("i", prompt)  # The prompt, then the output.
         self.prompt_len = len(prompt)
@@ -56,6 +59,7 @@ class Request:
         self.guide: Guide | None = None
         self.prompt_logprobs = prompt_logprobs  # As `Sampling.logprobs`.
         self.scores: list[TokenLogprobs] = []  # Of the prompt, from its second token on.
+        self.adapter, self.priority = adapter, priority
         self.rank = (priority, next(_arrivals))  # The lowest is served first.
         self.finished = False
         self.num_cached_tokens: int | None = None  # Of the prompt, when it was first admitted.
@@ -63,12 +67,15 @@ class Request:
         self.admitted_at: float | None = None
 
         self.strikes = 0  # Failures of the pipeline with it in flight, since it last decoded.
-        # Requests share pages only within a scope. The first key is the scope's own.
+        # Requests share pages only within a scope and an adapter. The first key stands for those.
         self._keys = [page_key(cache_scope, array("i"))]
+        if adapter is not None:
+            self._keys = [page_key(adapter.digest.encode(), array("i", self._keys[0]))]
         self._forget_pages()
 
     def _forget_pages(self) -> None:
         self.pages = array("i")
+        self.adapter_slot: int | None = None
         self.num_scheduled = 0  # Tokens that are in the pages, or in a step on its way there.
         self.num_published = 0  # Pages offered to the prefix cache.
         self.steps_in_flight = 0
@@ -130,11 +137,12 @@ class Request:
         end = self.num_scheduled = start + len(token_ids)
         self.steps_in_flight += 1
         if not samples:
-            return Chunk(token_ids, start, self.pages.tobytes())
+            return Chunk(token_ids, start, self.pages.tobytes(), adapter_slot=self.adapter_slot)
         history = self.token_ids.tobytes() if self._has_penalties else b""
         chunk = Chunk(
             token_ids, start, self.pages.tobytes(), 1, self.sampling, history, self.prompt_len
         )
+        chunk.adapter_slot = self.adapter_slot
         if end - self.prompt_len < self.min_tokens:
             chunk.banned = tuple(self.stop_ids)
         if self.guide is not None:
@@ -161,3 +169,5 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     at: float = 0.0  # When the step's result arrived, by `time.monotonic`.
+    guessed: int = 0  # Guesses that the step checked. All but one of `token_ids` were among them.
+    guesses: Sequence[int] = ()  # For its next step.

@@ -4,13 +4,16 @@ import bisect
 import heapq
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from orchestrator.scheduling.adapter_slots import AdapterSlots
 from orchestrator.scheduling.pages import PageAllocator
 from orchestrator.scheduling.picking import Follower, Pacing, pick
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
+from orchestrator.scheduling.speculation import Speculation, Speculator
 from workers.errors import ServingError
-from workers.messages import Outcome, Step, StepLimits, StepResult
+from workers.messages import Chunk, Outcome, Step, StepLimits, StepResult
 from workers.specs.layout import ceil_div
 
 _WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be computed twice.
@@ -33,8 +36,16 @@ class Scheduler:
     that turns out to have stopped has then had one token computed in vain.
     """
 
-    def __init__(self, limits: StepLimits, pacing: Pacing, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        limits: StepLimits,
+        pacing: Pacing,
+        prefix_caching: bool,
+        speculation: Speculation | None = None,
+    ) -> None:
         self.pages = PageAllocator(limits.num_pages)
+        self.adapters = AdapterSlots(limits.adapter_slots)
+        self._speculator = speculation and Speculator(speculation, limits, self.pages)
         self.preemptions = 0
         self._limits, self._pacing, self._prefix_caching = limits, pacing, prefix_caching
         self._queue: list[Request] = []  # A heap. It may still hold cancelled requests.
@@ -98,6 +109,8 @@ class Scheduler:
         requests, chunks = pick(running, followers, self._limits, self._pacing)
         if not requests:
             return None
+        if self._speculator:
+            self._speculator.extend(requests, chunks)
         step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
         self._next_step += 1
         self._in_flight.append(_InFlight(step, requests))
@@ -117,7 +130,7 @@ class Scheduler:
             if full_pages > request.num_published and outcome.error is None:
                 self._publish(request, full_pages)
             if not request.finished and (outcome.token_ids or outcome.error):
-                updates.append(self._advance(request, outcome, now))
+                updates.append(self._advance(request, chunk, outcome, now))
             if not request.steps_in_flight and request in self._leaving:
                 self._leaving.remove(request)
                 self._release(request)
@@ -146,14 +159,36 @@ class Scheduler:
         return pages is not None
 
     def _admit_waiting(self) -> None:
-        page_size = self._limits.page_size
-        backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
-        prefilling: list[Request] = []  # Those of them that still have much to put in the cache.
+        passed: list[Request] = []
+        self._admit_candidates(passed)
+        for request in passed:
+            heapq.heappush(self._queue, request)
+
+    def _candidates(self, passed: list[Request]) -> Iterator[Request]:
+        """The queue's first, again and again. Those that must wait for a slot move to `passed`."""
+        going = None  # The adapter that is to give up its slot.
         while self._queue:
             request = self._queue[0]
             if request.finished:
                 heapq.heappop(self._queue)
-                continue
+            elif not self.adapters.has_room(request.adapter):
+                if going is None:
+                    going, preempted = self.adapters.make_way(request, self._running)
+                    self.preemptions += len(preempted)
+                    for other in preempted:
+                        self._stop_running(other)
+                else:
+                    passed.append(heapq.heappop(self._queue))
+            elif request.adapter is not None and request.adapter.digest == going:
+                passed.append(heapq.heappop(self._queue))
+            else:
+                yield request
+
+    def _admit_candidates(self, passed: list[Request]) -> None:
+        page_size = self._limits.page_size
+        backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
+        prefilling: list[Request] = []  # Those of them that still have much to put in the cache.
+        for request in self._candidates(passed):
             place = bisect.bisect(self._running, request)
             for other in self._running[counted:place]:
                 backlog += other.num_unscheduled
@@ -215,6 +250,10 @@ class Scheduler:
         request.admitted_at = request.admitted_at or time.monotonic()
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_scheduled
+        if request.adapter is not None:
+            request.adapter_slot = self.adapters.acquire(request.adapter)
+        if self._speculator:
+            self._speculator.begin(request)
         return True
 
     def _preempt_behind(self, request: Request, wanted: int) -> bool:
@@ -241,6 +280,10 @@ class Scheduler:
         self.pages.release(request.pages)
         del request.pages[:]
         request.num_scheduled = 0
+        if request.adapter is not None:
+            self.adapters.release(request.adapter)
+        if self._speculator:
+            self._speculator.end(request)
         if not request.finished:
             self.add(request)
 
@@ -265,6 +308,8 @@ class Scheduler:
                 continue
             if request.guide is not None:
                 return None  # Its mask depends on the token, and it would miss every other step.
+            if self._speculator and self._speculator.awaits_result(request, chunk):
+                return None
             if length + 1 - request.prompt_len < request.max_tokens:
                 followers.append((request, rows - 1))
         return followers
@@ -280,12 +325,15 @@ class Scheduler:
         )
         return max(able, key=lambda request: request.strikes, default=None)
 
-    def _advance(self, request: Request, outcome: Outcome, now: float) -> Update:
+    def _advance(self, request: Request, chunk: Chunk, outcome: Outcome, now: float) -> Update:
         tokens, logprobs, reason = outcome.token_ids, outcome.logprobs, None
         for count, token in enumerate(tokens, 1):
             if reason := request.append(token):
                 tokens, logprobs = tokens[:count], logprobs[:count]
                 break
+        update = Update(request, tokens, logprobs, reason, outcome.error, now, chunk.guesses)
         if reason or outcome.error:
             self.cancel(request)
-        return Update(request, tokens, logprobs, reason, outcome.error, now)
+        elif self._speculator:
+            self._speculator.note(update, chunk, outcome.drafted)
+        return update

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from orchestrator.cluster.shelves import Shelves
+from orchestrator.planning.guessing import plan_speculation
 from orchestrator.scheduling.picking import Pacing
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.settings import Settings
 from tests.support import reference
 from tests.support.plans import mesh_of, plan
-from workers.kernels.choice import choose_kernels
-from workers.loading.loader import load_stage
+from workers.loading.adapters import read_adapter
 from workers.messages import Sampling, StepResult
-from workers.runtime.programs import StagePrograms
-from workers.runtime.runner import StageRunner
+from workers.runtime.stage import Stage
 
 # For plain JAX, which is slow to compile.
 FEW_SHAPES = {"max_num_seqs": 2, "max_num_batched_tokens": 4}
@@ -22,27 +23,45 @@ class Answer:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     error: str | None = None
+    guessed: int = field(default=0, compare=False)
+    steps: int = field(default=0, compare=False)  # That gave it tokens.
 
 
 class LocalPipeline:
     def __init__(self, folder, stages=1, width=1, kernel_class=None, **flags):
         self.folder, self.plans = folder, plan(folder, stages, width, **flags)
-        self.flags, layout = flags, self.plans[0].layout
-        choice = flags.get("kernels", "auto")
-        self.kernels = kernel_class(layout) if kernel_class else choose_kernels(layout, choice)
+        self.flags = flags
+        self.settings = Settings(
+            **{k: v for k, v in flags.items() if k not in ("platform", "factory")}
+        )
+        kernels = kernel_class and kernel_class(self.plans[0].layout)
         self.runners = []
         for each in self.plans:
-            mesh = mesh_of(each)
-            self.runners.append(
-                StageRunner(StagePrograms(each, mesh, self.kernels), load_stage(each, mesh)[0])
-            )
+            stage = Stage(each, mesh_of(each), self.settings.kernels, kernels)
+            stage.load()
+            self.runners.append(stage.allocate())
             self.runners[-1].compile()
+        self.kernels = stage.programs.kernels
         self.restart()
 
-    def restart(self, limits=None):
+    def restart(self, limits=None, speculating=True):
         """A new scheduler, with an empty prefix cache and perhaps tighter limits."""
         pacing = Pacing(len(self.plans), run_ahead=True)
-        self.scheduler = Scheduler(limits or self.plans[0].limits, pacing, True)
+        guessing = plan_speculation(self.settings, self.plans[-1], "cpu") if speculating else None
+        self.scheduler = Scheduler(limits or self.plans[0].limits, pacing, True, guessing)
+        self._shelves = Shelves(self.plans, self.settings.adapter_shelves)
+
+    def adapter(self, folder):
+        layout = self.plans[0].layout
+        return read_adapter(str(folder), layout.config, layout.dtype, self.settings.max_lora_rank)
+
+    def _schedule(self):
+        while step := self.scheduler.schedule():
+            for slot, adapter in self.scheduler.adapters.take_fills().items():
+                messages = self._shelves.fill(slot, adapter)
+                for runner, message in zip(self.runners, messages, strict=True):
+                    runner.take_adapter(*message)
+            yield step, [runner.prepare(step.chunks) for runner in self.runners]
 
     def run(self, requests, later=None):
         """`later` has further requests, by the number of steps after which they arrive."""
@@ -55,12 +74,10 @@ class LocalPipeline:
             if done in later:
                 self.scheduler.add(later[done])
             done += 1
-            steps += iter(self.scheduler.schedule, None)
-            step, output = steps.pop(0), {}
-            for runner in self.runners:
-                launch = runner.launch(
-                    runner.prepare(step.chunks), output, sampled.get(step.oldest)
-                )
+            steps += self._schedule()
+            (step, prepared), output = steps.pop(0), {}
+            for runner, own in zip(self.runners, prepared, strict=True):
+                launch = runner.launch(own, output, sampled.get(step.oldest))
                 output = launch.collect()
             sampled[step.number] = launch.sampled
             for update in self.scheduler.record(StepResult(step.number, output)):
@@ -68,6 +85,8 @@ class LocalPipeline:
                 answer.token_ids += update.token_ids
                 answer.logprobs += update.logprobs
                 answer.error = update.error
+                answer.guessed += update.guessed
+                answer.steps += 1
         return list(answers.values())
 
     def assert_matches_reference(self, folder=None):

@@ -3,7 +3,7 @@
 import jax
 
 from orchestrator.cluster.agreement import agree
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.kernels.cpu import available_instruction_sets

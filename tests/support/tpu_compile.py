@@ -13,12 +13,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import pytest
 
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
-from orchestrator.planning.model import inspect_model
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
@@ -139,7 +140,7 @@ def last_stage(folder, config, shape, stages=1, **flags):
 
 
 def compile_programs(wanted):
-    """{key: (job, a method of StagePrograms, size)} -> {key: Program}"""
+    """{key: (job, a method of StagePrograms or "draft." and one, size)} -> {key: Program}"""
     command, env = [sys.executable, "-m", __name__], os.environ | COMPILER_ENVIRONMENT
     done = subprocess.run(
         command, input=pickle.dumps(wanted), env=env, capture_output=True, timeout=500
@@ -150,9 +151,10 @@ def compile_programs(wanted):
 
 
 def _report(job, method, size):
-    from workers.runtime.ahead_of_time import programs_for
+    from workers.runtime.ahead_of_time import stage_for
 
-    compiled = getattr(programs_for(job), method)(size).compile()
+    compiled = attrgetter(method if "." in method else f"programs.{method}")(stage_for(job))(size)
+    compiled = compiled.compile()
     used = compiled.memory_analysis()
     sizes = used.argument_size_in_bytes, used.alias_size_in_bytes, used.temp_size_in_bytes
     return compiled.as_text(), *sizes

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from workers.checkpoint.sources import OnProgress, ignore_progress, read_local_start
+from workers.checkpoint.sources import MODEL, OnProgress, ignore_progress, read_local_start
 from workers.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class HubRevision:
         return Path(path) if isinstance(path, str) else None
 
 
-def resolve(name: str) -> HubRevision:
+def resolve(name: str, config_file: str = MODEL.config) -> HubRevision:
     """Pins `name` to its latest commit, or to the cached one if the hub cannot be reached."""
     token = hub.get_token()
     with _explained(name):
@@ -88,7 +88,7 @@ def resolve(name: str) -> HubRevision:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise
         except Exception as error:  # The HTTP client's errors share no base with the hub's.
-            config = hub.try_to_load_from_cache(name, "config.json")
+            config = hub.try_to_load_from_cache(name, config_file)
             if not isinstance(config, str):
                 raise
             cause = "HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else error
@@ -100,8 +100,8 @@ def resolve(name: str) -> HubRevision:
             raise CheckpointError(f"the hub names no revision of {name}")
         # Fetching by branch records the commit, which is how a later offline start finds it.
         listing = frozenset(sibling.rfilename for sibling in info.siblings or ())
-        if "config.json" in listing:
-            hub.hf_hub_download(name, "config.json", token=token)
+        if config_file in listing:
+            hub.hf_hub_download(name, config_file, token=token)
     return HubRevision(name, info.sha, listing, token)
 
 

@@ -13,31 +13,31 @@ from workers.checkpoint.remote.objects import Patience
 from workers.checkpoint.remote.opening import open_url, pin
 from workers.checkpoint.remote.reader import RangeReader
 from workers.checkpoint.remote.source import RemoteSource
-from workers.checkpoint.sources import Folder, OnProgress, Source, read_local_start
+from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 
-SINGLE_FILE = "model.safetensors"
+SINGLE_FILE = MODEL.weights
 SHARD_INDEX = "model.safetensors.index.json"
 
 
-def open_source(model: str) -> Source:
+def open_source(model: str, contents: Contents = MODEL) -> Source:
     """What is at a URL; else the folder of that name if there is one; else the hub's model."""
     if "://" in model:
-        return open_remote(model, Patience())
+        return open_remote(model, Patience(), contents)
     path = os.path.expanduser(model)
     if not model:
         raise CheckpointError("MODEL is empty; give a folder, a hub name or a URL")
     if os.path.isdir(path):
         return Folder(Path(path).absolute())
     if os.path.exists(path):
-        raise CheckpointError(f"{model} is a file; give the folder that holds config.json")
+        raise CheckpointError(f"{model} is a file; give the folder that holds {contents.config}")
     if model.startswith(("/", ".", "~")):
         raise CheckpointError(f"the folder {model} does not exist")
-    return hub.resolve(model)
+    return hub.resolve(model, contents.config)
 
 
-def open_remote(url: str, patience: Patience) -> RemoteSource:
-    source = open_url(url, patience)
+def open_remote(url: str, patience: Patience, contents: Contents = MODEL) -> RemoteSource:
+    source = open_url(url, patience, contents)
     if SINGLE_FILE in source.files() or SHARD_INDEX not in source.files():
         return source
     return pin(source, _read_index(source).values())

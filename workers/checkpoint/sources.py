@@ -3,9 +3,32 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from workers.errors import CheckpointError
+
+
+class Contents(NamedTuple):
+    """The files that a kind of folder has."""
+
+    config: str  # It is always there.
+    weights: str  # Unless there are shards.
+    # A web server cannot be listed, and a bucket only with a second permission. So there, a file
+    # that is neither here nor named by the index is never seen.
+    others: tuple[str, ...]
+
+
+MODEL = Contents(
+    "config.json",
+    "model.safetensors",
+    (
+        *("generation_config.json", "model.safetensors.index.json"),
+        *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+        *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
+        "pytorch_model.bin",  # Only to say why it is not loaded.
+    ),
+)
+ADAPTER = Contents("adapter_config.json", "adapter_model.safetensors", ("adapter_model.bin",))
 
 
 class OnProgress(Protocol):

@@ -18,7 +18,8 @@ class Batch(NamedTuple):
     sequences: jax.Array  # [T] The sequence that each token belongs to.
     kv_lens: jax.Array  # [S] Each sequence's length, with this step's tokens.
     query_starts: jax.Array  # [S + 1] Where each sequence's tokens begin; then num_tokens.
-    logit_rows: jax.Array  # [S] The tokens whose logits are wanted.
+    logit_rows: jax.Array  # [S], or more if there may be guesses. The tokens that need logits.
+    adapters: jax.Array  # [T] Each token's slot, or -1. It is empty if there are no slots.
     page_table: jax.Array  # [S, pages per sequence]
 
 

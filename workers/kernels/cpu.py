@@ -15,6 +15,7 @@ from jax import ShapeDtypeStruct as Shape
 from jax import lax
 
 from workers.kernels.batch import Batch, Routes, Samples
+from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix, quantize_inputs, scale_rows
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
 _TARGETS = (
     *("matmul", "attention", "rms_norm", "swiglu", "rotate", "add", "sample"),
-    *("route", "dispatch", "combine"),
+    *("route", "dispatch", "combine", "shrink", "expand"),
 )
 _ITEMS = (None, "int8", FP8)  # What a matrix is quantized to.
 _MAX_THREADS = 32  # Memory bandwidth is used up well before this.
@@ -66,6 +67,25 @@ class CpuKernels(Kernels):
         item = weight.scheme.qtype if weight.scheme else self.layout.dtype
         values = lax.bitcast_convert_type(weight.values[ids // PANEL, :, ids % PANEL], item)
         return scale_rows(values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32), weight, ids)
+
+    def shrink(self, x: jax.Array, adapters: LowRank, rows: jax.Array) -> jax.Array:
+        result = _floats(len(x), adapters.down.shape[2] * PANEL)
+        operands = (rows, adapters.slots, x, adapters.down, adapters.ranks, adapters.depth)
+        (out,) = self._call("shrink", [result], *operands, bf16=self._bf16)
+        return out
+
+    def expand(
+        self, thin: jax.Array, y: jax.Array, adapters: LowRank, rows: jax.Array
+    ) -> jax.Array:
+        (out,) = self._call(
+            "expand",
+            [_floats(*y.shape)],
+            *(rows, adapters.slots, thin, adapters.up, adapters.ranks, adapters.depth, y),
+            in_place={6: 0},
+            sizes=np.array(adapters.sizes, np.int32),
+            bf16=self._bf16,
+        )
+        return out
 
     def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
         experts = self.layout.config.experts

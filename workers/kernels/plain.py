@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from workers.kernels import matrix, plain_attention, plain_experts, plain_sampling
+from workers.kernels import low_rank, matrix, plain_attention, plain_experts, plain_sampling
 from workers.kernels.batch import Batch, Routes, Samples
+from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
 from workers.specs.layout import Layout
 
@@ -37,6 +38,16 @@ class Kernels:
     def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
         """The rows `ids` of a matrix, as [len(ids), inputs]."""
         return matrix.scale_rows(weight.values[ids].astype(jnp.float32), weight, ids)
+
+    def shrink(self, x: jax.Array, adapters: LowRank, rows: jax.Array) -> jax.Array:
+        """[T, inputs] -> [T, parts * rank], each row by its adapter's first factor."""
+        return low_rank.shrink(x, adapters, self.layout.dtype)
+
+    def expand(
+        self, thin: jax.Array, y: jax.Array, adapters: LowRank, rows: jax.Array
+    ) -> jax.Array:
+        """Adds what the second factor makes of `shrink`'s result to [T, outputs]."""
+        return low_rank.expand(thin, y, adapters, self.layout.dtype)
 
     def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
         """Picks each token's experts by [T, all experts]. This device has those from `first` on."""

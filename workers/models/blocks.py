@@ -13,14 +13,16 @@ from flax import nnx
 from jax import lax
 
 from workers.kernels.batch import Batch, Routes
+from workers.kernels.low_rank import LowRank, look_up
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS
+from workers.models.adapters import ADAPTED
 from workers.specs.layout import Layout
 from workers.specs.tensors import Axis
 
 Weights = Mapping[str, jax.Array]
-Parameters = Mapping[str, Any]  # By name: a `Matrix`, or a vector.
+Parameters = Mapping[str, Any]  # By name: a `Matrix`, its adapters, or a vector.
 
 
 class Offsets(NamedTuple):
@@ -62,9 +64,13 @@ class Linear(nnx.Module):
         self.kernels, self.features, self.partial = kernels, features, partial
         self.weight = nnx.data(weights[name])
         self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
+        self.adapters = nnx.data(weights.get(name + ADAPTED))
 
     def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
         y = self.kernels.matmul(x, self.weight, self.features, rows)
+        if self.adapters is not None:  # Its result is partial if ours is, so one sum does for both.
+            thin = self.kernels.shrink(x, self.adapters, rows)
+            y = self.kernels.expand(thin, y, self.adapters, rows)
         if self.partial:
             y = sum_over_devices(y, self.kernels.layout)
         return y if self.bias is None else y + self.bias[...]
@@ -83,16 +89,26 @@ class RmsNorm(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    """Each device holds a range of the vocabulary."""
+    """Each device holds a range of the vocabulary: `held` rows, or its share of the model's."""
 
-    def __init__(self, kernels: Kernels, table: Matrix, features: int) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        table: Matrix,
+        features: int,
+        adapters: LowRank | None = None,
+        held: int | None = None,
+    ) -> None:
         self.kernels, self.features = kernels, features
-        self.table = nnx.data(table)
+        self.held = held or kernels.layout.size(Axis.VOCAB)
+        self.table, self.adapters = nnx.data(table), nnx.data(adapters)
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
-        layout = self.kernels.layout
-        held = layout.size(Axis.VOCAB)
+        layout, held = self.kernels.layout, self.held
         rows = self.kernels.take_rows(self.table, token_ids % held, self.features)
+        if self.adapters is not None:
+            thin = look_up(token_ids % held, self.adapters)
+            rows = self.kernels.expand(thin, rows, self.adapters, jnp.array([len(rows)]))
         if layout.width > 1:
             here = token_ids // held == lax.axis_index(TENSOR_AXIS)
             rows = sum_over_devices(jnp.where(here[:, None], rows, 0), layout)

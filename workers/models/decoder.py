@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from workers.kernels.batch import Batch
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS
+from workers.models.adapters import ADAPTED, Adapters
 from workers.models.blocks import (
     Embedding,
     Layer,
@@ -27,7 +28,12 @@ from workers.models.blocks import (
 from workers.specs.layout import SCALES, LayerGroup, Layout, Slot
 from workers.specs.tensors import Axis
 
-_Carry = tuple[jax.Array, jax.Array]  # The hidden state and the KV pool.
+
+class _Carry(NamedTuple):
+    hidden: jax.Array
+    pool: jax.Array
+    taps: dict[int, jax.Array]  # The inputs of some layers, for an EAGLE-3 head.
+
 
 # Layers of the same kind share one trace.
 _run_layer = jax.jit(Layer.__call__)
@@ -72,61 +78,90 @@ class Repeat(nnx.Module):
         self.sliced, self.tiled, self.experts = map(nnx.data, (sliced, tiled, experts))
 
     def __call__(
-        self, carry: _Carry, batch: Batch, rotation: Rotation, first_page: int, layer_pages: int
+        self, carry: _Carry, batch: Batch, rotation: Rotation, adapters: Adapters, pages: range
     ) -> _Carry:
+        """`pages` has the first page of each of the group's layers."""
         layout, group = self.kernels.layout, self.group
 
         def once(carry: _Carry, turn: tuple[list[Parameters], Any]) -> tuple[_Carry, None]:
-            sliced, repeat = turn
+            (x, pool, taps), (sliced, repeat) = carry, turn
             for n, own in enumerate(sliced):
                 tiled = {name: replace(each, depth=repeat) for name, each in self.tiled[n].items()}
-                weights = {**own, **tiled, **self.experts[n]}
+                weights = {**own, **tiled, **self.experts[n], **adapters.of_layer(group, n, repeat)}
                 layer = Layer(self.kernels, weights, layout.config.windows[group.first + n])
-                page = first_page + (repeat * group.period + n) * layer_pages
+                number = repeat * group.period + n
+                taps = {
+                    tap: jnp.where(tap == group.first + number, x, held)
+                    for tap, held in taps.items()
+                }
+                page = pages.start + number * pages.step
                 offsets = Offsets(jnp.int32(page), jnp.int32(repeat * layout.experts))
-                carry = _run_layer(layer, *carry, batch, rotation, offsets)
-            return carry, None
+                x, pool = _run_layer(layer, x, pool, batch, rotation, offsets)
+            return _Carry(x, pool, taps), None
 
+        layers = range(group.first, group.first + group.period * group.repeats)
+        start = carry._replace(taps={t: carry.hidden for t in layout.config.taps if t in layers})
         if group.repeats == 1:
-            return once(carry, (self.sliced, 0))[0]
-        return lax.scan(once, carry, (self.sliced, jnp.arange(group.repeats)))[0]
+            end = once(start, (self.sliced, 0))[0]
+        else:
+            end = lax.scan(once, start, (self.sliced, jnp.arange(group.repeats)))[0]
+        return end._replace(taps=carry.taps | end.taps)
 
 
 class Decoder(nnx.Module):
     """A stage's layers, with the embedding if they are the first."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
-        self.layout, self.layers = kernels.layout, layers
-        slots, groups = self.layout.slots(layers), self.layout.layer_groups(layers)
-        table = as_parameters(self.layout, weights, slots[:1]).get("embedding")
-        self.embedding = (
-            None if table is None else Embedding(kernels, table, self.layout.size(Axis.HIDDEN))
-        )
+    def __init__(
+        self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters
+    ) -> None:
+        layout = self.layout = kernels.layout
+        self.layers, self.adapters = layers, nnx.static(adapters)
+        slots, groups = layout.slots(layers), layout.layer_groups(layers)
+        self.embedding = nnx.data(None)
+        if table := as_parameters(layout, weights, slots[:1]).get("embedding"):
+            own = adapters.at(slots[0].parameter, lookup=True)
+            self.embedding = Embedding(kernels, table, layout.size(Axis.HIDDEN), own)
         self.groups = nnx.List(Repeat(kernels, weights, slots, group) for group in groups)
 
     def __call__(
         self, inputs: dict[str, jax.Array], pool: jax.Array, batch: Batch
     ) -> tuple[dict[str, jax.Array], jax.Array]:
-        """Takes the previous stage's tensors, and gives the next stage's and the updated pool."""
+        """Takes the previous stage's tensors, and gives the next stage's and the updated pool.
+
+        Tapped hidden states travel along, and the last stage joins them.
+        """
+        config, dtype = self.layout.config, self.layout.dtype
         x = inputs["hidden"] if self.embedding is None else self.embedding(batch.token_ids)
-        carry = (x.astype(jnp.float32), pool)
+        earlier = {tap: inputs[tap_name(tap)] for tap in config.taps if tap < self.layers.start}
+        carry = _Carry(x.astype(jnp.float32), pool, earlier)
         rotation = Rotation.at(batch.positions, self.layout)
-        layer_pages = len(pool) // len(self.layers)
+        pages = range(0, len(pool), len(pool) // len(self.layers))
         for repeat in self.groups:
             before = repeat.group.first - self.layers.start
-            carry = repeat(carry, batch, rotation, before * layer_pages, layer_pages)
-        return {"hidden": carry[0].astype(self.layout.dtype)}, carry[1]
+            carry = repeat(carry, batch, rotation, self.adapters, pages[before:])
+        hidden = carry.hidden.astype(dtype)
+        taps = {tap_name(tap): held.astype(dtype) for tap, held in carry.taps.items()}
+        if config.taps and self.layers.stop == config.num_layers:
+            taps = {"taps": jnp.hstack([taps.get(tap_name(tap), hidden) for tap in config.taps])}
+        return {"hidden": hidden, **taps}, carry.pool
+
+
+def tap_name(layer: int) -> str:
+    return f"input_of_{layer}"
 
 
 class Head(nnx.Module):
     """Hidden states to logits. Each device computes a range of the vocabulary, then all share."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, layers: range) -> None:
+    def __init__(
+        self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters | None = None
+    ) -> None:
         self.layout = kernels.layout
         norm, table = head_slots(self.layout, layers)
         self.norm = RmsNorm(kernels, weights[norm.key])
         features = self.layout.size(Axis.VOCAB)
-        parameters = as_parameters(self.layout, weights, [table])
+        own = {table.key + ADAPTED: adapters.at(table.parameter)} if adapters else {}
+        parameters = {**as_parameters(self.layout, weights, [table]), **own}
         self.projection = Linear(kernels, parameters, table.key, features)
 
     def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:

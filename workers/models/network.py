@@ -8,18 +8,19 @@ from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch
 from workers.kernels.plain import Kernels
+from workers.models.adapters import Adapters
 from workers.models.blocks import Weights
-from workers.models.decoder import Decoder, Head, head_slots
+from workers.models.decoder import Decoder, Head, head_slots, tap_name
 
 Tensors = dict[str, jax.Array]
 
 
 class Network(Protocol):
-    """The last stage's `layers` gives only "hidden", which is what its `head` takes."""
+    """The last stage's `layers` gives "hidden", which is what its `head` takes."""
 
     per_device: bool  # Whether its functions take one device's part of each array, or the whole.
     constants: dict[str, NDArray[Any]]  # Every device holds these, among the weights.
-    carried: Mapping[str, tuple[int, ...]]  # What goes from stage to stage, for each token.
+    carried: Mapping[str, tuple[int, ...]]  # What comes from the stage before, for each token.
     head_inputs: int
     head_keys: list[str]  # The weights that `head` needs.
 
@@ -27,7 +28,10 @@ class Network(Protocol):
         self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, jax.Array]: ...
 
-    def head(self, weights: Weights, hidden: jax.Array, rows: jax.Array) -> jax.Array: ...
+    def head(
+        self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
+    ) -> jax.Array:
+        """`adapters` is like a batch's, for these rows."""
 
 
 class FlaxNetwork:
@@ -36,7 +40,8 @@ class FlaxNetwork:
     def __init__(self, kernels: Kernels, layers: range) -> None:
         self._kernels, self._layers, config = kernels, layers, kernels.layout.config
         self.constants: dict[str, NDArray[Any]] = {}
-        self.carried: Mapping[str, tuple[int, ...]] = {"hidden": (config.hidden_size,)}
+        names = ["hidden", *(tap_name(tap) for tap in config.taps if tap < layers.start)]
+        self.carried: Mapping[str, tuple[int, ...]] = dict.fromkeys(names, (config.hidden_size,))
         self.head_inputs = config.hidden_size
         slots = head_slots(kernels.layout, layers) if layers.stop == config.num_layers else []
         self.head_keys = [key for slot in slots for key in slot.arrays]
@@ -44,7 +49,11 @@ class FlaxNetwork:
     def layers(
         self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, jax.Array]:
-        return Decoder(self._kernels, weights, self._layers)(inputs, pool, batch)
+        adapters = Adapters(self._kernels.layout, self._layers, weights, batch.adapters)
+        return Decoder(self._kernels, weights, self._layers, adapters)(inputs, pool, batch)
 
-    def head(self, weights: Weights, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        return Head(self._kernels, weights, self._layers)(hidden, rows)
+    def head(
+        self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
+    ) -> jax.Array:
+        own = Adapters(self._kernels.layout, self._layers, weights, adapters)
+        return Head(self._kernels, weights, self._layers, own)(hidden, rows)

@@ -12,48 +12,59 @@ from typing import Any
 import jax
 from jax.experimental.topologies import get_topology_desc
 
-from workers.kernels.choice import choose_kernels
 from workers.loading.placement import stage_mesh
 from workers.messages import CompiledMemory, CompileJob
 from workers.runtime.programs import StagePrograms
+from workers.runtime.stage import Stage
 
 
-def programs_for(job: CompileJob) -> StagePrograms:
+def stage_for(job: CompileJob) -> Stage:
     topology = get_topology_desc(job.topology, "tpu", chips_per_host_bounds=job.host_sizes)
-    return StagePrograms(
-        job.plan, stage_mesh(topology.devices), choose_kernels(job.plan.layout, job.kernels)
-    )
+    return Stage(job.plan, stage_mesh(topology.devices), job.kernels)
 
 
-def measure(programs: StagePrograms) -> CompiledMemory:
-    """Compiles the largest size of each program."""
-    largest = {lower.__name__: (lower, size) for lower, size in programs.every()}
+def measure(stage: Stage) -> CompiledMemory:
     try:
-        used = {
-            name: lower(size).compile().memory_analysis() for name, (lower, size) in largest.items()
-        }
+        models = [_measure(programs) for programs in stage.models]
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return CompiledMemory(
             refusal=str(error).splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: ")
         )
+    plan = stage.programs.plan
+    arrays, shared = plan.layout.arrays(plan.layers), stage.models[-1].borrowed.values()
+    return CompiledMemory(
+        argument_bytes=sum(each.argument_bytes for each in models)
+        - sum(arrays[key].nbytes for key in shared),
+        donated_bytes=sum(each.donated_bytes for each in models),
+        scratch_bytes=max(each.scratch_bytes for each in models),
+        code_bytes=sum(each.code_bytes for each in models),
+    )
+
+
+def _measure(programs: StagePrograms) -> CompiledMemory:
+    """Compiles the largest size of each program."""
+    largest = {lower.__name__: (lower, size) for lower, size in programs.every()}
+    used: dict[str, Any] = {
+        name: lower(size).compile().memory_analysis() for name, (lower, size) in largest.items()
+    }
 
     def working(name: str) -> int:
-        memory: Any = used[name]
-        # The head's arguments are weights, which the layers' program has counted.
-        arguments = 0 if name in ("layers", "head") else memory.argument_size_in_bytes
+        memory = used[name]
+        # The others' arguments are weights, which the layers' program has counted.
+        counts = name in ("penalize", "mask", "sample", "fill")
+        arguments = memory.argument_size_in_bytes - memory.alias_size_in_bytes if counts else 0
         fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return int(arguments + fresh + memory.temp_size_in_bytes)
 
-    every: list[Any] = list(used.values())
     return CompiledMemory(
-        argument_bytes=every[0].argument_size_in_bytes,
-        donated_bytes=every[0].alias_size_in_bytes,
+        argument_bytes=used["layers"].argument_size_in_bytes,
+        donated_bytes=used["layers"].alias_size_in_bytes,
         scratch_bytes=max(map(working, used)),
-        code_bytes=sum(memory.generated_code_size_in_bytes for memory in every),
+        code_bytes=sum(memory.generated_code_size_in_bytes for memory in used.values()),
     )
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(measure(programs_for(pickle.load(sys.stdin.buffer))))))
+    print(json.dumps(asdict(measure(stage_for(pickle.load(sys.stdin.buffer))))))

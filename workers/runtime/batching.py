@@ -42,14 +42,22 @@ class BatchShape:
     tokens: int
     seqs: int
     pages_per_seq: int
+    rows: int = 0  # Of logits, if that is more than `seqs`.
+    adapted: bool = False
 
     @classmethod
     def of(cls, tokens: int, limits: StepLimits) -> "BatchShape":
-        return cls(tokens, min(tokens, limits.max_num_seqs), limits.pages_per_seq)
+        seqs, rows = min(tokens, limits.max_num_seqs), min(tokens, limits.max_logit_rows)
+        return cls(tokens, seqs, limits.pages_per_seq, rows, limits.adapter_slots > 0)
+
+    @property
+    def logit_rows(self) -> int:
+        return max(self.seqs, self.rows)
 
     @property
     def _lengths(self) -> list[int]:
-        return [1, 1, *[self.tokens] * 3, self.seqs, self.seqs + 1, self.seqs]
+        by_sequence = [self.seqs, self.seqs + 1, self.logit_rows]
+        return [1, 1, *[self.tokens] * 3, *by_sequence, self.tokens * self.adapted]
 
     def empty(self) -> tuple[Ints, Ints]:
         shape, size = (self.seqs, self.pages_per_seq), 4 * self.seqs * self.pages_per_seq
@@ -94,4 +102,11 @@ class BatchShape:
         view.query_starts[1 : seqs + 1] = ends
         view.query_starts[seqs + 1 :] = tokens
         view.logit_rows[: len(logit_rows)] = logit_rows
+        if self.adapted:
+            view.adapters[:] = -1
+            view.adapters[:tokens] = adapter_slots(chunks)[sequences]
         return packed, table
+
+
+def adapter_slots(chunks: Sequence[Chunk]) -> Ints:
+    return np.array([-1 if c.adapter_slot is None else c.adapter_slot for c in chunks], np.int32)

@@ -8,16 +8,13 @@ import jax
 
 from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError
-from workers.kernels.choice import choose_kernels
 from workers.kernels.cpu import available_instruction_sets
-from workers.loading.loader import load_stage
 from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, WarmReport
 from workers.runtime.compile_cache import CompileCounter, enable_compile_cache
 from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link
-from workers.runtime.programs import StagePrograms
-from workers.runtime.runner import StageRunner
+from workers.runtime.stage import Stage
 from workers.runtime.step_loop import StepLoop
 from workers.runtime.tracer import Tracer
 
@@ -39,18 +36,16 @@ class Host:
         return HostFacts(os.getpid(), kind, device_bytes(self._setup), native)
 
     def load(self, plan: StagePlan) -> LoadReport:
-        self._kernels = choose_kernels(plan.layout, self._setup.kernels)
-        # Before the weights, so that a model that cannot be built here costs no load.
-        self._stage = StagePrograms(plan, self._mesh, self._kernels)
-        self._weights, report = load_stage(plan, self._mesh, self._on_progress)
-        return report
+        self._stage = Stage(plan, self._mesh, self._setup.kernels)
+        return self._stage.load(self._on_progress)
 
     def allocate(self) -> None:
-        self._runner = StageRunner(self._stage, self._weights)
+        self._runner = self._stage.allocate()
 
     def compile(self) -> None:
         self._runner.compile(self._on_progress)
-        check_kernels(self._kernels, self._stage.plan.limits.page_size)
+        for model in self._stage.models:
+            check_kernels(model.kernels, model.plan.limits.page_size, bool(model.adapters))
 
     def rehearse(self) -> WarmReport:
         try:
@@ -67,10 +62,10 @@ class Host:
         gc.freeze()
         built = self._built_when_warm = self._programs.built
         cached = self._programs.from_cache
-        return WarmReport(self._kernels.name, built - cached, cached)
+        return WarmReport(self._stage.programs.kernels.name, built - cached, cached)
 
     def step_loop(self, inbox: Inbox, links: Sequence[Link], back: Sequence[Link]) -> StepLoop:
-        return StepLoop(self._runner, inbox, links, back, self._stage.plan.is_first)
+        return StepLoop(self._runner, inbox, links, back, self._stage.programs.plan.is_first)
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from workers.errors import ServingError
+from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.transforms import pack_panels
@@ -31,7 +32,7 @@ class _Product(NamedTuple):
     tile: int | None = None  # The inputs that share a scale on a device; None is all.
 
 
-def check_kernels(kernels: Kernels, page_size: int) -> None:
+def check_kernels(kernels: Kernels, page_size: int, adapted: bool = False) -> None:
     if type(kernels) is Kernels:
         return
     layout = kernels.layout
@@ -61,7 +62,10 @@ def check_kernels(kernels: Kernels, page_size: int) -> None:
         def exercise(data: Any, steps: Any, operands: Any) -> Any:
             pairs = zip(products, operands, strict=True)
             multiplied = [_multiply(which, product.name, *own) for product, own in pairs]
-            return _exercise(which, shape, page_size, data, steps), multiplied
+            named = _exercise(which, shape, page_size, data, steps)
+            if adapted:
+                named["adapter"] = _adapt(which, data["x"])
+            return named, multiplied
 
         placed = [(_place(which.layout, weight), *rest) for weight, *rest in operands]
         named, multiplied = jax.device_get(jax.jit(exercise)(data, steps, placed))
@@ -151,6 +155,21 @@ def _multiply(
         return y
     # A lone row may take another path through a quantized matrix.
     return jnp.concatenate([y, kernels.matmul(x, weight, features, jnp.array([1]))[:1]])
+
+
+def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
+    """Two slots and the base model, on a matrix of two parts."""
+    rng, sizes, dtype = np.random.default_rng(0), (2 * PANEL, 3 * PANEL), kernels.layout.dtype
+    down: Any = (rng.standard_normal((2, 2 * PANEL, _INPUTS)) / 8).astype(dtype)
+    up: Any = (rng.standard_normal((2, sum(sizes), PANEL)) / 4).astype(dtype)
+    if kernels.layout.style == "native":
+        down, up = (np.stack([pack_panels(one) for one in stack]) for stack in (down, up))
+    else:
+        up = up.swapaxes(1, 2)
+    down, up, ranks = jnp.array(down[:, None]), jnp.array(up[:, None]), jnp.full((2, 1, 2), PANEL)
+    own = LowRank(down, up, ranks, jnp.int32(0), jnp.arange(len(x)) % 3 - 1, sizes)
+    rows = jnp.array([len(x)])
+    return kernels.expand(kernels.shrink(x, own, rows), jnp.ones((len(x), sum(sizes))), own, rows)
 
 
 def _chunk(start: int, count: int, pages: list[int]) -> Chunk:

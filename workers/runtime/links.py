@@ -21,7 +21,7 @@ import zmq.asyncio
 from numpy.typing import NDArray
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Hello, Message, TensorHeader
+from workers.messages import Activations, Departure, Fill, Hello, Message, TensorHeader
 
 logger = logging.getLogger(__name__)
 
@@ -75,12 +75,15 @@ class Link:
         self._socket.send_multipart([self._epoch, message])
 
     def send_activations(self, number: int, tensors: Mapping[str, NDArray[Any]]) -> None:
-        headers = [TensorHeader(name, t.dtype.name, t.shape) for name, t in tensors.items()]
-        frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
-        if large := sum(frame.nbytes for frame in frames) >= _LARGE_BYTES:
+        if large := sum(tensor.nbytes for tensor in tensors.values()) >= _LARGE_BYTES:
             self.send(Departure())
-        header = encode(Activations(number, headers))
-        self._socket.send_multipart([self._epoch, header, *frames], copy=not large)
+        self.send_tensors(Activations(number, TensorHeader.of(tensors)), tensors, copy=not large)
+
+    def send_tensors(
+        self, message: Activations | Fill, tensors: Mapping[str, NDArray[Any]], copy: bool = False
+    ) -> None:
+        frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
+        self._socket.send_multipart([self._epoch, encode(message), *frames], copy=copy)
 
     def close(self) -> None:
         with self._watching:
@@ -117,7 +120,7 @@ class _Receiver:
             logger.debug("Dropped a message from outside this pipeline")
             return None
         message = _DECODER.decode(frames[1])
-        headers = message.tensors if isinstance(message, Activations) else []
+        headers = message.tensors or [] if isinstance(message, Activations | Fill) else []
         tensors = {
             header.name: np.frombuffer(frame, header.dtype).reshape(header.shape)
             for header, frame in zip(headers, frames[2:], strict=True)

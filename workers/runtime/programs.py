@@ -16,9 +16,10 @@ from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.placement import describe
 from workers.messages import PENDING_TOKEN, StagePlan
 from workers.models.blocks import Weights
-from workers.models.network import Tensors
+from workers.models.network import Network, Tensors
 from workers.runtime.batching import BatchShape, ladder
 from workers.runtime.networks import build_network
+from workers.specs.adapter_sites import adapter_arrays, one_adapter
 from workers.specs.layout import LocalArray, ceil_div
 
 PENALTIES_PER_CALL = 4096
@@ -38,18 +39,25 @@ class StagePrograms:
     Only weights and the KV pool are sharded. Everything else is the same on every device.
     """
 
-    def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels) -> None:
-        self.plan, self.mesh, self._kernels = plan, mesh, kernels
+    def __init__(
+        self, plan: StagePlan, mesh: Mesh, kernels: Kernels, network: Network | None = None
+    ) -> None:
+        self.plan, self.mesh, self.kernels = plan, mesh, kernels
         layout, limits = plan.layout, plan.limits
         self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
-        row_sizes = ladder(limits.max_num_seqs, layout.style)
-        self.row_sizes, self._most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
+        row_sizes = ladder(limits.max_logit_rows, layout.style)
+        self.row_sizes, self.most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
         self.pool: LocalArray = layout.kv_pool(
             limits.num_pages * len(plan.layers), limits.page_size
         )
-        arrays = layout.arrays(plan.layers)
+        self.adapters = adapter_arrays(
+            layout, plan.layers, limits.adapter_slots, limits.adapter_rank
+        )
+        self.borrowed: dict[str, str] = {}  # Another model's keys, for weights that this shares.
+        arrays = layout.arrays(plan.layers) | self.adapters
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
-        self.network = build_network(kernels, mesh, plan.layers)
+        self.network = network or build_network(kernels, mesh, plan.layers)
+        self.head_keys = [*self.network.head_keys, *self.adapters]
         for key, values in self.network.constants.items():
             self._weights[key] = self._everywhere(values.shape, canonicalize_dtype(values.dtype))
 
@@ -59,12 +67,13 @@ class StagePrograms:
         return [
             *((self.layers, size) for size in self.token_sizes),
             *((lower, size) for size in self.row_sizes for lower in by_rows),
+            *([(self.fill, 1)] if self.adapters else []),
         ]
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
         """What the stage takes from the one before it; the first, from the last."""
         if self.plan.is_first:
-            return {"sampled": self._everywhere((self._most_rows,), "int32")}
+            return {"sampled": self._everywhere((self.most_rows,), "int32")}
         dtype, carried = self.plan.layout.dtype, self.network.carried
         return {name: self._everywhere((tokens, *rest), dtype) for name, rest in carried.items()}
 
@@ -84,8 +93,8 @@ class StagePrograms:
                 batch = batch._replace(token_ids=_fill_pending(batch.token_ids, inputs["sampled"]))
             outputs, pool = self.network.layers(weights, pool, inputs, batch)
             if plan.is_last:
-                padding = [(0, self._most_rows - shape.seqs), (0, 0)]
-                outputs = {"hidden": jnp.pad(outputs["hidden"][batch.logit_rows], padding)}
+                padding = [(0, self.most_rows - shape.logit_rows), (0, 0)]
+                outputs["hidden"] = jnp.pad(outputs["hidden"][batch.logit_rows], padding)
             return outputs, pool
 
         pool = describe(self.pool, self.mesh)
@@ -95,16 +104,16 @@ class StagePrograms:
         return self._lower(run_layers, arguments, self.network.per_device, specs, donate=1)
 
     def head(self, rows: int) -> Lowered:
-        """(head weights, hidden, live rows) -> logits"""
+        """(head weights, hidden, live rows and then each row's adapter slot, if any) -> logits"""
 
         def run_head(weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-            return self.network.head(weights, hidden[:rows], live)
+            return self.network.head(weights, hidden[:rows], live[:1], live[1:])
 
-        weights = {key: self._weights[key] for key in self.network.head_keys}
-        shape = (self._most_rows, self.network.head_inputs)
+        weights = {key: self._weights[key] for key in self.head_keys}
+        shape = (self.most_rows, self.network.head_inputs)
         hidden, live = (
             self._everywhere(shape, self.plan.layout.dtype),
-            self._everywhere((1,), "int32"),
+            self._everywhere((1 + rows * bool(self.adapters),), "int32"),
         )
         return self._lower(run_head, (weights, hidden, live), self.network.per_device)
 
@@ -138,12 +147,25 @@ class StagePrograms:
         """
 
         def run_sample(*arguments: jax.Array) -> Samples:
-            samples = self._kernels.sample(*arguments)
-            return samples._replace(tokens=jnp.pad(samples.tokens, (0, self._most_rows - rows)))
+            samples = self.kernels.sample(*arguments)
+            return samples._replace(tokens=jnp.pad(samples.tokens, (0, self.most_rows - rows)))
 
         settings = self._everywhere((rows, len(SETTINGS)), "float32")
         logits, live = self._logits(rows), self._everywhere((1,), "int32")
         return self._lower(run_sample, (logits, logits, settings, live))
+
+    def fill(self, slots: int) -> Lowered:
+        """(all slots, one adapter, its slot) -> all slots; donates them."""
+
+        def run_fill(arrays: Weights, adapter: Weights, slot: jax.Array) -> Weights:
+            return {key: array.at[slot].set(adapter[key]) for key, array in arrays.items()}
+
+        plan, arrays = self.plan, {key: self._weights[key] for key in self.adapters}
+        one = one_adapter(plan.layout, plan.layers, plan.limits.adapter_rank)
+        adapter = {key: describe(array, self.mesh) for key, array in one.items()}
+        arguments = (arrays, adapter, self._everywhere((), "int32"))
+        specs = {key: array.sharding.spec for key, array in arrays.items()}
+        return self._lower(run_fill, arguments, out_specs=specs, donate=0)
 
     def _logits(self, rows: int) -> Shape:
         return self._everywhere((rows, self.plan.layout.config.vocab_size), "float32")

@@ -1,7 +1,7 @@
 """Runs one stage's steps. It works in one process, without Ray or sockets."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -11,10 +11,14 @@ from numpy.typing import NDArray
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Samples
 from workers.loading import placement
-from workers.messages import Chunk, Outcome, Sampling
+from workers.loading.adapter_shards import Shard
+from workers.loading.adapters import Factors
+from workers.messages import Chunk, Fill, Outcome, Sampling
 from workers.models.blocks import Weights
+from workers.models.network import Tensors
 from workers.runtime import sampler
-from workers.runtime.batching import BatchShape, Ints, smallest_fit
+from workers.runtime.adapter_shelves import AdapterShelves
+from workers.runtime.batching import BatchShape, Ints, adapter_slots, smallest_fit
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
 from workers.specs.layout import ceil_div
@@ -31,6 +35,7 @@ class Prepared(NamedTuple):
     batch: tuple[Ints, Ints]
     rows: list[sampler.Row]
     settings: NDArray[np.float32] | None  # For the rows, with padding. None if there are none.
+    fills: Sequence[tuple[int, list[Shard]]]  # Slots to fill first.
 
 
 class Launch(NamedTuple):
@@ -38,7 +43,24 @@ class Launch(NamedTuple):
 
     # Waits, then gives the next stage's tensors or, on the last stage, the outcomes.
     collect: Callable[[], HostTensors | list[Outcome]]
+    outputs: Tensors  # Of the layers.
     sampled: Tokens | None = None
+
+
+class Runner(Protocol):
+    """What a host needs of a `StageRunner`."""
+
+    def compile(self, on_progress: OnProgress = ...) -> None: ...
+
+    def rehearse(self) -> None: ...
+
+    def blank_inputs(self) -> HostTensors: ...
+
+    def take_adapter(self, fill: Fill, factors: Factors) -> None: ...
+
+    def prepare(self, chunks: Sequence[Chunk]) -> Prepared: ...
+
+    def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None) -> Launch: ...
 
 
 class StageRunner:
@@ -46,16 +68,18 @@ class StageRunner:
 
     def __init__(self, programs: StagePrograms, weights: Weights) -> None:
         plan, mesh, constants = programs.plan, programs.mesh, programs.network.constants
-        self._plan, self._programs = plan, programs
-        self._weights = weights = {
+        self.plan, self._programs = plan, programs
+        self.weights = {
             **weights,
             **{key: placement.everywhere(values, mesh) for key, values in constants.items()},
+            **{key: placement.zeros(array, mesh) for key, array in programs.adapters.items()},
         }
-        self._pool = placement.zeros(self._programs.pool, mesh).block_until_ready()
-        self._head_weights = {k: weights[k] for k in programs.network.head_keys}
-        self._shapes = {n: BatchShape.of(n, plan.limits) for n in self._programs.token_sizes}
-        self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in self._programs.inputs(0).items()}
+        self._pool = placement.zeros(programs.pool, mesh).block_until_ready()
+        self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
+        self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}
+        self._shelves = AdapterShelves(plan, mesh)
+        self._fills: list[tuple[int, list[Shard]]] = []
 
     def compile(self, on_progress: OnProgress = ignore_progress) -> None:
         wanted = self._programs.every()
@@ -66,43 +90,64 @@ class StageRunner:
 
     def rehearse(self) -> None:
         """Runs the largest step, to show that it fits beside the weights and the pool."""
-        limits = self._plan.limits
+        if self._programs.adapters:
+            self.take_adapter(Fill(0, 0, []), {})
+        self.launch(self.largest_step(), self._blank).collect()
+
+    def largest_step(self) -> Prepared:
+        limits = self.plan.limits
         seqs = limits.max_num_seqs
         length = min(limits.max_num_batched_tokens // seqs, limits.max_model_len)
         pages = np.zeros(ceil_div(length, limits.page_size), np.int32).tobytes()
         everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
         chunk = Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)
-        chunk.grammar_mask = b"\xff" * 4 * ceil_div(self._plan.layout.config.vocab_size, 32)
-        largest = self._programs.token_sizes[-1]
-        self.launch(self.prepare([chunk] * seqs, at_least=largest), self._blank).collect()
+        chunk.grammar_mask = b"\xff" * 4 * ceil_div(self.plan.layout.config.vocab_size, 32)
+        return self.prepare([chunk] * seqs, at_least=self._programs.token_sizes[-1])
 
     def blank_inputs(self) -> HostTensors:
         """Inputs that padding turns into zeros, for a step whose result nobody wants."""
         return self._blank
 
-    def prepare(self, chunks: Sequence[Chunk], at_least: int = 1) -> Prepared:
+    def take_adapter(self, fill: Fill, factors: Factors) -> None:
+        """It goes into its slot when the next step to be prepared is launched."""
+        self._fills.append((fill.slot, self._shelves.take(fill, factors)))
+
+    def prepare(self, chunks: Sequence[Chunk], at_least: int = 1, lead: int = 0) -> Prepared:
+        """With a `lead`, rows of logits are for tokens that many positions further on."""
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
         size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
-        rows, settings = sampler.logit_rows(chunks) if self._plan.is_last else [], None
+        rows, settings = sampler.logit_rows(chunks, lead) if self.plan.is_last else [], None
         if rows:
             settings = sampler.row_settings(rows, smallest_fit(self._programs.row_sizes, len(rows)))
-        return Prepared(chunks, tokens, size, self._shapes[size].pack(chunks), rows, settings)
+        fills, self._fills = self._fills, []
+        batch = self._shapes[size].pack(chunks)
+        return Prepared(chunks, tokens, size, batch, rows, settings, fills)
+
+    def call(self, program: str, size: int, *arguments: Any) -> jax.Array:
+        """Runs a further program of the model's, which takes the weights first."""
+        result: jax.Array = self._compiled[program, size](self.weights, *arguments)
+        return result
 
     def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None = None) -> Launch:
         """Starts a step. Every host of the stage must launch the same steps in the same order.
 
         If any chunk has a pending token, the first and last stages need the `earlier` step's.
         """
+        for slot, shards in step.fills:
+            slots = {key: self.weights[key] for key in self._programs.adapters}
+            adapter = self._shelves.place(shards)
+            self.weights |= self._compiled["fill", 1](slots, adapter, np.int32(slot))
         padded: Mapping[str, Tokens]
-        if self._plan.is_first:
-            padded = self._blank if earlier is None else {"sampled": earlier}
+        if self.plan.is_first:
+            padded = {**self._blank, **inputs, **({} if earlier is None else {"sampled": earlier})}
         else:
             padded = {name: _pad_rows(tensor, step.size) for name, tensor in inputs.items()}
         outputs, self._pool = self._compiled["layers", step.size](
-            self._weights, self._pool, padded, *step.batch
+            self.weights, self._pool, padded, *step.batch
         )
-        if not self._plan.is_last:
-            return Launch(lambda: {k: np.asarray(t)[: step.tokens] for k, t in outputs.items()})
+        if not self.plan.is_last:
+            live = slice(step.tokens)
+            return Launch(lambda: {k: np.asarray(t)[live] for k, t in outputs.items()}, outputs)
 
         samples = self._sample(step, outputs["hidden"], earlier)
 
@@ -110,14 +155,21 @@ class StageRunner:
             outputs["hidden"].block_until_ready()
             return sampler.read_outcomes(step.chunks, samples)
 
-        return Launch(collect, None if samples is None else samples.tokens)
+        return Launch(collect, outputs, None if samples is None else samples.tokens)
 
     def _sample(self, step: Prepared, hidden: jax.Array, earlier: Tokens | None) -> Samples | None:
         if step.settings is None:
             return None
         rows, size = step.rows, len(step.settings)
-        live = np.array([len(rows)], np.int32)
-        logits = raw = self._compiled["head", size](self._head_weights, hidden, live)
+        live = adapted = np.array([len(rows)], np.int32)
+        if self._programs.adapters:
+            adapted = np.full(1 + size, -1, np.int32)
+            adapted[0], adapted[1 : 1 + len(rows)] = (
+                len(rows),
+                adapter_slots([r.chunk for r in rows]),
+            )
+        weights = {key: self.weights[key] for key in self._programs.head_keys}
+        logits = raw = self._compiled["head", size](weights, hidden, adapted)
         for places, penalties in sampler.penalty_lists(rows, size, earlier):
             logits = self._compiled["penalize", size](logits, places, penalties)
         if (masks := sampler.row_masks(rows, size, logits.shape[1])) is not None:

@@ -28,10 +28,10 @@ class Row(NamedTuple):
     known_token: int | None = None
 
 
-def logit_rows(chunks: Sequence[Chunk]) -> list[Row]:
+def logit_rows(chunks: Sequence[Chunk], lead: int = 0) -> list[Row]:
     rows: list[Row] = []
     for chunk in chunks:
-        end = chunk.start + len(chunk.token_ids) + 1
+        end = chunk.start + len(chunk.token_ids) + 1 + lead
         first = end - chunk.logit_rows
         if scoring := chunk.scoring:
             plain = Sampling(logprobs=scoring.logprobs)
@@ -118,9 +118,16 @@ def row_masks(rows: Sequence[Row], size: int, vocab_size: int) -> NDArray[np.uin
         if row.known_token is not None:
             mask[:] = 0
             mask[row.known_token // 32] = 1 << row.known_token % 32
-        elif row.chunk.grammar_mask is not None:
-            mask[:] = np.frombuffer(row.chunk.grammar_mask, "<u4", len(mask))
+        elif (chunk := row.chunk).grammar_mask is not None:
+            own = np.frombuffer(chunk.grammar_mask, "<u4").reshape(1 + chunk.guesses, -1)
+            mask[:] = own[row.position - chunk.start - len(chunk.token_ids) - 1, : len(mask)]
     return masks
+
+
+def count_right(chunk: Chunk, sampled: Sequence[int]) -> int:
+    """How many of a chunk's guesses stand, given the tokens from its rows of logits."""
+    guesses = chunk.token_ids[len(chunk.token_ids) - chunk.guesses :]
+    return next((n for n, guess in enumerate(guesses) if guess != sampled[n]), len(guesses))
 
 
 def read_outcomes(chunks: Sequence[Chunk], samples: Samples | None) -> list[Outcome]:
@@ -135,9 +142,10 @@ def read_outcomes(chunks: Sequence[Chunk], samples: Samples | None) -> list[Outc
     def report(rows: range, top: int) -> list[TokenLogprobs]:
         return [TokenLogprobs(logprobs[r], top_ids[r][:top], top_logprobs[r][:top]) for r in rows]
 
-    end = 0
+    rows = 0
     for chunk, outcome in zip(chunks, outcomes, strict=True):
-        start, end = end, end + chunk.logit_rows
+        start, rows = rows, rows + chunk.logit_rows
+        end = start + count_right(chunk, tokens[start:rows]) + 1 if chunk.guesses else rows
         if -1 in tokens[start:end]:
             outcome.error = NOT_FINITE
             continue

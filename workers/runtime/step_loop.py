@@ -8,9 +8,9 @@ import numpy as np
 from jax.profiler import StepTraceAnnotation
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Sampled, Step, StepResult
+from workers.messages import Activations, Departure, Fill, Sampled, Step, StepResult
 from workers.runtime.links import Envelope, Inbox, Link
-from workers.runtime.runner import HostTensors, Launch, Prepared, StageRunner
+from workers.runtime.runner import HostTensors, Launch, Prepared, Runner
 from workers.runtime.sampler import Tokens
 from workers.runtime.timesheet import Timesheet
 
@@ -25,7 +25,7 @@ class StepLoop:
 
     def __init__(
         self,
-        runner: StageRunner,
+        runner: Runner,
         inbox: Inbox,
         links: Sequence[Link],
         links_back: Sequence[Link],
@@ -77,6 +77,8 @@ class StepLoop:
                 self._under_way = False
             case Envelope(Sampled(number, token_ids)):
                 self._sampled[number] = np.array(token_ids, np.int32)
+            case Envelope(Fill() as fill, tensors):
+                self._runner.take_adapter(fill, tensors)
             case Envelope(Departure()):
                 self._under_way = True
         self.timesheet.note(transferring=self._under_way - was_under_way - 1)

@@ -51,6 +51,20 @@ class Multipliers:
 
 
 @dataclass(frozen=True)
+class Eagle:
+    """What sets an EAGLE-3 head apart from a decoder of one layer."""
+
+    taps: tuple[int, ...]  # The target's layers whose inputs it reads, in order.
+    target_hidden_size: int
+    target_vocab_size: int
+    has_embedding: bool  # Otherwise it uses the target's.
+    has_token_map: bool
+    norm_before_fc: bool
+    norm_before_residual: bool
+    norm_output: bool
+
+
+@dataclass(frozen=True)
 class VllmModel:
     """One of vLLM's models, as far as it can be known without torch."""
 
@@ -90,6 +104,10 @@ class ModelConfig:
     quantization: Quantization = field(default_factory=Quantization)
     kv_scales: KvScales | None = None
     vllm: VllmModel | None = None  # If set, it has the layers, and this has what our kernels need.
+    eagle: Eagle | None = None
+    # What an EAGLE-3 head on the last stage needs of this model. Neither changes its output.
+    taps: tuple[int, ...] = ()
+    lends_embedding: bool = False
     # The two are the same name when the embedding is tied to the output head.
     embedding_tensor: str = EMBEDDING_TENSOR
     head_tensor: str = HEAD_TENSOR

@@ -28,7 +28,7 @@ LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 # A panel holds this for each of its outputs in turn, then the same for the next inputs.
 PANEL_ITEMS = {"float32": "uint32", "bfloat16": "uint32", "int8": "uint16", FP8: "uint8"}
 SCALES = "_scales"  # Follows the key of a quantized matrix, to give that of its scales.
-_ITEM_BYTES = {"bfloat16": 2, "uint16": 2, "float32": 4, "uint32": 4}
+_ITEM_BYTES = {"bfloat16": 2, "uint16": 2, "float32": 4, "uint32": 4, "int32": 4}
 _ITEM_BYTES |= {"int8": 1, "uint8": 1, FP8: 1}
 
 
@@ -94,6 +94,10 @@ class Layout:
     style: Style
     kv_dtype: KvDType = "auto"  # As asked for; see `kv_is_fp8`.
     expert_parallel: bool = False  # Whether devices hold whole experts, or a part of each.
+
+    @property
+    def layers(self) -> range:
+        return range(self.config.num_layers)
 
     @property
     def item_bytes(self) -> int:

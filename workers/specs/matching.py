@@ -12,7 +12,7 @@ from workers.specs.tensors import Axis, Tensor
 from workers.specs.weights import HEAD_MODULE, layer_parameters, stage_tensors
 
 STORED_FP8 = "F8_E4M3"
-_STORED_WIDE = [name for name in STORED_DTYPES if name != STORED_FP8]
+STORED_WIDE = ["BF16", "F16", "F32"]
 _KV_SCALES = [
     ("self_attn.k_scale", "self_attn.v_scale"),
     ("self_attn.k_proj.k_scale", "self_attn.v_proj.v_scale"),
@@ -64,7 +64,7 @@ def shape_fault(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...]) -> 
 
 
 def dtype_fault(tensor: Tensor, fp8: bool, dtype: str) -> str:
-    allowed = [STORED_FP8] if fp8 else _STORED_WIDE
+    allowed = [STORED_FP8] if fp8 else ["I32", "I64"] if tensor.integers else STORED_WIDE
     return "" if dtype in allowed else f"{tensor.name} is {dtype}, not {' or '.join(allowed)}"
 
 

@@ -48,6 +48,8 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Sequence[Cut
         return []
     if config.vllm is not None:
         return _as_vllm_cuts(config, config.vllm, name, shape)
+    if config.eagle is not None:
+        return _as_eagle_cuts(name, shape)
     if (experts := config.experts) is None or not (match := _MIXTURE.fullmatch(name)):
         return [Cut(name, shape)]
     module, rest = f"{match[1]}.{experts.module}", match[2]
@@ -59,6 +61,14 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Sequence[Cut
     own = (shape[1] // len(projections), shape[2])
     names = (f"{module}.experts.{e}.{each}.weight" for e in range(shape[0]) for each in projections)
     return [Cut(each, own, number * math.prod(own)) for number, each in enumerate(names)]
+
+
+def _as_eagle_cuts(name: str, shape: tuple[int, ...]) -> Sequence[Cut]:
+    if name == "t2d":  # It says which tokens the head has, which follows from d2t.
+        return []
+    if name != "d2t" and not name.startswith(("lm_head.", "model.")):
+        name = "model." + name
+    return [Cut(name.replace(".midlayer.", ".layers.0."), shape)]
 
 
 def _as_vllm_cuts(

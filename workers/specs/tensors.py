@@ -66,6 +66,7 @@ class Tensor:
     axes: tuple[AnyAxis, ...]
     # In a tensor of scales: the features of each axis that share an element; None is all.
     block: tuple[int | None, ...] = ()
+    integers: bool = False  # Devices hold them as float32, which is exact up to 2**24.
 
     @property
     def module(self) -> str:

@@ -4,21 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from workers.specs.config import ModelConfig
-from workers.specs.tensors import Axis, Parameter, Tensor
+from workers.specs.config import Eagle, ModelConfig
+from workers.specs.tensors import AnyAxis, Axis, Features, Parameter, Tensor
 
 HEAD_MODULE = "lm_head"
 
 
 def stage_parameters(config: ModelConfig, layers: range) -> list[Parameter]:
     """What the stage with these layers holds. This order is the canonical load order."""
-    first, last = _ends(config)
+    first, last = end_parameters(config)
     parameters = list(first) if layers.start == 0 else []
     held, of_layers = {parameter.parts for parameter in parameters}, layer_parameters(config)
     for layer in layers:
         parameters += of_layers[layer]
     if layers.stop == config.num_layers:
         parameters += (parameter for parameter in last if parameter.parts not in held)
+        held |= {parameter.parts for parameter in last}
+        parameters += (p for p in first if config.lends_embedding and p.parts not in held)
     return parameters
 
 
@@ -41,13 +43,14 @@ def layer_parameters(config: ModelConfig) -> tuple[tuple[Parameter, ...], ...]:
     )
 
 
-def _ends(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[Parameter]]:
+def end_parameters(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[Parameter]]:
     """What the first stage holds beside its layers, and what the last does."""
     if config.vllm is not None:
         first, last = config.vllm.first, config.vllm.last
     else:
         table = (Axis.VOCAB, Axis.HIDDEN)
         first = (Parameter("embedding", (Tensor(config.embedding_tensor, table),)),)
+        first = tuple(_eagle_inputs(config, config.eagle)) if config.eagle else first
         last = (
             Parameter("final_norm", (Tensor("model.norm.weight", (Axis.HIDDEN,)),)),
             Parameter("head", (Tensor(config.head_tensor, table),)),
@@ -60,6 +63,19 @@ def _ends(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[Parameter]
         return [_with_scheme(config, p, HEAD_MODULE) if p.parts in heads else p for p in parameters]
 
     return finished(first), finished(last)
+
+
+def _eagle_inputs(config: ModelConfig, eagle: Eagle) -> Iterator[Parameter]:
+    tapped = Features(len(eagle.taps) * eagle.target_hidden_size)
+    if eagle.has_embedding:
+        table = (Features(eagle.target_vocab_size, split=True), Axis.HIDDEN)
+        yield Parameter("embedding", (Tensor(config.embedding_tensor, table),))
+    if eagle.norm_before_fc:
+        yield Parameter("fc_norm", (Tensor("model.input_norm.weight", (tapped,)),))
+    yield Parameter("fc", (Tensor("model.fc.weight", (Axis.HIDDEN, tapped)),))
+    if eagle.has_token_map:  # What to add to each of its own ids, to get the target's.
+        offsets = Tensor("d2t", (Features(config.vocab_size),), integers=True)
+        yield Parameter("token_map", (offsets,))
 
 
 def _kv_scales(config: ModelConfig, layer: int) -> Iterator[Parameter]:
@@ -77,7 +93,7 @@ def _layer(config: ModelConfig, layer: int) -> Iterator[Parameter]:
     def norm(name: str, module: str, axis: Axis) -> Parameter:
         return Parameter(name, (Tensor(f"{prefix}.{module}.weight", (axis,)),), layer)
 
-    def linear(name: str, outputs: dict[str, Axis], inputs: Axis, bias: bool) -> list[Parameter]:
+    def linear(name: str, outputs: dict[str, Axis], inputs: AnyAxis, bias: bool) -> list[Parameter]:
         outputs = {f"{prefix}.{module}": axis for module, axis in outputs.items()}
         parts = (Tensor(f"{module}.weight", (axis, inputs)) for module, axis in outputs.items())
         weight = _with_scheme(config, Parameter(name, tuple(parts), layer))
@@ -86,7 +102,10 @@ def _layer(config: ModelConfig, layer: int) -> Iterator[Parameter]:
 
     qkv = {"self_attn.q_proj": Axis.QUERY, "self_attn.k_proj": Axis.KV, "self_attn.v_proj": Axis.KV}
     yield norm("attention_norm", "input_layernorm", Axis.HIDDEN)
-    yield from linear("qkv", qkv, Axis.HIDDEN, config.qkv_bias)
+    if config.eagle:  # It attends by a token's embedding and a hidden state, side by side.
+        yield norm("hidden_norm", "hidden_norm", Axis.HIDDEN)
+    attended = Features(2 * config.hidden_size) if config.eagle else Axis.HIDDEN
+    yield from linear("qkv", qkv, attended, config.qkv_bias)
     if config.qk_norm:
         yield norm("q_norm", "self_attn.q_norm", Axis.HEAD)
         yield norm("k_norm", "self_attn.k_norm", Axis.HEAD)

@@ -32,7 +32,7 @@ class VllmNetwork:
     def __init__(self, kernels: Kernels, mesh: Mesh, layers: range) -> None:
         layout, config = kernels.layout, kernels.layout.config
         assert config.vllm is not None
-        self._kernels, self._mesh = kernels, mesh
+        self._kernels, self._mesh, self._layers = kernels, mesh, layers
         self._is_first, self._is_last = layers.start == 0, layers.stop == config.num_layers
         self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
@@ -70,7 +70,7 @@ class VllmNetwork:
     def layers(
         self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, jax.Array]:
-        blocks = ShardedBlocks(self._kernels, self._mesh, weights)
+        blocks = ShardedBlocks(self._kernels, self._mesh, self._layers, weights, batch.adapters)
         trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, pool)
         with self._tracing(trace, weights):
             before = None
@@ -83,8 +83,11 @@ class VllmNetwork:
         dtype = self._kernels.layout.dtype
         return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, trace.pool
 
-    def head(self, weights: Weights, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        trace = Trace(ShardedBlocks(self._kernels, self._mesh, weights), len(hidden), rows)
+    def head(
+        self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
+    ) -> jax.Array:
+        blocks = ShardedBlocks(self._kernels, self._mesh, self._layers, weights, adapters)
+        trace = Trace(blocks, len(hidden), rows)
         with self._tracing(trace, weights):
             logits = self._built.model.compute_logits(torch_view(hidden.astype(jnp.float32)))
             found: jax.Array = jax_view(logits)

@@ -5,6 +5,7 @@ is right whatever a model does there, such as a norm across all heads.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,10 +15,13 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as Spec
 
 from workers.kernels.batch import Batch
+from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS, describe
+from workers.models.adapters import ADAPTED, Adapters
 from workers.models.blocks import Embedding, ExpertMlps, KvScales, Linear, Parameters, Weights
 from workers.models.decoder import as_parameters
+from workers.specs.adapter_sites import DOWN, UP, adapter_arrays
 from workers.specs.layout import Slot
 from workers.specs.tensors import AnyAxis, Axis
 
@@ -27,9 +31,14 @@ _WHOLE, _BY_FEATURES = Spec(), Spec(None, TENSOR_AXIS)
 class ShardedBlocks:
     """For one trace of a program, whose `weights` they use."""
 
-    def __init__(self, kernels: Kernels, mesh: Mesh, weights: Weights) -> None:
+    def __init__(
+        self, kernels: Kernels, mesh: Mesh, layers: range, weights: Weights, adapters: jax.Array
+    ) -> None:
         self._kernels, self._layout, self._mesh = kernels, kernels.layout, mesh
         self._weights = weights
+        self._adapters = Adapters(self._layout, layers, weights, adapters)
+        # Their sharding does not depend on their number or their rank.
+        self._adapter_arrays = adapter_arrays(self._layout, layers, min(len(adapters), 1), 1)
 
     def linear(self, slot: Slot, x: jax.Array, rows: jax.Array) -> jax.Array:
         layout, parameter = self._layout, slot.parameter
@@ -37,27 +46,30 @@ class ShardedBlocks:
         sizes = [layout.size(axis) for axis in outputs]
         by_rows, by_columns = layout.is_sharded(inputs), layout.is_sharded(outputs[0])
 
-        def multiply(own: Parameters, x: jax.Array, rows: jax.Array) -> list[jax.Array]:
+        def multiply(own: Parameters, x: jax.Array, rows: jax.Array, adapters: Any) -> Any:
+            own = {**own, parameter.name + ADAPTED: adapters}
             y = Linear(self._kernels, own, parameter.name, sum(sizes), by_rows)(x, rows)
             # A device has some of each fused part, so the parts are put together separately.
             return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if layout.width > 1 else [y]
 
         if by_rows:
             x = jnp.pad(x, [(0, 0), (0, layout.size(inputs) * layout.width - x.shape[1])])
-        specs = (_BY_FEATURES if by_rows else _WHOLE, _WHOLE)
+        adapters, adapter_specs = self._adapted(slot, len(x), lookup=False)
+        specs = (_BY_FEATURES if by_rows else _WHOLE, _WHOLE, adapter_specs)
         parts = self._on_devices(multiply, [slot], specs, _BY_FEATURES if by_columns else _WHOLE)(
-            x, rows
+            x, rows, adapters
         )
         if layout.width > 1:
             parts = [y[:, : self._count(axis)] for y, axis in zip(parts, outputs, strict=True)]
         return jnp.concatenate(parts, axis=1)
 
     def embed(self, slot: Slot, ids: jax.Array) -> jax.Array:
-        def look_up(own: Parameters, ids: jax.Array) -> jax.Array:
+        def look_up(own: Parameters, ids: jax.Array, adapters: Any) -> jax.Array:
             features = self._count(slot.parameter.parts[0].axes[1])
-            return Embedding(self._kernels, own[slot.parameter.name], features)(ids)
+            return Embedding(self._kernels, own[slot.parameter.name], features, adapters)(ids)
 
-        rows: jax.Array = self._on_devices(look_up, [slot], (_WHOLE,), _WHOLE)(ids)
+        adapters, specs = self._adapted(slot, len(ids), lookup=True)
+        rows: jax.Array = self._on_devices(look_up, [slot], (_WHOLE, specs), _WHOLE)(ids, adapters)
         return rows
 
     def experts(
@@ -104,6 +116,22 @@ class ShardedBlocks:
         specs = (_BY_FEATURES, pool_spec)
         mixed, pool = self._on_devices(attend, scales, (*specs, _WHOLE), specs)(placed, pool, batch)
         return _in_order(mixed, [orders[0].index(n) for n in range(qkv[0].shape[1])]), pool
+
+    def _adapted(self, slot: Slot, rows: int, lookup: bool) -> tuple[LowRank | None, Any]:
+        """The adapters at a matrix, and how they are sharded."""
+        site = self._adapters.site(slot.parameter, lookup)
+        own = self._adapters.at(slot.parameter, lookup)
+        if site is None or own is None:
+            return None, None
+        # A model may give a layer several rows for each token, such as one for each head.
+        if rows % len(own.slots):
+            raise LookupError(f"{slot.parameter.name} is not used token by token, as LoRA needs")
+        own = replace(own, slots=own.slots.repeat(rows // len(own.slots)))
+        down, up = (
+            describe(self._adapter_arrays[site.key + suffix], self._mesh).sharding.spec
+            for suffix in (DOWN, UP)
+        )
+        return own, replace(jax.tree.map(lambda _: _WHOLE, own), down=down, up=up)
 
     def _heads(self, axis: Axis) -> list[int]:
         """The head in each place of each device. Padding, whose result is dropped, repeats one."""

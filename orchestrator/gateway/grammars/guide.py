@@ -29,19 +29,36 @@ class GrammarGuide:
     def __init__(self, matcher: LLMatcher, mask: bytes, threads: Executor) -> None:
         self._matcher, self._threads = matcher, threads
         self.mask: bytes | None = mask
+        self.masks_ahead: list[bytes] = []
         self.on_ready: Callable[[], None] = lambda: None
         # Once this is set, the mask allows only the end of the output.
         self.error = ""
 
-    def advance(self, token_ids: Sequence[int]) -> asyncio.Future[None]:
+    def advance(
+        self, token_ids: Sequence[int], guesses: Sequence[int] = ()
+    ) -> asyncio.Future[None]:
         def work() -> None:
             self._matcher.consume_tokens(list(token_ids))
             mask = self._matcher.compute_bitmask()
             if self._matcher.is_error():
                 self.error = explain(self._matcher)
+            self.masks_ahead = [] if self.error else self._look_ahead(list(guesses))
             self.mask = mask
 
         self.mask = None
         future = asyncio.get_running_loop().run_in_executor(self._threads, work)
         future.add_done_callback(lambda _: self.on_ready())
         return future
+
+    def _look_ahead(self, guesses: list[int]) -> list[bytes]:
+        if not (allowed := guesses and guesses[: self._matcher.validate_tokens(guesses)]):
+            return []
+        # An error is for good, and one behind a wrong guess must not end the request.
+        matcher, masks = self._matcher.deep_copy(), []
+        for token in allowed:
+            matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+        return masks

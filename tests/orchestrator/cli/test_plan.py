@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import plan_on
-from orchestrator.planning.model import inspect_model
 from orchestrator.planning.report import make_report
 from orchestrator.settings import Settings
 from tests.support.checkpoints import copy_of, edit_tensors

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from orchestrator.planning.model import GenerationDefaults, Model, inspect_model
+from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import GenerationDefaults, Model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.split import split_layers
 from orchestrator.planning.vllm_models import has_vllm

@@ -12,17 +12,9 @@ from workers.checkpoint.remote.failures import Kind, RequestFailed
 from workers.checkpoint.remote.objects import Location, Objects, Patience, Version
 from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder, WebFolder
+from workers.checkpoint.sources import MODEL, Contents
 from workers.errors import CheckpointError
 
-_CONFIG = "config.json"
-# A web server cannot be listed, and a bucket only with a second permission. So a file that is
-# neither here nor named by the index is never seen.
-KNOWN_FILES = (
-    *("generation_config.json", "model.safetensors", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
-    "pytorch_model.bin",  # Only to say why it is not loaded.
-)
 _FIRST_ATTEMPTS = 5  # A server that has never answered is more likely misspelt than busy.
 _PROBES = 16
 
@@ -39,16 +31,16 @@ def public_name(model: str) -> str:
     return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 
-def open_url(url: str, patience: Patience) -> RemoteSource:
+def open_url(url: str, patience: Patience, contents: Contents = MODEL) -> RemoteSource:
     """The source, with all but its shards pinned."""
-    location = _parse(url)
+    location = _parse(url, contents.config)
     if isinstance(location, HubFolder):
         source = RemoteSource(Objects(location, patience), {}, location.revision)
-        return pin(source, source.files() & {"model.safetensors"})
+        return pin(source, source.files() & {contents.weights})
     hasty = replace(patience, attempts=min(patience.attempts, _FIRST_ATTEMPTS))
-    location, config = _reach(location, hasty)
-    source = RemoteSource(Objects(location, patience), {_CONFIG: config})
-    return pin(source, KNOWN_FILES, guessed=True)
+    location, config = _reach(location, hasty, contents.config)
+    source = RemoteSource(Objects(location, patience), {contents.config: config})
+    return pin(source, (contents.weights, *contents.others), guessed=True)
 
 
 def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> RemoteSource:
@@ -74,7 +66,7 @@ def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> Re
     return replace(source, versions={**source.versions, **found})
 
 
-def _parse(url: str) -> Location:
+def _parse(url: str, config: str) -> Location:
     name = public_name(url)
     if name != url:
         raise CheckpointError(
@@ -84,9 +76,9 @@ def _parse(url: str) -> Location:
     scheme, _, rest = url.rstrip("/").partition("://")
     scheme, (root, _, path) = scheme.lower(), rest.partition("/")
     if path.endswith((".safetensors", ".json")):
-        raise CheckpointError(f"{url} is a file; give the folder that holds config.json")
+        raise CheckpointError(f"{url} is a file; give the folder that holds {config}")
     if scheme == "hf" and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", rest):
-        return HubFolder(hub.resolve(rest))
+        return HubFolder(hub.resolve(rest, config))
     if scheme in ("http", "https") and _has_host(url):
         return WebFolder(url.rstrip("/"))
     is_key = not path or not {"", ".", ".."} & set(path.split("/"))
@@ -106,24 +98,24 @@ def _has_host(url: str) -> bool:
         return False
 
 
-def _reach(location: Location, patience: Patience) -> tuple[Location, Version]:
+def _reach(location: Location, patience: Patience, config: str) -> tuple[Location, Version]:
     """The location as every host should use it, and the version of its config."""
     if isinstance(location, S3Folder | GcsFolder) and not location.is_set_up():
         # Before the machine's own identity: off a cloud, asking for that only times out.
         try:
-            return _find_region(replace(location, public=True), patience)
+            return _find_region(replace(location, public=True), patience, config)
         except RequestFailed as failure:
             # An encrypted or requester-pays bucket turns a stranger away with status 400.
             if failure.kind not in (Kind.DENIED, Kind.OTHER):
                 raise
-    return _find_region(location, patience)
+    return _find_region(location, patience, config)
 
 
-def _find_region(location: Location, patience: Patience) -> tuple[Location, Version]:
+def _find_region(location: Location, patience: Patience, config: str) -> tuple[Location, Version]:
     try:
-        return location, Objects(location, patience).version(_CONFIG)
+        return location, Objects(location, patience).version(config)
     except RequestFailed as failure:
         if not isinstance(location, S3Folder) or failure.kind is not Kind.WRONG_REGION:
             raise
         location = replace(location, region=location.ask_region())
-        return location, Objects(location, patience).version(_CONFIG)
+        return location, Objects(location, patience).version(config)

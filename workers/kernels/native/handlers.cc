@@ -11,6 +11,7 @@
 
 #include "handler_base.h"
 #include "handler_experts.h"
+#include "handler_low_rank.h"
 #include "handler_matmul.h"
 
 namespace sliceway {
@@ -157,6 +158,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_matmul, Matmul,
     Bind().Arg<FloatsIn>().Arg<ffi::AnyBuffer>().Arg<FloatsIn>().Arg<IntsIn>()
         .Attr<int32_t>("item").Attr<bool>("bf16").Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_shrink, Shrink,
+    Bind().Arg<IntsIn>().Arg<FloatsIn>().Arg<WordsIn>().Arg<IntsIn>().Arg<IntsIn>()
+        .Attr<bool>("bf16").Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_expand, Expand,
+    Bind().Arg<IntsIn>().Arg<FloatsIn>().Arg<WordsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<FloatsIn>()
+        .Attr<ffi::Span<const int32_t>>("sizes").Attr<bool>("bf16").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_route, Route,
     Bind().Arg<FloatsIn>().Arg<IntsIn>().Attr<bool>("normalize")

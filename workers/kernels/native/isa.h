@@ -36,6 +36,7 @@ struct MatmulTask {
   int64_t out_stride;
   const float* scales;  // [inputs / tile, scale_stride], unless the matrix is of words
   int64_t scale_stride;
+  int64_t panel_words = 0;  // If panels of words have more lines than take part.
 };
 
 // Products with matrices of one Item.

@@ -159,7 +159,8 @@ void PackRow(const MatrixFormat& format, const float* row, Word* out) {
 
 void Matmul(const MatmulTask& task) {
   const bool bf16 = task.format.bf16;
-  const int64_t panel_words = task.x_stride / InputWords(bf16, 1) * kPanel;
+  const int64_t panel_words =
+      task.panel_words ? task.panel_words : task.x_stride / InputWords(bf16, 1) * kPanel;
   const int last = (task.features - 1) / kPanel;
   Multiply(
       Item::kWord, bf16, {task.x, task.rows, int(task.x_stride), task.x_stride},

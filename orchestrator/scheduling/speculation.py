@@ -1,0 +1,207 @@
+"""Speculative decoding, as the scheduler sees it: which tokens to guess, and how many.
+
+Guesses ride at the end of a request's chunk, and each of their positions is sampled as it would be
+anyway. They stand for as long as they equal those samples, so the output never depends on them.
+"""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.scheduling.ngrams import Match, continuation, find_match
+from orchestrator.scheduling.pages import PageAllocator
+from orchestrator.scheduling.request import Request, Update
+from orchestrator.speculative_config import SpeculativeConfig
+from workers.messages import Chunk, Drafting, StepLimits
+from workers.specs.layout import ceil_div
+
+Method = Literal["ngram", "draft_model", "eagle3"]
+
+# A step that waits for guesses cannot run ahead, which a less likely guess does not make up for.
+_LEAST_CHANCE = 0.3
+_LONGEST_KIND = 8  # Matches of this many tokens and more count as one kind.
+_DRAFT_CHANCE = 0.75  # What is assumed of a draft at first.
+_LEARNING = 0.1  # The weight of the latest guess in a request's record.
+# While a draft is not asked, it catches up and is tried once in this many tokens. It divides the
+# page size, so that no page gets into the prefix cache without the draft's keys and values.
+_STRIDE = 16
+
+
+@dataclass(frozen=True)
+class Speculation:
+    config: SpeculativeConfig
+    method: Method
+    free_rows: float  # A step of this many tokens takes twice as long as one of none.
+    draft_cost: float = 0.0  # The time to draft a token, as a share of a step's.
+
+
+@dataclass
+class _Record:
+    """How guessing goes for one request. It lasts while the request has pages."""
+
+    drafted: int  # The positions that the draft has in its pages, or will have.
+    chances: dict[int, float] = field(default_factory=dict)  # Of a right guess, by its kind.
+    match: Match | None = None
+    # What is thought to come next. It is scored against the output even if it is never checked.
+    expected: list[int] = field(default_factory=list)
+    guesses: list[int] = field(default_factory=list)  # Those of them that are worth checking.
+    keen: bool = False
+
+    def kind(self, offset: int) -> int:
+        """For a lookup, the length of the match that the guess at that offset would extend."""
+        return min(self.match.length + offset, _LONGEST_KIND) if self.match else 0
+
+    def chance(self, offset: int) -> float:
+        kind = self.kind(offset)
+        return self.chances.get(kind, kind / (kind + 3) if kind else _DRAFT_CHANCE)
+
+    def score(self, token_ids: Sequence[int]) -> bool:
+        """Whether all of these tokens were expected."""
+        for offset, (guess, token) in enumerate(zip(self.expected, token_ids, strict=False)):
+            chance = self.chance(offset)
+            self.chances[self.kind(offset)] = chance + _LEARNING * ((guess == token) - chance)
+            if guess != token:
+                return False
+        return len(self.expected) >= len(token_ids)
+
+
+class Speculator:
+    def __init__(self, speculation: Speculation, limits: StepLimits, pages: PageAllocator) -> None:
+        self._speculation, self._config = speculation, speculation.config
+        self._limits, self._pages = limits, pages
+        self._stride = math.gcd(_STRIDE, limits.page_size)
+        self._records: dict[Request, _Record] = {}
+        self._batch = 1  # The requests in the latest step.
+
+    def begin(self, request: Request) -> None:
+        self._records[request] = _Record(drafted=request.num_scheduled)
+
+    def end(self, request: Request) -> None:
+        del self._records[request]
+
+    def awaits_result(self, request: Request, chunk: Chunk) -> bool:
+        """Whether the request's next step is better made from this chunk's result than ahead."""
+        return bool(chunk.guesses) or self._records[request].keen
+
+    def extend(self, requests: Sequence[Request], chunks: Sequence[Chunk]) -> None:
+        """Gives what room a step has left to guesses, and says what the draft is to do in it."""
+        limits, self._batch = self._limits, len(chunks)
+        room = min(
+            limits.max_logit_rows - sum(chunk.logit_rows for chunk in chunks),
+            limits.max_num_batched_tokens - sum(len(chunk.token_ids) for chunk in chunks),
+        )
+        waiting = sum(bool(self._records[request].guesses) for request in requests)
+        for request, chunk in zip(requests, chunks, strict=True):
+            record = self._records[request]
+            if record.guesses:
+                self._add_guesses(request, chunk, record.guesses[: ceil_div(room, waiting)])
+                record.guesses, room, waiting = [], room - chunk.guesses, waiting - 1
+            if self._speculation.method != "ngram":
+                chunk.drafting = self._drafting(request, chunk, record)
+
+    def note(self, update: Update, chunk: Chunk, drafted: list[int]) -> None:
+        """Takes the result of a request that goes on, and chooses its next guesses."""
+        request, record = update.request, self._records[update.request]
+        if chunk.guesses:
+            request.num_scheduled = len(request.token_ids) - 1
+            record.drafted = request.num_scheduled + bool(chunk.drafting and chunk.drafting.count)
+        as_expected = record.score(update.token_ids)
+        if self._speculation.method == "ngram":
+            self._look_up(request, record, len(update.token_ids) if as_expected else 0)
+        else:
+            record.expected = drafted
+        guesses = record.expected[: self._worth(map(record.chance, range(len(record.expected))))]
+        # Nothing is sampled after a stop token, or after the last.
+        for count, token in enumerate(guesses):
+            if token in request.stop_ids or count >= self._left(request, len(request.token_ids)):
+                del guesses[count:]
+                break
+        if self._speculation.method == "ngram":
+            record.keen = len(guesses) > request.steps_in_flight or not self._config.back_off
+        if not request.steps_in_flight:
+            record.guesses = update.guesses = guesses
+            kept = ceil_div(len(request.token_ids) + len(guesses), self._limits.page_size)
+            self._pages.release(request.pages[kept:])
+            del request.pages[kept:]
+
+    def _look_up(self, request: Request, record: _Record, followed: int) -> None:
+        """A long match that has `followed` the output this far is kept, since a copy goes on."""
+        sizes, old = self._config.ngram_sizes, record.match
+        record.match, record.expected = None, []
+        if not self._worth([1.0]):
+            return
+        if old and followed and old.length + followed >= sizes[-1]:
+            record.match = Match(old.end + followed, old.length + followed)
+        else:
+            record.match = find_match(request.token_ids, sizes)
+        if record.match:
+            # One more than can be checked, to compare with the token that comes after them.
+            count = self._config.num_speculative_tokens + 1
+            record.expected = continuation(request.token_ids, record.match, count)
+
+    def _worth(self, chances: Iterable[float], extra_cost: float = 0.0) -> int:
+        """How many guesses give the most tokens for the time, if all requests make as many."""
+        cost = self._batch / (self._batch + self._speculation.free_rows) + extra_cost
+        count, tokens, time, reached = 0, 1.0, 1.0, 1.0
+        for _, chance in zip(range(self._config.tokens_at(self._batch)), chances, strict=False):
+            reached *= chance
+            if self._config.back_off and (
+                chance < _LEAST_CHANCE or reached * time <= cost * tokens
+            ):
+                break
+            count, tokens, time = count + 1, tokens + reached, time + cost
+        return count
+
+    def _left(self, request: Request, length: int) -> int:
+        """The most guesses that can follow this many of the request's tokens."""
+        final = request.prompt_len + request.max_tokens
+        return min(final, self._config.max_model_len or final) - length - 1
+
+    def _add_guesses(self, request: Request, chunk: Chunk, guesses: list[int]) -> None:
+        length = len(request.token_ids)
+        count = len(guesses)
+        if chunk.banned:  # The ban holds for all of a chunk's rows.
+            count = min(count, request.prompt_len + request.min_tokens - length - 1)
+        if request.guide is not None:
+            count = min(count, len(request.guide.masks_ahead))
+        count = self._cover(request, length, count)
+        if request.guide is not None and chunk.grammar_mask is not None:
+            chunk.grammar_mask = b"".join([chunk.grammar_mask, *request.guide.masks_ahead[:count]])
+        if chunk.history:
+            chunk.history += array("i", guesses[:count]).tobytes()
+        chunk.token_ids += guesses[:count]
+        chunk.guesses, chunk.logit_rows = count, 1 + count
+        chunk.pages = request.pages.tobytes()
+        request.num_scheduled += count
+
+    def _drafting(self, request: Request, chunk: Chunk, record: _Record) -> Drafting | None:
+        end, tokens, count = chunk.start + len(chunk.token_ids), request.token_ids, 0
+        is_due = end // self._stride > chunk.start // self._stride
+        if end >= len(tokens):
+            most, cost = self._config.num_speculative_tokens, self._speculation.draft_cost
+            count = self._worth([record.chance(0)] * most, cost)
+            count = min(count, (self._limits.max_logit_rows - 1) // self._batch)
+            record.keen = count > 0
+            count = count or (self._worth([1.0], cost) if is_due else 0)
+            count = min(count, self._left(request, end - chunk.guesses + 1))
+            count = self._cover(request, end, count)
+            chunk.pages = request.pages.tobytes()
+        if self._speculation.method == "eagle3":
+            # The hidden states that it needs are gone after the step, so it never falls behind.
+            return Drafting(count, chunk.start, [], tokens[end] if end < len(tokens) else None)
+        if not (count or is_due or chunk.guesses):
+            return None
+        # In making its guesses, it has been through all but the last.
+        start = record.drafted + max(chunk.guesses - 1, 0)
+        record.drafted = end + bool(count)
+        return Drafting(count, start, tokens[start : chunk.start].tolist())
+
+    def _cover(self, request: Request, start: int, count: int) -> int:
+        """For how many of `count` positions it has pages now. Nobody is preempted for a guess."""
+        size = self._limits.page_size
+        end = min(start + count, self._limits.max_model_len)
+        while len(request.pages) * size < end and (pages := self._pages.acquire((), 1)):
+            request.pages.extend(pages)
+        return max(min(end, len(request.pages) * size) - start, 0)

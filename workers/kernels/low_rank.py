@@ -1,0 +1,57 @@
+"""The adapters at one site as the kernels take them, and their products in plain JAX.
+
+Every token is multiplied by all slots, and keeps its own slot's result. Ranks are so small that all
+slots together make one thin matmul, where sorting tokens by slot would cost more than it saved.
+"""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """One device's part, as `adapter_arrays` shapes it: [slots, depths, ...]."""
+
+    down: jax.Array  # [..., parts * rank, inputs], or panels. A table has [..., ids, rank].
+    up: jax.Array  # [..., rank, outputs of all parts], or panels.
+    ranks: jax.Array  # [..., parts] 0 where an adapter leaves a part alone.
+    depth: jax.Array
+    slots: jax.Array  # [T] Each token's; -1 for the base model.
+    sizes: tuple[int, ...] = field(metadata={"static": True})  # Each part's outputs.
+
+
+def shrink(x: jax.Array, own: LowRank, dtype: str) -> jax.Array:
+    """[T, inputs] -> [T, parts * rank]"""
+    every = _product("ti,sri->tsr", x, own.down[:, own.depth], dtype)
+    return jnp.where(_chosen(own), every, 0).sum(axis=1)
+
+
+def look_up(ids: jax.Array, own: LowRank) -> jax.Array:
+    """What `shrink` would give for rows that are one at `ids`, and zero elsewhere."""
+    return own.down[jnp.maximum(own.slots, 0), own.depth, ids].astype(jnp.float32)
+
+
+def expand(thin: jax.Array, y: jax.Array, own: LowRank, dtype: str) -> jax.Array:
+    """Adds the products of [T, parts * rank] to [T, outputs]."""
+    spread = jnp.where(_chosen(own), thin[:, None], 0)
+    added, start = [], 0
+    for part, size in zip(jnp.split(spread, len(own.sizes), axis=2), own.sizes, strict=True):
+        up = own.up[:, own.depth, :, start : start + size]
+        added.append(_product("tsr,sro->to", part, up, dtype))
+        start += size
+    return y + jnp.concatenate(added, axis=1)
+
+
+def _chosen(own: LowRank) -> jax.Array:
+    return (own.slots[:, None] == jnp.arange(len(own.down)))[:, :, None]
+
+
+def _product(axes: str, x: jax.Array, factor: jax.Array, dtype: str) -> jax.Array:
+    precision = lax.Precision.HIGHEST if dtype == "float32" else None
+    return jnp.einsum(
+        axes, x.astype(dtype), factor, precision=precision, preferred_element_type=jnp.float32
+    )

@@ -1,0 +1,54 @@
+"""Cuts a stage's part of an adapter into one device's arrays. No JAX."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.loading.adapters import Factors
+from workers.loading.transforms import pad_heads, write_panels
+from workers.specs.adapter_sites import (
+    DOWN,
+    RANKS,
+    UP,
+    adapter_sites,
+    one_adapter,
+    output_places,
+    padded_rank,
+)
+from workers.specs.layout import Layout, round_up
+from workers.specs.tensors import AnyAxis
+
+Shard = dict[str, NDArray[Any]]
+
+
+def cut_adapter(
+    layout: Layout, layers: range, max_rank: int, factors: Factors, device: int
+) -> Shard:
+    """The arrays of `one_adapter`. What the adapter leaves alone is zero."""
+
+    def own(matrix: NDArray[Any], axis: AnyAxis, dimension: int) -> NDArray[Any]:
+        start, stop, _ = layout.share(axis, device)
+        piece = matrix[:, start:stop] if dimension else matrix[start:stop]
+        return pad_heads(layout, axis, piece, dimension)
+
+    arrays = one_adapter(layout, layers, max_rank)
+    shard = {key: np.zeros(array.shape, array.dtype) for key, array in arrays.items()}
+    for site in adapter_sites(layout.config, layers):
+        downs, ups, ranks = (shard[site.key + suffix][site.depth] for suffix in (DOWN, UP, RANKS))
+        for number, part in enumerate(site.parameter.parts):
+            if (name := site.name(part)) + DOWN not in factors:
+                continue
+            outputs, inputs = part.axes[:: -1 if site.lookup else 1]
+            down, up = own(factors[name + DOWN], inputs, 1), own(factors[name + UP], outputs, 0)
+            _write(downs.T if site.lookup else downs, number * padded_rank(max_rank), down)
+            _write(ups.T if ups.ndim == 2 else ups, output_places(layout, site)[number], up)
+            ranks[number] = round_up(len(down), 2)  # Inputs in bf16 go in pairs.
+    return shard
+
+
+def _write(matrix: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
+    if matrix.ndim == 2:
+        matrix[top : top + len(rows), : rows.shape[1]] = rows
+    elif rows.size:
+        write_panels(matrix, top, rows)

@@ -1,0 +1,83 @@
+"""Reads a LoRA adapter into memory. The controller does that, and sends each stage its part."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.checkpoint.headers import read_header
+from workers.checkpoint.index import open_reader, open_source, read_json
+from workers.checkpoint.reader import Read, Region
+from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
+from workers.errors import CheckpointError
+from workers.specs.adapter_sites import DOWN, UP, adapter_sites
+from workers.specs.config import DType, ModelConfig
+from workers.specs.peft import match_adapter
+
+Factors = Mapping[str, NDArray[Any]]  # By `Site.name` and DOWN or UP.
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Its factors are in the model's dtype, and `up` includes the scale."""
+
+    digest: str  # Of the factors, so it is the same under any name and from any place.
+    rank: int  # The largest.
+    factors: Factors = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(factor.nbytes for factor in self.factors.values())
+
+    def part(self, config: ModelConfig, layers: range) -> Factors:
+        names = (
+            site.name(part) + suffix
+            for site in adapter_sites(config, layers)
+            for part in site.parameter.parts
+            for suffix in (DOWN, UP)
+        )
+        return {name: self.factors[name] for name in names if name in self.factors}
+
+
+def read_adapter(place: str, config: ModelConfig, dtype: DType, max_rank: int) -> Adapter:
+    """`place` is a folder, a hub name or a URL. Raises `CheckpointError`."""
+    source = open_source(place, ADAPTER)
+    raw = read_json(source, ADAPTER.config)
+    stored = read_header(source, _weights_file(source))
+    updates = match_adapter(config, raw, stored, max_rank)
+    reads = [
+        Read(name, stored[name], Region(0, stored[name].shape[0], 0, stored[name].shape[1]))
+        for update in updates
+        for name in (update.down, update.up)
+    ]
+    factors: dict[str, NDArray[Any]] = {}
+    reader = open_reader(source, ignore_progress)
+    with closing(reader.stream(reads)) as found, np.errstate(all="ignore"):
+        for update in updates:
+            down = next(found).astype(dtype)
+            up = (next(found).astype(np.float32) * np.float32(update.scale)).astype(dtype)
+            # Slots are multiplied side by side, so this would spoil other adapters' requests too.
+            if not (np.isfinite(down).all() and np.isfinite(up).all()):
+                raise CheckpointError(f"{update.down} or {update.up} holds NaN or infinity")
+            for name, rows in update.rows.items():
+                factors |= {name + DOWN: down, name + UP: up[rows]}
+
+    digest = hashlib.sha256()
+    for name, factor in sorted(factors.items()):
+        digest.update(f"{name} {factor.shape}".encode())
+        digest.update(factor.view(np.uint8).data)
+    rank = max(stored[update.down].shape[0] for update in updates)
+    return Adapter(digest.hexdigest()[:32], rank, factors)
+
+
+def _weights_file(source: Source) -> str:
+    if ADAPTER.weights in source.files():
+        return ADAPTER.weights
+    hint = " adapter_model.bin is a pickle, which is never loaded; convert it."
+    raise CheckpointError(
+        f"{source.name} has no {ADAPTER.weights}.{hint * ('adapter_model.bin' in source.files())}"
+    )

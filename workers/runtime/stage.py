@@ -1,0 +1,38 @@
+"""Puts a stage together: its programs, its weights and its runner, and those of any draft."""
+
+from dataclasses import replace
+
+from jax.sharding import Mesh
+
+from workers.checkpoint.sources import OnProgress, ignore_progress
+from workers.kernels.choice import choose_kernels
+from workers.kernels.plain import Kernels
+from workers.loading.loader import load_stage
+from workers.messages import KernelChoice, LoadReport, StagePlan
+from workers.runtime.draft_programs import draft_programs
+from workers.runtime.drafting import DraftingRunner
+from workers.runtime.programs import StagePrograms
+from workers.runtime.runner import Runner, StageRunner
+
+
+class Stage:
+    """It is built before its weights are read, so that a model which cannot run costs no load."""
+
+    def __init__(
+        self, plan: StagePlan, mesh: Mesh, choice: KernelChoice, kernels: Kernels | None = None
+    ) -> None:
+        self.programs = StagePrograms(plan, mesh, kernels or choose_kernels(plan.layout, choice))
+        self.draft = draft_programs(plan, mesh, choice)
+
+    @property
+    def models(self) -> list[StagePrograms]:
+        return [self.programs, self.draft] if self.draft else [self.programs]
+
+    def load(self, on_progress: OnProgress = ignore_progress) -> LoadReport:
+        loaded = [load_stage(each.plan, each.mesh, on_progress) for each in self.models]
+        self._weights = [weights for weights, _ in loaded]
+        return replace(loaded[0][1], draft=loaded[1][1] if self.draft else None)
+
+    def allocate(self) -> Runner:
+        runner = StageRunner(self.programs, self._weights[0])
+        return DraftingRunner(runner, self.draft, self._weights[1]) if self.draft else runner

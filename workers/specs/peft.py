@@ -1,0 +1,207 @@
+"""PEFT's format for LoRA adapters: its config, and what its tensors mean for a model."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from workers.checkpoint.headers import StoredTensor
+from workers.errors import CheckpointError
+from workers.specs.adapter_sites import adapter_sites
+from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
+from workers.specs.matching import STORED_WIDE, some
+from workers.specs.tensors import Axis
+from workers.specs.weights import HEAD_MODULE
+
+_Rank = Annotated[int, msgspec.Meta(gt=0)]
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)([AB])|([AB])\.weight)")
+# PEFT saves the frozen tables beside an adapter that targets them, or whose vocabulary has grown.
+_FROZEN = re.compile(r"(.+?)(?:\.base_layer)?\.(weight|bias)")
+
+# Keys that change the arithmetic if they are set.
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole modules",
+    "trainable_token_indices": "added or retrained vocabulary",
+    "lora_bias": "biases",
+    "target_parameters": "adapters on experts or other bare parameters",
+    "layer_replication": "replicated layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+}
+# An adapter that began in one of these ways belongs to base weights that were changed for it.
+_CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+class _Config(msgspec.Struct):
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, float] | None = None
+
+
+class _Module(NamedTuple):
+    """One of transformers' modules."""
+
+    inputs: int
+    outputs: int
+    rows: dict[str, slice]  # The outputs that each of our tensors has, by `Site.name`.
+
+
+class Update(NamedTuple):
+    """Two of the adapter's tensors, which add `scale * up @ down` to a module's matrix."""
+
+    down: str
+    up: str
+    scale: float
+    rows: Mapping[str, slice]
+
+
+def match_adapter(
+    config: ModelConfig, raw: Mapping[str, Any], stored: Mapping[str, StoredTensor], max_rank: int
+) -> list[Update]:
+    """Raises for all that would make the result differ from PEFT's."""
+    own, modules = _read_config(raw), _modules(config)
+    pairs: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
+    strangers = []
+    for name, tensor in sorted(stored.items()):
+        if factor := _FACTOR.fullmatch(name.removeprefix(_PREFIX)):
+            pairs[factor[1], bool(factor[2])][factor[3] or factor[4]] = name
+        elif not _is_frozen_table(config, modules, name, tensor):
+            strangers.append(name)
+    if strangers:
+        kind = "DoRA's" if any("magnitude" in name for name in strangers) else "other"
+        raise CheckpointError(f"it has {kind} tensors beside LoRA's: {some(strangers, 3)}")
+    if not pairs:
+        raise CheckpointError("it has no LoRA tensors")
+    found = {key: _find(modules, *key) for key in pairs}
+    if unknown := [path for (path, _), module in found.items() if module is None]:
+        raise CheckpointError(
+            f"it targets modules that this {config.architecture} lacks, or that take no adapter "
+            f"(experts and routers): {some(unknown, 3)}. Is it for another base model?"
+        )
+
+    updates = []
+    for (path, _), pair, module in zip(pairs, pairs.values(), found.values(), strict=True):
+        assert module is not None
+        rank = _by_pattern(own.rank_pattern, path, own.r)
+        if rank > max_rank:
+            raise CheckpointError(f"{path} has rank {rank}, over --max-lora-rank {max_rank}")
+        for letter, shape in (("A", (rank, module.inputs)), ("B", (module.outputs, rank))):
+            if letter not in pair:
+                raise CheckpointError(f"it lacks the {letter} matrix of {path}")
+            _check_factor(config, pair[letter], stored[pair[letter]], shape, letter == "B")
+        alpha = _by_pattern(own.alpha_pattern, path, own.lora_alpha)
+        scale = alpha / (math.sqrt(rank) if own.use_rslora else rank)
+        updates.append(Update(pair["A"], pair["B"], scale, module.rows))
+    return updates
+
+
+def _read_config(raw: Mapping[str, Any]) -> _Config:
+    if (kind := raw.get("peft_type", "LORA")) != "LORA":
+        raise CheckpointError(f"its peft_type is {kind!r}, and only LORA is supported")
+    for key, what in _UNSUPPORTED.items():
+        if raw.get(key):
+            raise CheckpointError(f"it sets {key}, and there is no support for {what}")
+    if raw.get("bias") not in (None, "none"):
+        raise CheckpointError("it sets bias, and there is no support for retrained biases")
+    if (start := str(raw.get("init_lora_weights")).lower()).startswith(_CHANGES_BASE):
+        raise CheckpointError(
+            f"its init_lora_weights, {start!r}, changes the base weights; have PEFT convert it to "
+            "plain LoRA"
+        )
+    try:
+        return msgspec.convert(raw, _Config)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"adapter_config.json: {error}") from error
+
+
+def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> Any:
+    """The first regular expression that matches whole names at the end of the path decides."""
+    for pattern, value in (patterns or {}).items():
+        try:
+            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", path):
+                return value
+        except re.error as error:
+            raise CheckpointError(
+                f"adapter_config.json: the pattern {pattern!r}: {error}"
+            ) from None
+    return default
+
+
+def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
+    """By path, and whether rows are looked up."""
+    origins = {
+        cut.name: (name, math.prod(shape), cut)
+        for name, (shape, cuts) in (config.vllm.cuts if config.vllm else {}).items()
+        for cut in cuts
+    }
+    modules: dict[tuple[str, bool], _Module] = {}
+    for site in adapter_sites(config, range(config.num_layers)):
+        for part in site.parameter.parts:
+            count, inputs = part.shape(config)[:: -1 if site.lookup else 1]
+            name, outputs, top = part.name, count, 0
+            if part.name in origins:  # vLLM may cut one module's matrix into several.
+                name, size, cut = origins[part.name]
+                outputs, top = size // inputs, cut.turned[1] if cut.turned else cut.start // inputs
+            paths = [name]
+            if Axis.VOCAB in part.axes:  # A tied table is stored under only one of its names.
+                paths.append(EMBEDDING_TENSOR if site.lookup else HEAD_MODULE)
+            for path in paths:
+                key = path.removesuffix(".weight"), site.lookup
+                module = modules.setdefault(key, _Module(inputs, outputs, {}))
+                module.rows[site.name(part)] = slice(top, top + count)
+    return modules
+
+
+def _find(modules: Mapping[tuple[str, bool], _Module], path: str, lookup: bool) -> _Module | None:
+    # A checkpoint of the model without its head lacks the first name of each path.
+    return modules.get((path, lookup)) or modules.get((path.partition(".")[2], lookup))
+
+
+def _is_frozen_table(
+    config: ModelConfig, modules: Mapping[tuple[str, bool], _Module], name: str, own: StoredTensor
+) -> bool:
+    if not (match := _FROZEN.fullmatch(name.removeprefix(_PREFIX))):
+        return False
+    head = modules.get((HEAD_MODULE, False))
+    if not _find(modules, match[1], True) and not (
+        head and _find(modules, match[1], False) == head
+    ):
+        return False
+    if own.shape[:1] != (config.vocab_size,):
+        raise _other_vocabulary(config, name, own.shape)
+    return True
+
+
+def _check_factor(
+    config: ModelConfig, name: str, own: StoredTensor, shape: tuple[int, int], is_up: bool
+) -> None:
+    if own.dtype not in STORED_WIDE:
+        raise CheckpointError(f"{name} is {own.dtype}, not {' or '.join(STORED_WIDE)}")
+    if own.shape == shape:
+        return
+    of_features = 0 if is_up else 1
+    if len(own.shape) == 2 and own.shape[of_features] == shape[of_features]:
+        cause = "the rank in adapter_config.json is another"
+    elif shape[of_features] == config.vocab_size:
+        raise _other_vocabulary(config, name, own.shape)
+    else:
+        cause = "it is for another base model"
+    raise CheckpointError(f"{name} is {list(own.shape)}, not {list(shape)}: {cause}")
+
+
+def _other_vocabulary(config: ModelConfig, name: str, shape: tuple[int, ...]) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is {list(shape)}, and the model has {config.vocab_size} tokens: there is no "
+        "support for added vocabulary, or for another base model's"
+    )
