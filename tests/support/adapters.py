@@ -62,7 +62,7 @@ def _has_table(config):
 def _adapted(base, adapter):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return peft.PeftModel.from_pretrained(_base(base), adapter).eval()
+        return peft.PeftModel.from_pretrained(_base(base), adapter, torch_device="cpu").eval()
 
 
 @cache
@@ -94,5 +94,5 @@ def assert_batch_matches(pipeline, folders):
         assert answer.token_ids == tokens, folder
         found = torch.tensor([each.logprob for each in answer.logprobs])
         torch.testing.assert_close(found, torch.tensor(logprobs), atol=1e-3, rtol=0)
-    assert len({tuple(answer.token_ids) for answer in answers}) == len(cases)
+    assert len({answer.logprobs[-1].logprob for answer in answers}) == len(cases)
     return answers

@@ -7,9 +7,9 @@ from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.settings import Settings
 from workers.kernels.cpu import available_instruction_sets
-from workers.loading.loader import load_stage
 from workers.loading.placement import stage_mesh
 from workers.messages import HostFacts
+from workers.runtime.stage import Stage
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 256}
 
@@ -27,4 +27,4 @@ def mesh_of(stage_plan):
 
 
 def fingerprint(plans):
-    return agree(plans, [{"host": load_stage(each, mesh_of(each))[1]} for each in plans])
+    return agree(plans, [{"host": Stage(each, mesh_of(each), "auto").load()} for each in plans])

@@ -14,7 +14,7 @@ from jax import lax
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LowRank:
-    """One device's part, as `adapter_arrays` shapes it: [slots, depths, ...]."""
+    """One device's part, as `adapter_arrays` shapes it: [depths, slots, ...]."""
 
     down: jax.Array  # [..., parts * rank, inputs], or panels. A table has [..., ids, rank].
     up: jax.Array  # [..., rank, outputs of all parts], or panels.
@@ -26,13 +26,13 @@ class LowRank:
 
 def shrink(x: jax.Array, own: LowRank, dtype: str) -> jax.Array:
     """[T, inputs] -> [T, parts * rank]"""
-    every = _product("ti,sri->tsr", x, own.down[:, own.depth], dtype)
+    every = _product("ti,sri->tsr", x, own.down[own.depth], dtype)
     return jnp.where(_chosen(own), every, 0).sum(axis=1)
 
 
 def look_up(ids: jax.Array, own: LowRank) -> jax.Array:
     """What `shrink` would give for rows that are one at `ids`, and zero elsewhere."""
-    return own.down[jnp.maximum(own.slots, 0), own.depth, ids].astype(jnp.float32)
+    return own.down[own.depth, jnp.maximum(own.slots, 0), ids].astype(jnp.float32)
 
 
 def expand(thin: jax.Array, y: jax.Array, own: LowRank, dtype: str) -> jax.Array:
@@ -40,14 +40,14 @@ def expand(thin: jax.Array, y: jax.Array, own: LowRank, dtype: str) -> jax.Array
     spread = jnp.where(_chosen(own), thin[:, None], 0)
     added, start = [], 0
     for part, size in zip(jnp.split(spread, len(own.sizes), axis=2), own.sizes, strict=True):
-        up = own.up[:, own.depth, :, start : start + size]
+        up = own.up[own.depth, :, :, start : start + size]
         added.append(_product("tsr,sro->to", part, up, dtype))
         start += size
     return y + jnp.concatenate(added, axis=1)
 
 
 def _chosen(own: LowRank) -> jax.Array:
-    return (own.slots[:, None] == jnp.arange(len(own.down)))[:, :, None]
+    return (own.slots[:, None] == jnp.arange(own.down.shape[1]))[:, :, None]
 
 
 def _product(axes: str, x: jax.Array, factor: jax.Array, dtype: str) -> jax.Array:

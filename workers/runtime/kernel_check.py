@@ -166,7 +166,7 @@ def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
         down, up = (np.stack([pack_panels(one) for one in stack]) for stack in (down, up))
     else:
         up = up.swapaxes(1, 2)
-    down, up, ranks = jnp.array(down[:, None]), jnp.array(up[:, None]), jnp.full((2, 1, 2), PANEL)
+    down, up, ranks = jnp.array(down[None]), jnp.array(up[None]), jnp.full((1, 2, 2), PANEL)
     own = LowRank(down, up, ranks, jnp.int32(0), jnp.arange(len(x)) % 3 - 1, sizes)
     rows = jnp.array([len(x)])
     return kernels.expand(kernels.shrink(x, own, rows), jnp.ones((len(x), sum(sizes))), own, rows)

@@ -158,7 +158,7 @@ class StagePrograms:
         """(all slots, one adapter, its slot) -> all slots; donates them."""
 
         def run_fill(arrays: Weights, adapter: Weights, slot: jax.Array) -> Weights:
-            return {key: array.at[slot].set(adapter[key]) for key, array in arrays.items()}
+            return {key: array.at[:, slot].set(adapter[key]) for key, array in arrays.items()}
 
         plan, arrays = self.plan, {key: self._weights[key] for key in self.adapters}
         one = one_adapter(plan.layout, plan.layers, plan.limits.adapter_rank)

@@ -84,9 +84,12 @@ def one_adapter(layout: Layout, layers: range, rank: int) -> dict[str, LocalArra
 
 
 def adapter_arrays(layout: Layout, layers: range, slots: int, rank: int) -> dict[str, LocalArray]:
-    """All of a stage's slots. The first axis is the slot."""
+    """All of a stage's slots, as the second axis. As the first, a TPU would copy them each step."""
     one = one_adapter(layout, layers, rank) if slots else {}
-    return {key: array.stacked(slots) for key, array in one.items()}
+    return {
+        key: array.stacked(1)._replace(shape=(array.shape[0], slots, *array.shape[1:]))
+        for key, array in one.items()
+    }
 
 
 def _in_panels(layout: Layout, matrix: LocalArray) -> LocalArray:

@@ -70,7 +70,7 @@ def _parse(url: str, config: str) -> Location:
     name = public_name(url)
     if name != url:
         raise CheckpointError(
-            f"give {name} without a login, query or fragment: MODEL is shown to clients and in "
+            f"give {name} without a login, query or fragment: a URL is shown to clients and in "
             "logs. Credentials come from each host's AWS_* or GOOGLE_* variables, or ~/.netrc."
         )
     scheme, _, rest = url.rstrip("/").partition("://")
@@ -85,7 +85,7 @@ def _parse(url: str, config: str) -> Location:
     if scheme in ("s3", "gs") and re.fullmatch(r"[\w.-]+", root, re.ASCII) and is_key:
         return (S3Folder if scheme == "s3" else GcsFolder)(root, path)
     raise CheckpointError(
-        f"cannot load {url}: MODEL must be a folder, a hub name, s3://BUCKET/FOLDER, "
+        f"cannot load {url}: it must be a folder, a hub name, s3://BUCKET/FOLDER, "
         "gs://BUCKET/FOLDER, https://HOST/FOLDER or hf://ORG/NAME"
     )
 

@@ -17,7 +17,7 @@ struct FactorTask {
   int first_output, outputs;
 };
 
-// One site's factors for all slots: [slots, depths, panels, lines, kPanel].
+// One site's factors for all slots: [depths, slots, panels, lines, kPanel].
 class Factors {
  public:
   Factors(int32_t isa_number, const WordsIn& panels, const IntsIn& ranks, int depth, bool bf16)
@@ -31,7 +31,7 @@ class Factors {
             std::vector<Block>& blocks) const {
     order.clear(), blocks.clear();
     for (int row = 0; row < rows; ++row) {
-      if (slots[row] >= panels_.dimensions()[0]) return false;
+      if (slots[row] >= panels_.dimensions()[1]) return false;
       if (slots[row] >= 0) order.push_back(row);
     }
     std::sort(order.begin(), order.end(), [&](int a, int b) { return slots[a] < slots[b]; });
@@ -71,7 +71,7 @@ class Factors {
  private:
   static constexpr int kBlockStride = 1 << 20;  // Gives the smallest blocks, and so many tasks.
 
-  int64_t Place(int slot) const { return slot * panels_.dimensions()[1] + depth_; }
+  int64_t Place(int slot) const { return depth_ * panels_.dimensions()[1] + slot; }
 
   const Isa& isa_;
   const WordsIn& panels_;

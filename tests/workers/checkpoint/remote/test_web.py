@@ -109,7 +109,7 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(server, model):
     "model", ["ftp://127.0.0.1/a", "s3://", "gs://b//a", "http://", "http://[/a", "hf://a/b/c"]
 )
 def test_a_malformed_url_gets_the_forms_that_work(model):
-    refusal("MODEL must be .* s3://BUCKET/FOLDER", open_source, model)
+    refusal("it must be .* s3://BUCKET/FOLDER", open_source, model)
 
 
 def test_https_with_a_private_authority_and_a_login(folder, tmp_path, monkeypatch):

@@ -1,0 +1,160 @@
+"""Drives the real scheduler with a toy model, whose output shows any misuse of pages or slots."""
+
+from array import array
+from collections import defaultdict, deque
+
+from orchestrator.scheduling.picking import Pacing
+from orchestrator.scheduling.request import Request
+from orchestrator.scheduling.scheduler import Scheduler
+from workers.loading.adapters import Adapter
+from workers.messages import PENDING_TOKEN, Outcome, Sampling, StepLimits, StepResult
+
+PAGE = 4
+
+
+def next_token(context):
+    """A model whose output depends on every token before it."""
+    return hash(tuple(context)) % 7
+
+
+def adapter(number):
+    """It adds its number to what each token leaves in its page."""
+    return Adapter(str(number), number, {})
+
+
+def stored(token, adapter):
+    return token + 100 * (adapter.rank if adapter else 0)
+
+
+def alone(request):
+    tokens = list(request.token_ids[: request.prompt_len])
+    for _ in range(request.max_tokens):
+        tokens.append(next_token([stored(token, request.adapter) for token in tokens]))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens[request.prompt_len :]
+
+
+class Rig:
+    """Runs steps on a pool that stores token ids, so any misuse of a page changes the output."""
+
+    def __init__(
+        self, pages=64, seqs=8, tokens=16, depth=1, caching=True, slots=0, guessing=None, **pacing
+    ):
+        guesses = guessing.config.num_speculative_tokens if guessing else 0
+        self.limits = StepLimits(
+            pages * PAGE, min(seqs, tokens), tokens, PAGE, pages, guesses, slots
+        )
+        pacing = Pacing(depth, **pacing)
+        self.scheduler = Scheduler(self.limits, pacing, caching, guessing)
+        self.depth, self.sampled, self.fills, self.slots = pacing.steps_in_flight, {}, [], {}
+        self.updates, self.draft_pool, self.is_right = [], {}, lambda position: position % 5
+        self.pool, self.steps, self.outputs, self.ended = {}, deque(), defaultdict(list), []
+
+    def add(self, prompt, max_tokens, **options):
+        request = Request(prompt, Sampling(), max_tokens, **options)
+        self.scheduler.add(request)
+        return request
+
+    def fill(self):
+        for step in iter(self.scheduler.schedule, None):
+            assert 0 < len(step.chunks) <= self.limits.max_num_seqs
+            assert all(chunk.token_ids for chunk in step.chunks)
+            assert sum(len(c.token_ids) for c in step.chunks) <= self.limits.max_num_batched_tokens
+            assert sum(c.logit_rows for c in step.chunks) <= self.limits.max_logit_rows
+            self.steps.append(step)
+            self.fills.append(self.scheduler.adapters.take_fills())
+        pages = self.scheduler.pages
+        assert len(self.steps) <= self.depth
+        assert pages.num_free + pages.num_cached + pages.num_used == pages.total
+        # Whatever a step in flight touches still belongs to someone.
+        touched = {page for step in self.steps for c in step.chunks for page in array("i", c.pages)}
+        assert len(touched) <= pages.num_used
+
+    def retire(self):
+        step = self.steps.popleft()
+        self.slots |= self.fills[step.number]
+        outcomes = [self._run(chunk, self.sampled.get(step.oldest)) for chunk in step.chunks]
+        self.sampled[step.number] = [token for outcome in outcomes for token in outcome.token_ids]
+        for update in self.scheduler.record(StepResult(step.number, outcomes)):
+            self.updates.append(update)
+            assert update.request not in self.ended
+            self.outputs[update.request] += update.token_ids
+            if update.finish_reason:
+                self.ended.append(update.request)
+
+    def advance(self, steps=100_000):
+        for _ in range(steps):
+            self.fill()
+            if not self.steps:
+                return
+            self.retire()
+
+    def assert_idle(self):
+        scheduler = self.scheduler
+        assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
+        assert scheduler.pages.num_free + scheduler.pages.num_cached == scheduler.pages.total
+
+    def _run(self, chunk, earlier):
+        pages, end = array("i", chunk.pages), chunk.start + len(chunk.token_ids)
+        slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
+        tokens = [
+            earlier[PENDING_TOKEN - token] if token < 0 else token for token in chunk.token_ids
+        ]
+        own = None if chunk.adapter_slot is None else self.slots[chunk.adapter_slot]
+        self.pool.update(zip(slots[chunk.start :], (stored(t, own) for t in tokens), strict=True))
+        context, made = [self.pool[slot] for slot in slots], []
+        for length in range(end - chunk.logit_rows + 1, end + 1):
+            made.append(next_token(context[:length]))
+            if chunk.guesses and length < end and made[-1] != tokens[length - chunk.start]:
+                del context[length:]
+                break
+        drafted = self._draft(chunk, context, made, own) if chunk.drafting else []
+        return Outcome(made, drafted=drafted)
+
+    def _draft(self, chunk, context, made, own):
+        """The same model with pages of its own, which errs on purpose at some positions."""
+        wanted, pages, guesses = chunk.drafting, array("i", chunk.pages), []
+        assert [stored(t, own) for t in wanted.before] == context[wanted.start : chunk.start]
+        start = min(wanted.start, len(context))
+        context = context + [stored(token, own) for token in made[-1:] if wanted.count]
+        for _ in range(wanted.count or 1):
+            slots = [(pages[n // PAGE], n % PAGE) for n in range(len(context))]
+            self.draft_pool.update(zip(slots[start:], context[start:], strict=True))
+            assert [self.draft_pool[slot] for slot in slots] == context
+            guesses.append(next_token(context) + (not self.is_right(len(context))))
+            start, context = len(context), [*context, stored(guesses[-1], own)]
+        return guesses[: wanted.count]
+
+
+def mixed_traffic(rig, rng, count):
+    """Requests with shared prefixes and lengths around page boundaries, some of them cancelled."""
+    room, requests, cancelled = rig.limits.max_model_len, [], set()
+    stems = [[rng.randrange(7) for _ in range(room)] for _ in range(3)]
+
+    def length(most):
+        return max(1, min(most, PAGE * rng.randrange(6) + rng.choice([-1, 0, 1])))
+
+    while len(requests) < count:
+        action = rng.random()
+        if action < 0.12:
+            prompt = rng.choice(stems)[: length(room - 1)]
+            stops = frozenset([0] if rng.random() < 0.3 else [])
+            options = {"stop_ids": stops, "priority": rng.randrange(3)}
+            if rig.limits.adapter_slots:
+                options["adapter"] = rng.choice([None, *map(adapter, range(1, 5))])
+            requests.append(rig.add(prompt, length(room - len(prompt)), **options))
+        elif action < 0.17 and requests and not (victim := rng.choice(requests[-8:])).finished:
+            rig.scheduler.cancel(victim)
+            cancelled.add(victim)
+        elif action < 0.6:
+            rig.fill()
+        elif rig.steps:
+            rig.retire()
+    rig.advance()
+    rig.assert_idle()
+    for request in requests:
+        output, expected = rig.outputs[request], alone(request)
+        assert output == (expected[: len(output)] if request in cancelled else expected)
+        assert (request in rig.ended) != (request in cancelled)
+    return cancelled

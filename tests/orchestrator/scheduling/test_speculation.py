@@ -1,0 +1,108 @@
+import random
+from array import array
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.scheduling.ngrams import Match, continuation, find_match
+from orchestrator.scheduling.speculation import Speculation
+from orchestrator.speculative_config import SpeculativeConfig
+from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
+from workers.specs.layout import ceil_div
+
+
+def guessing(method, tokens=4, **keys):
+    config = SpeculativeConfig(tokens, prompt_lookup_min=1, **keys)
+    return Speculation(config, method, free_rows=8, draft_cost=0.1 * (method != "ngram"))
+
+
+@settings(max_examples=300)
+@given(
+    pages=st.integers(1, 20),
+    seqs=st.integers(1, 12),
+    tokens=st.integers(2, 24),
+    depth=st.integers(1, 3),
+    run_ahead=st.booleans(),
+    slots=st.integers(0, 2),
+    guessing=st.builds(
+        guessing,
+        st.sampled_from(["ngram", "draft_model"]),
+        st.integers(1, 6),
+        back_off=st.booleans(),
+        max_model_len=st.none() | st.just(11),
+    ),
+    seed=st.integers(),
+)
+def test_any_traffic_gives_each_request_its_own_tokens(seed, **options):
+    mixed_traffic(Rig(**options), random.Random(seed), 30)
+
+
+def test_rejected_guesses_give_their_pages_back():
+    rig = Rig(guessing=guessing("draft_model", 12, back_off=False))
+    rig.is_right = lambda position: False
+    request = rig.add([1], 60)
+    rig.advance(3)
+    rig.fill()
+    assert rig.steps[0].chunks[0].guesses == 12
+    most = rig.scheduler.pages.num_used
+    rig.retire()
+    assert rig.scheduler.pages.num_used == ceil_div(len(request.token_ids) + 12, PAGE) < most
+
+
+def guessed(updates):
+    return sum(update.guessed for update in updates)
+
+
+def test_a_poor_draft_is_left_alone_until_it_gets_better():
+    rig = Rig(pages=200, guessing=guessing("draft_model"), run_ahead=True)
+    rig.is_right = lambda position: position > 200
+    request = rig.add([1], 400)
+    rig.advance(100)
+    rig.fill()
+    assert guessed(rig.updates[:5]) > 5
+    assert guessed(rig.updates[30:]) == 0
+    assert len(rig.steps) == 2  # It runs ahead again.
+    rig.advance()
+    assert [update.guessed for update in rig.updates[-6:-1]] == [4] * 5
+    assert rig.outputs[request] == alone(request)
+
+
+def test_lookups_that_fail_are_no_longer_checked():
+    """The toy model has seven tokens, so there is always a match, and it is seldom right."""
+    rig = Rig(pages=200, guessing=guessing("ngram"), run_ahead=True)
+    rig.add([1], 700)
+    rig.advance()
+    assert guessed(rig.updates[400:]) < 30
+
+
+def test_a_fuller_batch_gets_fewer_guesses():
+    def guesses_for_each(requests):
+        rig = Rig(pages=2000, seqs=64, tokens=128, guessing=guessing("draft_model"))
+        rig.is_right = lambda position: True
+        for _ in range(requests):
+            rig.add([1], 100)
+        rig.advance(20)
+        return guessed(rig.updates[-requests:]) / requests
+
+    assert 4 == guesses_for_each(1) > guesses_for_each(16) > guesses_for_each(64) == 0
+
+
+def test_tokens_by_batch_size():
+    config = SpeculativeConfig(4, num_speculative_tokens_per_batch_size=((1, 2, 9), (3, 8, 1)))
+    assert [config.tokens_at(batch) for batch in (1, 3, 99)] == [4, 1, 1]
+
+
+# These tokens' bytes can be taken for each other's at a wrong offset.
+@given(st.lists(st.sampled_from([0, 1, 256, 1 << 16]), max_size=40), st.integers(1, 3))
+def test_the_latest_of_the_longest_matches_is_found(tokens, least):
+    matches = [
+        Match(end, size)
+        for size in range(least, 6)
+        for end in range(size, len(tokens))
+        if tokens[end - size : end] == tokens[-size:]
+    ]
+    assert find_match(array("i", tokens), range(least, 6)) == (matches[-1] if matches else None)
+
+
+def test_a_cycle_goes_on():
+    assert continuation(array("i", [9, 1, 2, 1]), Match(2, 1), 5) == [2, 1, 2, 1, 2]
