@@ -7,8 +7,10 @@ from hypothesis import HealthCheck, settings
 
 from orchestrator.cluster import quiet
 
+# Compiled programs are shared by a whole run. A test that needs none has --compile-cache-dir.
+INHERITED_CACHE = os.environ.get("SLICEWAY_TEST_CACHE")
+CACHE = INHERITED_CACHE or tempfile.mkdtemp(prefix="sliceway-tests-")
 # Before Ray, gRPC or JAX is imported, and inherited by every process that a test starts.
-CACHE = tempfile.mkdtemp(prefix="sliceway-tests-")
 os.environ.update(
     quiet.SWITCHES,
     GRPC_ENABLE_FORK_SUPPORT="0",
@@ -18,6 +20,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     NO_GCE_CHECK="true",
+    SLICEWAY_TEST_CACHE=CACHE,
     TPU_SKIP_MDS_QUERY="1",
 )
 
@@ -32,7 +35,8 @@ settings.load_profile("seeded")
 
 
 def pytest_unconfigure():
-    shutil.rmtree(CACHE, ignore_errors=True)
+    if not INHERITED_CACHE:
+        shutil.rmtree(CACHE, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
