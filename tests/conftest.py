@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -20,9 +21,12 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     NO_GCE_CHECK="true",
+    OMP_WAIT_POLICY="PASSIVE",  # Or torch's threads spin on cores that other tests need.
     SLICEWAY_TEST_CACHE=CACHE,
     TPU_SKIP_MDS_QUERY="1",
 )
+# By default, a tenth of the time goes to walking the objects of torch, transformers and JAX.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
