@@ -1,5 +1,6 @@
 """`sliceway plan`, judged by the TPU compiler and by what a CPU stage really allocates."""
 
+import gc
 import json
 
 import jax
@@ -134,6 +135,7 @@ def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags
         return sum(buffer.nbytes for buffer in buffers.values())
 
     kept = []
+    gc.collect()  # Arrays of earlier tests must not go between two counts.
     for stage, report in zip(planned.stages, reports, strict=True):
         before, mesh = allocated(), mesh_of(stage)
         weights, load = load_stage(stage, mesh)
