@@ -13,9 +13,13 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inferen
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
-# The end-to-end tests have deadlines to meet, so they get the machine to themselves.
-PYTEST = $(if $(ARGS),$(BIN)/pytest $(1) $(ARGS),\
-	$(BIN)/pytest $(1) -n 2 --dist loadfile --ignore tests/e2e && $(BIN)/pytest $(1) tests/e2e)
+# These only compute. They get the time that the tests with deadlines leave.
+NUMERICS := tests/workers/kernels tests/workers/models \
+	$(filter-out %/test_links.py,$(wildcard tests/workers/runtime/test_*.py))
+IN_PAIRS = $(BIN)/pytest $(1) -n 2 --dist loadfile
+PYTEST = $(if $(ARGS),$(BIN)/pytest $(1) $(ARGS),tests/beside.sh \
+	"$(IN_PAIRS) $(addprefix --ignore ,tests/e2e $(NUMERICS)); $(BIN)/pytest $(1) tests/e2e" \
+	"$(IN_PAIRS) $(NUMERICS)")
 
 .PHONY: install run test test-slow test-vllm lint protos ray-bundle client-wheel
 
