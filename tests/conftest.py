@@ -43,6 +43,16 @@ def pytest_unconfigure():
         shutil.rmtree(CACHE, ignore_errors=True)
 
 
+@pytest.fixture
+def quick_compiles():
+    """For tiny models in this process: XLA does all its own passes, but LLVM does not optimize."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the real model."""

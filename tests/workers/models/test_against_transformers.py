@@ -38,6 +38,7 @@ class Poisoned(Kernels):
 
 
 @pytest.mark.parametrize(("name", "width"), [("mistral", 2), ("qwen3", 1)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_plain_jax_matches(tiny, name, width):
     pipeline = LocalPipeline(
         tiny(name), 2, width, Poisoned, kernels="jax", max_num_seqs=2, max_num_batched_tokens=8
@@ -49,6 +50,7 @@ def test_plain_jax_matches(tiny, name, width):
     ("name", "stages", "width"),
     [("llama", 2, 4), ("mistral", 1, 4), ("qwen2", 1, 1), ("qwen3", 1, 1)],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_tpu_layout_matches(tiny, name, stages, width):
     """Padded heads and scanned layers, run on the CPU with the plain kernels."""
     pipeline = LocalPipeline(tiny(name), stages, width, Poisoned, platform="tpu")
@@ -58,6 +60,7 @@ def test_the_tpu_layout_matches(tiny, name, stages, width):
     pipeline.assert_matches_reference()
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_heads_wider_than_128_have_pages_of_their_own_on_tpu(tiny):
     folder = tiny("qwen3", head_dim=160, num_hidden_layers=2)
     pipeline = LocalPipeline(folder, 1, 2, Poisoned, platform="tpu")

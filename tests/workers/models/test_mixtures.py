@@ -12,6 +12,8 @@ from tests.support.plans import fingerprint, plan
 from workers.errors import CheckpointError, LayoutError
 from workers.loading.targets import host_targets
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 EXPERT_PARALLEL = {"enable_expert_parallel": True}
 
 

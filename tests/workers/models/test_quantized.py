@@ -18,6 +18,8 @@ from workers.loading.quantizing import quantize_rows
 from workers.messages import Sampling
 from workers.specs.quantization import FP8, Scheme
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PLAIN = {"kernels": "jax", **FEW_SHAPES}
 TPU = {"kernels": "jax", "platform": "tpu"}  # Its layout, run on the CPU.
 # Large enough for several blocks of 128, with ragged ones at the edges.

@@ -11,6 +11,8 @@ from tests.support.local import LocalPipeline
 from workers.messages import Sampling
 from workers.runtime import sampler
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PROMPT = reference.prompts([20])[0]
 
 
