@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 
 from orchestrator.cluster import quiet
 from orchestrator.settings import Settings
@@ -108,7 +109,7 @@ def _embedded(workers: int) -> Iterator[None]:
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its switch when it was imported.
     with tempfile.TemporaryDirectory(prefix="sliceway-") as folder:
         try:
-            with _environment(quiet.SWITCHES | quiet.private_home(Path(folder))):
+            with _environment(quiet.SWITCHES | quiet.private_home(Path(folder))), _bare_head():
                 _init(
                     Path(folder),
                     "cannot start embedded Ray",
@@ -122,6 +123,24 @@ def _embedded(workers: int) -> Iterator[None]:
             ours = set(psutil.Process().children(recursive=True)) - others
             ray.shutdown()
             _end(ours)
+
+
+@contextlib.contextmanager
+def _bare_head() -> Iterator[None]:
+    """Leaves out the autoscaler, the dashboard's server and the forwarding of logs.
+
+    Nothing here uses these processes, and they cost seconds at the start and at the end. `ray.init`
+    has no options for that.
+    """
+    unused = {"start_monitor", "start_api_server", "start_log_monitor"}
+    starters = {name: method for name, method in vars(Node).items() if name in unused}
+    for name in starters:
+        setattr(Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, method in starters.items():
+            setattr(Node, name, method)
 
 
 def _init(empty_folder: Path, failure: str, **options: Any) -> None:

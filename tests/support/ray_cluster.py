@@ -92,7 +92,8 @@ def main():
 
     os.chdir(Path.home())
     small = {"object_store_memory": 100 << 20, "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small})
+    head = {"num_cpus": 0, "include_log_monitor": False, **small}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     for _ in range(int(sys.argv[1])):
         cluster.add_node(num_cpus=2, wait=False, **small)
     cluster.wait_for_nodes(120)
