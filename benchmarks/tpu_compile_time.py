@@ -52,9 +52,7 @@ def main() -> None:
     os.environ.update(COMPILER_ENVIRONMENT)  # JAX reads these as it is imported.
     from workers.runtime.ahead_of_time import stage_for
 
-    stage_for(job_for(2, args.tpu)).programs.layers(
-        32
-    ).compile()  # This one pays for set-up.
+    stage_for(job_for(2, args.tpu)).programs.layers(32).compile()  # This one pays for set-up.
     print("| Tokens | Layers | Seconds | CPU seconds |", "|---|---|---|---|", sep="\n")
     for tokens in args.tokens:
         for layers in (8, 80):

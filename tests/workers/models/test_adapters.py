@@ -8,6 +8,8 @@ from tests.support.adapters import ATTENTION, KINDS, assert_batch_matches
 from tests.support.local import FEW_SHAPES, LocalPipeline
 from workers.messages import Sampling
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LORA = {"enable_lora": True}
 
 

@@ -16,6 +16,8 @@ from tests.support.plans import fingerprint, plan
 from workers.errors import CheckpointError
 from workers.messages import Sampling
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(scope="module")
 def drafts(tiny, tmp_path_factory):

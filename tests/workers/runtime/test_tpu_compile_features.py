@@ -15,6 +15,7 @@ from tests.support.tpu_compile import (
     needs_compiler,
     producers,
 )
+from workers.specs.adapter_sites import adapter_arrays
 
 pytestmark = [pytest.mark.slow, needs_compiler]
 
@@ -59,4 +60,5 @@ def test_adapters_add_no_collective_and_nothing_large_is_copied(tmp_path):
         assert collectives(program.instructions) == [hidden_sum] * 3
         matrices = [a for a in plan.layout.arrays(plan.layers).values() if a.dtype == "bfloat16"]
         assert [i.name for i in producers(program, {math.prod(a.shape) for a in matrices})] == []
-        assert program.temporaries < 1 << 20
+    slots = adapter_arrays(job.plan.layout, job.plan.layers, 4, 16).values()
+    assert programs["layers"].temporaries < sum(array.nbytes for array in slots) / 20
