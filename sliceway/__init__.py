@@ -7,9 +7,17 @@ from sliceway.credentials import Tls
 from sliceway.errors import SlicewayError
 from sliceway.requests import Options
 from sliceway.results import Candidate, Chunk, Result, TokenLogprobs, ToolCall, Usage
-from sliceway.status import KvStatus, RequestCounts, Status, WorkerStatus
+from sliceway.status import (
+    AdapterStatus,
+    KvStatus,
+    RequestCounts,
+    SpeculationCounts,
+    Status,
+    WorkerStatus,
+)
 
 __all__ = [
+    "AdapterStatus",
     "AsyncClient",
     "Candidate",
     "Chunk",
@@ -20,6 +28,7 @@ __all__ = [
     "RequestCounts",
     "Result",
     "SlicewayError",
+    "SpeculationCounts",
     "Status",
     "Tls",
     "TokenLogprobs",

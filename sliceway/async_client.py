@@ -8,13 +8,13 @@ import grpc
 
 from sliceway import connection, requests
 from sliceway.chats import Messages
-from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
-from sliceway.credentials import Tls
+from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
+from sliceway.credentials import File, Tls, key_metadata
 from sliceway.errors import SlicewayError, translated
 from sliceway.generation import Generation
 from sliceway.requests import ChatOptions, Options, Prompt
 from sliceway.results import Chunk, Result
-from sliceway.status import Status, read_status
+from sliceway.status import AdapterStatus, Status, read_adapter_status, read_status
 from sliceway.v1 import inference_pb2 as pb
 
 
@@ -27,9 +27,11 @@ class AsyncClient:
         *,
         resume_timeout: float = connection.RESUME_TIMEOUT_S,
         api_key: str | None = None,
+        admin_key: str | None = None,
         tls: bool | Tls = False,
     ) -> None:
         self._servers = Servers(address, grpc.aio, resume_timeout, api_key, tls)
+        self._admin_key = admin_key
 
     async def __aenter__(self) -> Self:
         return self
@@ -110,12 +112,23 @@ class AsyncClient:
         request = requests.detokenize_message(token_ids, skip_special_tokens)
         return str((await self._call("Detokenize", request, timeout)).text)
 
-    async def _call(self, method: str, request: object, timeout: float) -> Any:
+    async def load_adapter(
+        self, name: str, path: File, *, replace: bool = False, timeout: float = LOAD_TIMEOUT_S
+    ) -> AdapterStatus:
+        """Has the server in use read a LoRA adapter from its own disk, the hub or a URL."""
+        request = requests.load_message(name, path, replace)
+        reply = await self._call("LoadAdapter", request, timeout, admin=True)
+        return read_adapter_status(reply.adapter)
+
+    async def unload_adapter(self, name: str, *, timeout: float = QUICK_TIMEOUT_S) -> None:
+        """Requests that have begun finish with it."""
+        await self._call("UnloadAdapter", requests.unload_message(name), timeout, admin=True)
+
+    async def _call(self, method: str, request: object, timeout: float, admin: bool = False) -> Any:
+        metadata = key_metadata(self._admin_key, admin=True) if admin else self._servers.metadata
         for attempt in self._servers.attempts():
             with attempt as stub:
-                return await getattr(stub, method)(
-                    request, timeout=timeout, metadata=self._servers.metadata
-                )
+                return await getattr(stub, method)(request, timeout=timeout, metadata=metadata)
 
     async def _finish(self, generation: Generation) -> Result:
         async for _ in self._follow(generation):

@@ -9,13 +9,13 @@ import grpc
 
 from sliceway import connection, requests
 from sliceway.chats import Messages
-from sliceway.connection import GENERATE_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
-from sliceway.credentials import Tls
+from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
+from sliceway.credentials import File, Tls, key_metadata
 from sliceway.errors import SlicewayError, translated
 from sliceway.generation import Generation
 from sliceway.requests import ChatOptions, Options, Prompt
 from sliceway.results import Chunk, Result
-from sliceway.status import Status, read_status
+from sliceway.status import AdapterStatus, Status, read_adapter_status, read_status
 from sliceway.v1 import inference_pb2 as pb
 
 
@@ -24,7 +24,8 @@ class Client:
 
     Given several addresses, it uses the first that answers. A generation whose connection breaks
     goes on from the tokens it has, at any of them that answers within `resume_timeout`.
-    `api_key` defaults to the variable SLICEWAY_API_KEY.
+    `api_key` defaults to the variable SLICEWAY_API_KEY. `admin_key`, which is only for loading and
+    unloading adapters, defaults to SLICEWAY_ADMIN_KEY.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class Client:
         *,
         resume_timeout: float = connection.RESUME_TIMEOUT_S,
         api_key: str | None = None,
+        admin_key: str | None = None,
         tls: bool | Tls = False,
     ) -> None:
         self._servers = Servers(address, grpc, resume_timeout, api_key, tls)
+        self._admin_key = admin_key
 
     def __enter__(self) -> Self:
         return self
@@ -127,12 +130,23 @@ class Client:
         with translated():
             yield from ((piece.file, piece.data) for piece in itertools.chain([first], call))
 
-    def _call(self, method: str, request: object, timeout: float) -> Any:
+    def load_adapter(
+        self, name: str, path: File, *, replace: bool = False, timeout: float = LOAD_TIMEOUT_S
+    ) -> AdapterStatus:
+        """Has the server in use read a LoRA adapter from its own disk, the hub or a URL."""
+        request = requests.load_message(name, path, replace)
+        reply = self._call("LoadAdapter", request, timeout, admin=True)
+        return read_adapter_status(reply.adapter)
+
+    def unload_adapter(self, name: str, *, timeout: float = QUICK_TIMEOUT_S) -> None:
+        """Requests that have begun finish with it."""
+        self._call("UnloadAdapter", requests.unload_message(name), timeout, admin=True)
+
+    def _call(self, method: str, request: object, timeout: float, admin: bool = False) -> Any:
+        metadata = key_metadata(self._admin_key, admin=True) if admin else self._servers.metadata
         for attempt in self._servers.attempts():
             with attempt as stub:
-                return getattr(stub, method)(
-                    request, timeout=timeout, metadata=self._servers.metadata
-                )
+                return getattr(stub, method)(request, timeout=timeout, metadata=metadata)
 
     def _finish(self, generation: Generation) -> Result:
         for _ in self._follow(generation):

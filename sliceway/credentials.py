@@ -10,6 +10,7 @@ import grpc
 from sliceway.errors import SlicewayError
 
 API_KEY_VARIABLE = "SLICEWAY_API_KEY"
+ADMIN_KEY_VARIABLE = "SLICEWAY_ADMIN_KEY"
 
 Metadata = tuple[tuple[str, str], ...]
 File = str | os.PathLike[str]
@@ -36,10 +37,11 @@ def is_api_key(text: str) -> bool:
     return bool(re.fullmatch(r"[!-~]+", text))
 
 
-def key_metadata(api_key: str | None) -> Metadata:
-    key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
+def key_metadata(given: str | None, admin: bool = False) -> Metadata:
+    variable, kind = (ADMIN_KEY_VARIABLE, "admin") if admin else (API_KEY_VARIABLE, "API")
+    key = (os.environ.get(variable, "") if given is None else given).strip()
     if key and not is_api_key(key):
-        raise _invalid("the API key must be printable ASCII, without spaces")
+        raise _invalid(f"the {kind} key must be printable ASCII, without spaces")
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 

@@ -1,5 +1,6 @@
 """What a caller passes in, and its translation into protocol messages."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,7 @@ class Options(ChatOptions, total=False):
     choice: Sequence[str] | None
     tool_choice: str | Json | None
     parallel_tool_calls: bool | None
+    lora: str | None
     request_id: str | None
 
 
@@ -129,6 +131,16 @@ def tokenize_message(
 def detokenize_message(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
     with _blamed_on("token_ids"):
         return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
+
+
+def load_message(name: str, path: str | os.PathLike[str], replace: bool) -> pb.LoadAdapterRequest:
+    with _blamed_on("adapter"):
+        return pb.LoadAdapterRequest(name=name, path=os.fspath(path), replace=replace)
+
+
+def unload_message(name: str) -> pb.UnloadAdapterRequest:
+    with _blamed_on("name"):
+        return pb.UnloadAdapterRequest(name=name)
 
 
 def _check_names(options: ChatOptions, kind: type) -> None:

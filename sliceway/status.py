@@ -5,7 +5,15 @@ from typing import Any, Literal, TypeVar
 
 from sliceway.v1 import inference_pb2 as pb
 
-_Record = TypeVar("_Record", "Status", "KvStatus", "RequestCounts", "WorkerStatus")
+_Record = TypeVar(
+    "_Record",
+    "Status",
+    "KvStatus",
+    "RequestCounts",
+    "WorkerStatus",
+    "AdapterStatus",
+    "SpeculationCounts",
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,21 @@ class RequestCounts:
     preemptions: int
     prompt_tokens: int
     generated_tokens: int
+
+
+@dataclass(frozen=True)
+class SpeculationCounts:
+    drafts: int  # A draft is one request's guesses in one step.
+    draft_tokens: int
+    accepted_tokens: int
+
+
+@dataclass(frozen=True)
+class AdapterStatus:
+    name: str
+    digest: str  # Of its content.
+    rank: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +88,8 @@ class Status:
     kv: KvStatus
     requests: RequestCounts
     workers: list[WorkerStatus]
+    adapters: list[AdapterStatus]
+    speculation: SpeculationCounts
 
 
 def read_status(reply: pb.GetStatusResponse) -> Status:
@@ -77,7 +102,13 @@ def read_status(reply: pb.GetStatusResponse) -> Status:
         workers=[
             _copy(WorkerStatus, w, layers=(w.first_layer, w.end_layer)) for w in reply.workers
         ],
+        adapters=[read_adapter_status(adapter) for adapter in reply.adapters],
+        speculation=_copy(SpeculationCounts, reply.speculation),
     )
+
+
+def read_adapter_status(message: pb.AdapterStatus) -> AdapterStatus:
+    return _copy(AdapterStatus, message)
 
 
 def _copy(kind: type[_Record], message: object, **given: Any) -> _Record:

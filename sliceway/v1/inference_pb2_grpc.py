@@ -73,6 +73,16 @@ class InferenceServiceStub:
                 request_serializer=sliceway_dot_v1_dot_inference__pb2.ProfileRequest.SerializeToString,
                 response_deserializer=sliceway_dot_v1_dot_inference__pb2.ProfileResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/sliceway.v1.InferenceService/LoadAdapter',
+                request_serializer=sliceway_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=sliceway_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/sliceway.v1.InferenceService/UnloadAdapter',
+                request_serializer=sliceway_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=sliceway_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -127,6 +137,23 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """The next two take the admin key in place of an API key. A server that has none answers
+        PERMISSION_DENIED. While a name is being loaded, other calls about it get ABORTED.
+
+        Reads a LoRA adapter, which requests may name from then on. It lasts until the server stops.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Requests that have been accepted finish with the adapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,6 +186,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Profile,
                     request_deserializer=sliceway_dot_v1_dot_inference__pb2.ProfileRequest.FromString,
                     response_serializer=sliceway_dot_v1_dot_inference__pb2.ProfileResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=sliceway_dot_v1_dot_inference__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=sliceway_dot_v1_dot_inference__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=sliceway_dot_v1_dot_inference__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=sliceway_dot_v1_dot_inference__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -332,6 +369,60 @@ class InferenceService:
             '/sliceway.v1.InferenceService/Profile',
             sliceway_dot_v1_dot_inference__pb2.ProfileRequest.SerializeToString,
             sliceway_dot_v1_dot_inference__pb2.ProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sliceway.v1.InferenceService/LoadAdapter',
+            sliceway_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+            sliceway_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sliceway.v1.InferenceService/UnloadAdapter',
+            sliceway_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+            sliceway_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

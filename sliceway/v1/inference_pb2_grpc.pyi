@@ -52,6 +52,14 @@ class InferenceServiceStub:
     """Answers from the moment that the port is open."""
     Profile: _grpc.UnaryStreamMultiCallable[_inference_pb2.ProfileRequest, _inference_pb2.ProfileResponse]
     """Records a JAX trace on every host at once, and returns the files in pieces."""
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadAdapterRequest, _inference_pb2.LoadAdapterResponse]
+    """The next two take the admin key in place of an API key. A server that has none answers
+    PERMISSION_DENIED. While a name is being loaded, other calls about it get ABORTED.
+
+    Reads a LoRA adapter, which requests may name from then on. It lasts until the server stops.
+    """
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadAdapterRequest, _inference_pb2.UnloadAdapterResponse]
+    """Requests that have been accepted finish with the adapter."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -77,6 +85,14 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Answers from the moment that the port is open."""
     Profile: _aio.UnaryStreamMultiCallable[_inference_pb2.ProfileRequest, _inference_pb2.ProfileResponse]  # type: ignore[assignment]
     """Records a JAX trace on every host at once, and returns the files in pieces."""
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadAdapterRequest, _inference_pb2.LoadAdapterResponse]  # type: ignore[assignment]
+    """The next two take the admin key in place of an API key. A server that has none answers
+    PERMISSION_DENIED. While a name is being loaded, other calls about it get ABORTED.
+
+    Reads a LoRA adapter, which requests may name from then on. It lasts until the server stops.
+    """
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadAdapterRequest, _inference_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Requests that have been accepted finish with the adapter."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text with the one model that the server holds.
@@ -135,5 +151,25 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ProfileResponse], _abc.AsyncIterator[_inference_pb2.ProfileResponse]]:
         """Records a JAX trace on every host at once, and returns the files in pieces."""
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _inference_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LoadAdapterResponse, _abc.Awaitable[_inference_pb2.LoadAdapterResponse]]:
+        """The next two take the admin key in place of an API key. A server that has none answers
+        PERMISSION_DENIED. While a name is being loaded, other calls about it get ABORTED.
+
+        Reads a LoRA adapter, which requests may name from then on. It lasts until the server stops.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _inference_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UnloadAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadAdapterResponse]]:
+        """Requests that have been accepted finish with the adapter."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
