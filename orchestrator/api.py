@@ -1,6 +1,9 @@
 """Starts a server from Python, which is how it can be given weights that are in no files."""
 
+import json
+import os
 import threading
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -23,6 +26,8 @@ def serve(model: str, *, weights: WeightsFactory | None = None, **flags: Any) ->
     `model` gives the config and the tokenizer. `weights` is called on each host, and again on any
     that replaces one. It returns (name, tensor) pairs in any order, from NumPy, JAX or torch. If it
     has a parameter `wanted`, that gets a function which says whether this host needs a name.
+
+    `lora_modules` may be a dict of paths by name, and `speculative_config` a dict.
     """
     if threading.current_thread() is not threading.main_thread():
         raise UsageError("serve() must run on the main thread, because signals stop it")
@@ -37,10 +42,29 @@ def _settings(flags: dict[str, Any]) -> Settings:
         raise UsageError(f"serve() has no setting {', '.join(unknown)}")
     if isinstance(key := flags.get("api_key"), str):
         flags = flags | {"api_key": (key,)}
+    if isinstance(config := flags.get("speculative_config"), Mapping):
+        flags = flags | {"speculative_config": _as_json("speculative_config", config)}
+    if "lora_modules" in flags:
+        flags = flags | {"lora_modules": _lora_entries(flags["lora_modules"])}
     try:
         return msgspec.convert(flags, Settings)
     except msgspec.ValidationError as error:
         raise UsageError(f"serve(): {error}") from None
+
+
+def _lora_entries(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        given = [{"name": name, "path": path} for name, path in given.items()]
+    if not isinstance(given, list | tuple):
+        return (given,) if isinstance(given, str) else given
+    return [_as_json("lora_modules", e) if isinstance(e, Mapping) else e for e in given]
+
+
+def _as_json(setting: str, value: Mapping[Any, Any]) -> str:
+    try:
+        return json.dumps(dict(value), default=os.fspath)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"serve(): {setting} must hold only plain values: {error}") from None
 
 
 def _check_factory(weights: WeightsFactory, settings: Settings) -> None:

@@ -42,6 +42,13 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.drafts = counter("spec_decode_num_drafts", "Runs of guesses that were checked.")
+        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
+        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
+        self._by_position = self._counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in the draft.", "position"
+        )
+        self._accepted_at: list[Counter] = []
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.")
         self.inter_token = histogram("inter_token_latency_seconds", "Between two tokens.")
         self.per_output_token = histogram(
@@ -62,6 +69,15 @@ class Metrics:
         self._errors = self._counter("sliceway:request_errors", "Refusals and failures.", "code")
         for reason in ("stop", "length", "abort"):
             self.finished(reason)
+
+    def note_draft(self, guessed: int, accepted: int) -> None:
+        self.drafts.inc()
+        self.draft_tokens.inc(guessed)
+        self.accepted_tokens.inc(accepted)
+        for position in range(len(self._accepted_at), guessed):
+            self._accepted_at.append(self._by_position.labels(self._model, str(position)))
+        for counter in self._accepted_at[:accepted]:
+            counter.inc()
 
     def finished(self, reason: str) -> Counter:
         return self._finished.labels(self._model, reason)

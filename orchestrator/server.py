@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from typing import NamedTuple
 
+from orchestrator.adapter_registry import AdapterRegistry, open_registry
 from orchestrator.cluster.connection import ray_session
 from orchestrator.cluster.crew import ShowProgress
 from orchestrator.cluster.deployment import Deployment
@@ -65,7 +66,8 @@ async def run_server(
     began = time.monotonic()
     state = ServerState(settings.served_model_name or public_name(model_name))
     async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
-        model, language, hardware = await _open(model_name, settings, weights, state, stack)
+        model, adapters = await _read(model_name, settings, weights, state)
+        language, hardware = await _open(model_name, model, settings, state, stack)
         settings = _lay_out(model, settings, hardware)
         state.enter_phase("placing workers")
         deployment = Deployment(model, settings, open_pool(settings, hardware))
@@ -85,7 +87,8 @@ async def run_server(
         async def serve() -> None:
             for replica in replicas:
                 await replica.has_served.wait()
-            generator = Generator(engine, language, _rules(deployment, language), state.metrics)
+            rules = _rules(deployment, language)
+            generator = Generator(engine, language, rules, adapters, state.metrics)
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
             state.serving = Serving(deployment, engine, generator)
             gateway.refresh_health()
@@ -124,14 +127,10 @@ async def run_server(
             gateway.refresh_health()
 
 
-async def _open(
-    model_name: str,
-    settings: Settings,
-    weights: WeightsFactory | None,
-    state: ServerState,
-    stack: AsyncExitStack,
-) -> tuple[Model, Language | None, Hardware]:
-    """Reads the model's files, joins Ray, and sees what there is to run on."""
+async def _read(
+    model_name: str, settings: Settings, weights: WeightsFactory | None, state: ServerState
+) -> tuple[Model, AdapterRegistry]:
+    """What cannot work is refused here, before Ray is joined."""
     hardware = named_hardware(settings)
     reading = f"reading {public_name(model_name)}"
     state.enter_phase(reading)
@@ -139,16 +138,24 @@ async def _open(
     model = await within(settings.startup_timeout, reading, inspecting)
     check_layout(model.config, settings)
     if hardware is not None:
-        _lay_out(model, settings, hardware)  # What cannot work is refused before Ray is joined.
+        _lay_out(model, settings, hardware)
+    if settings.lora_modules:
+        state.enter_phase(f"reading {len(settings.lora_modules)} adapter(s)")
+    return model, await open_registry(state.model_name, model, settings)
 
+
+async def _open(
+    model_name: str, model: Model, settings: Settings, state: ServerState, stack: AsyncExitStack
+) -> tuple[Language | None, Hardware]:
+    """Loads the tokenizer, joins Ray, and sees what there is to run on."""
     with background(asyncio.to_thread(load_language, model, settings)) as loading:
         state.enter_phase("connecting to Ray")
         await stack.enter_async_context(ray_session(settings))
-        hardware = hardware or await survey(settings)
+        hardware = named_hardware(settings) or await survey(settings)
         language = await within(settings.startup_timeout, "loading the tokenizer", loading)
     if language is None:
         logger.warning("%s has no tokenizer, so requests must give token ids", model_name)
-    return model, language, hardware
+    return language, hardware
 
 
 def _lay_out(model: Model, settings: Settings, hardware: Hardware) -> Settings:

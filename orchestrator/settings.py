@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from orchestrator.lora_modules import parse_lora_modules
 from orchestrator.speculative_config import SpeculativeConfig, parse_speculative_config
 from workers.messages import KernelChoice
 from workers.specs.layout import KvDType
@@ -63,6 +64,15 @@ class Settings:
 
     api_key_file: str | None = None
     """A file of keys, one on each line."""
+
+    admin_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = field(
+        default=None, repr=False
+    )
+    """Turns on loading and unloading adapters at run time, for whoever sends this key.
+    SLICEWAY_ADMIN_KEY gives one too."""
+
+    admin_key_file: str | None = None
+    """A file of admin keys, one on each line."""
 
     ssl_certfile: str | None = None
     """A PEM certificate chain, which puts both ports behind TLS."""
@@ -218,6 +228,12 @@ class Settings:
                 f"{self.stages} stages idle; give at least that many"
             )
         try:
+            parse_lora_modules(self.lora_modules)
+        except ValueError as error:
+            raise UsageError(f"--lora-modules: {error}") from None
+        if (self.admin_key, self.admin_key_file) != (None, None) and not self.adapter_slots:
+            raise UsageError("an admin key needs --enable-lora or --lora-modules")
+        try:
             speculation = self.speculation
         except ValueError as error:
             raise UsageError(f"--speculative-config: {error}") from None
@@ -228,6 +244,10 @@ class Settings:
     def speculation(self) -> SpeculativeConfig | None:
         text = self.speculative_config
         return None if text is None else parse_speculative_config(text)
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return parse_lora_modules(self.lora_modules)
 
     @property
     def adapter_slots(self) -> int:

@@ -98,6 +98,11 @@ class ServerState:
         if self.serving is not None:
             status.requests.prompt_tokens = total(self.metrics.prompt_tokens)
             status.requests.generated_tokens = total(self.metrics.generation_tokens)
+            status.speculation.drafts = total(self.metrics.drafts)
+            status.speculation.draft_tokens = total(self.metrics.draft_tokens)
+            status.speculation.accepted_tokens = total(self.metrics.accepted_tokens)
+            adapters = self.serving.generator.adapters
+            status.adapters.extend(map(adapters.describe, adapters.by_name))
             _describe_model(self.serving.deployment, status)
             _describe_load(self.serving, len(self.replicas), status)
             status.recoveries = sum(replica.recoveries for replica in self.replicas)

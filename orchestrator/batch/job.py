@@ -1,7 +1,7 @@
 """An input and its output, with all that can be checked before a model is loaded."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -33,10 +33,12 @@ class BatchJob:
 
     def choose_model(self, given: str | None, settings: Settings) -> str | None:
         """None if none is named, and none is needed."""
-        model = given or next(filter(None, self.survey.models), None)
+        adapters = settings.adapter_paths.keys() | self.ledger.adapters.keys()
+        model = given or next((m for m in self.survey.models if m and m not in adapters), None)
         if model is None:
             if self.needs_server():
-                raise UsageError(f"no line of {self.source.path} names a model; give --model")
+                kind = "base model" if adapters else "model"
+                raise UsageError(f"no line of {self.source.path} names a {kind}; give --model")
             return None
         name = settings.served_model_name or model
         if self.ledger.model not in (None, name) and (given or self.needs_server()):
@@ -44,7 +46,7 @@ class BatchJob:
                 f"{self.ledger.path} holds answers of {self.ledger.model!r}, not of {name!r}; give "
                 "another file for the output, or that --served-model-name if it is the same model"
             )
-        if self.needs_server() and not self.survey.models.keys() & {None, name}:
+        if self.needs_server() and not self.survey.models.keys() & {None, name, *adapters}:
             asked = f"{next(iter(self.survey.models)):.200}"
             raise UsageError(
                 f"no line of {self.source.path} asks for the model {name!r}; to answer those that "
@@ -67,6 +69,16 @@ class BatchJob:
                 f"{self.ledger.fingerprint}, not {fingerprint}; load the same checkpoint as "
                 "before, or give another file for the output"
             )
+
+    def check_adapters(self, digests: Mapping[str, str]) -> None:
+        for name, digest in self.ledger.adapters.items():
+            if digests.get(name) != digest:
+                now = f"now has {digests[name]}" if name in digests else "is not in --lora-modules"
+                raise BatchError(
+                    f"{self.ledger.path} holds answers of the adapter {name!r} with the digest "
+                    f"{digest}, which {now}; give the same adapter and --dtype as before, or "
+                    "another file for the output"
+                )
 
     def reject(self, line: BadLine) -> None:
         self.ledger.append(bad_line_record(self.survey.digest, line))

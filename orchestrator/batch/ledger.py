@@ -30,6 +30,7 @@ class Ledger:
         self.num_records = self.num_failed = 0
         self.model: str | None = None  # That gave the answers so far, as is the next.
         self.fingerprint: str | None = None
+        self.adapters: dict[str, str] = {}  # The digests of those that gave answers, by name.
         self._done = bytearray()  # By line number.
         self._size = 0  # Of the whole records.
         self._failure: str | None = None
@@ -116,7 +117,10 @@ class Ledger:
         self._done[receipt.number] = True
         self.num_records += 1
         self.num_failed += receipt.failed
-        self.model = self.model or receipt.model
+        if receipt.model and receipt.adapter:
+            self.adapters.setdefault(receipt.model, receipt.adapter)
+        else:
+            self.model = self.model or receipt.model
         self.fingerprint = self.fingerprint or receipt.fingerprint
 
     def _write(self, data: bytes) -> None:

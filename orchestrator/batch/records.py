@@ -25,7 +25,8 @@ class Receipt:
     number: int
     failed: bool
     model: str | None
-    fingerprint: str | None
+    fingerprint: str | None  # Of the base model's weights.
+    adapter: str | None  # Its digest, if `model` names an adapter.
 
 
 class _Body(msgspec.Struct):
@@ -78,7 +79,8 @@ def read_record(data: bytes) -> Receipt | None:
         return None
     body = record.response.body if record.response else _Body()
     failed = record.error is not None
-    return Receipt(match[1], int(match[2]), failed, body.model, body.system_fingerprint)
+    weights, _, adapter = (body.system_fingerprint or "").partition("+")
+    return Receipt(match[1], int(match[2]), failed, body.model, weights or None, adapter or None)
 
 
 def _error(number: int, code: str, message: str, param: str | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from orchestrator.cli import conversation, profiling, status_view, watch_view
 from orchestrator.cli.config_file import apply_config
 from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
 from orchestrator.cli.libraries import spare_transformers
+from orchestrator.cli.lora import lora
 from orchestrator.cli.plan import plan
 from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
@@ -33,6 +34,8 @@ app = App(
 @Parameter(name="*", group=Group("Generation"))
 @dataclass(frozen=True, kw_only=True)
 class GenerationFlags:
+    lora: str | None = None
+    """The name of an adapter to answer with."""
     max_tokens: int | None = None
     """Default: until the model stops or the context is full."""
     temperature: float | None = None
@@ -127,6 +130,7 @@ def generate(
 
 
 app.command(plan)
+app.command(lora)
 
 
 @app.command

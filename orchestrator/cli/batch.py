@@ -48,7 +48,9 @@ def _serve(job: BatchJob, model: str, settings: Settings) -> int | None:
     from orchestrator.cli.serving import serve_job
 
     async def work(backend: Backend, drain: asyncio.Event) -> None:
-        job.check_weights(backend.generator().rules.model.weights_fingerprint)
+        generator = backend.generator()
+        job.check_weights(generator.rules.model.weights_fingerprint)
+        job.check_adapters({name: a.digest for name, a in generator.adapters.by_name.items()})
         with closing(LinesDisplay(job.ledger.num_records, job.survey.num_lines)) as display:
             await Runner(job, backend, settings).run(drain, display.show)
 

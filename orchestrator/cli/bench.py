@@ -1,6 +1,7 @@
 """A closed-loop benchmark: each client sends its next request when its last one ends."""
 
 import asyncio
+import itertools
 import json
 import random
 import time
@@ -34,6 +35,8 @@ class Load:
     """0 is greedy."""
     top_p: float = 1
     """Matters only above temperature 0."""
+    lora: Annotated[tuple[str, ...], Parameter(json_list=False, show_default=False)] = ()
+    """An adapter's name. If it is repeated, requests take them in turn; "" is the base model."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,9 @@ async def _measure(remote: Remote, load: Load) -> Report:
     gaps: list[float] = []
     async with AsyncClient(**remote.keywords(), resume_timeout=0) as client:
         # This connects, and fails with the reason if the server is not ready.
-        await client.generate([0], max_tokens=1)
+        for name in (names := load.lora or ("",)):
+            await client.generate([0], max_tokens=1, lora=name)
+        adapters = itertools.cycle(names)
         vocabulary = range((await client.status()).vocab_size)
         prompts = [random.choices(vocabulary, k=load.prompt_tokens) for _ in range(count)]
 
@@ -89,6 +94,7 @@ async def _measure(remote: Remote, load: Load) -> Report:
                     temperature=load.temperature,
                     top_p=load.top_p,
                     ignore_eos=True,
+                    lora=next(adapters),
                 ):
                     # Tokens that come in one chunk reach the reader with no time between them.
                     now = time.perf_counter()

@@ -1,6 +1,7 @@
 """--config: a YAML file of flags. Its values are read as text, exactly as on the command line."""
 
 import difflib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import fields
@@ -21,7 +22,7 @@ _SHORT = {
 _SWITCHES = {field.name.replace("_", "-") for field in fields(Settings) if field.type is bool}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-_LISTS = {"api-key"}
+_LISTS = {"api-key", "lora-modules"}
 # Left empty by a slip, these would leave the server open.
 _GUARDS = {"api-key", "api-key-file", "ssl-certfile", "ssl-ca-certs"}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Only this one allows tabs as spaces.
@@ -79,12 +80,26 @@ def _entries(path: str) -> Iterator[tuple[Any, Any]]:
 
 def _values(where: str, key: str, node: Any) -> list[str]:
     items = node.value if isinstance(node, yaml.SequenceNode) and key in _LISTS else [node]
+    if key == "lora-modules" and isinstance(node, yaml.MappingNode):
+        raise UsageError(f"{where}: {key} takes a list, of NAME=PATH or of {{name, path}}")
+    if key in ("lora-modules", "speculative-config"):
+        items = [_as_json(where, key, i) if isinstance(i, yaml.MappingNode) else i for i in items]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise UsageError(f"{where}: {key} takes a plain value, not a list or further keys")
     values = [item.value.strip() for item in items if not _is_null(item)]
     if key in _GUARDS and not values:
         raise UsageError(f"{where}: {key} has no value; give one, or remove the line")
     return values
+
+
+def _as_json(where: str, key: str, node: yaml.MappingNode) -> yaml.ScalarNode:
+    """The text that the flag would be given. An adapter's name stays text, even if it is 007."""
+    loader = yaml.BaseLoader("") if key == "lora-modules" else yaml.SafeLoader("")
+    try:
+        text = json.dumps(loader.construct_document(node))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UsageError(f"{where}: {key} holds a value that JSON does not have") from None
+    return yaml.ScalarNode("tag:yaml.org,2002:str", text)
 
 
 def _is_null(node: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Annotated
 import yaml
 from cyclopts import Parameter
 
+from orchestrator.adapter_registry import open_registry
 from orchestrator.cli import plan_view
 from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
 from orchestrator.cli.terminal import console
@@ -21,6 +22,7 @@ from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report, make_report, with_compiled
 from orchestrator.settings import Settings, UsageError
+from workers.checkpoint.remote.opening import public_name
 from workers.errors import LayoutError
 
 _OptionalFile = Annotated[
@@ -38,7 +40,7 @@ def plan(
     config: ConfigFile = None,
     settings: ServeFlags = None,
 ) -> None:
-    """Show how a model would be served, and whether it fits. No weight is read.
+    """Show how a model would be served, and whether it fits. Of weights, only adapters are read.
 
     Parameters
     ----------
@@ -59,6 +61,9 @@ def plan(
     hardware = named_hardware(settings)
     inspected = inspect_model(model, settings)
     _check_language(inspected, settings)
+    asyncio.run(
+        open_registry(settings.served_model_name or public_name(model), inspected, settings)
+    )
     hardware = hardware or _live_hardware(settings)
     layout = choose_layout(inspected, settings, hardware)
     planned = plan_on(inspected, layout, hardware)
@@ -106,6 +111,14 @@ def _write_values(report: Report, layout: Settings, path: Path | None) -> None:
         console.print("The model is a folder here; in the values, name one that the pods can see.")
     if layout.chat_template is not None:
         console.print("Mount the chat template in the head, and name it in server.chat-template.")
+    draft = layout.speculation and layout.speculation.draft_name
+    for place in (*layout.adapter_paths.values(), draft):
+        if place and Path(place).expanduser().is_dir():
+            console.print(
+                f"{place} is a folder here; in the values, name one that the pods can see."
+            )
+    if (layout.admin_key, layout.admin_key_file) != (None, None):
+        console.print("The admin key is not among the values; give it as secrets.adminKey.")
     if path is None:
         print(text, end="")
         return

@@ -30,6 +30,12 @@ def show(report: Report, file: TextIO) -> None:
         f"{report.devices_per_host} device(s) with {format_bytes(report.device_bytes)} each"
     )
     console.print(_memory_table(report))
+    for what, sizes in (
+        ("adapter slots", [stage.adapter_bytes_per_device for stage in report.stages]),
+        ("the draft", [stage.draft_bytes_per_device for stage in report.stages]),
+    ):
+        if parts := [f"{format_bytes(size)} in stage {n}" for n, size in enumerate(sizes) if size]:
+            say(f"Of a device's weights, for {what}: {', '.join(parts)}.")
     if report.stages[0].compiled is not None:
         console.print(_compiler_table(report))
 

@@ -42,3 +42,15 @@ class Remote(Address):
 
     def keywords(self) -> dict[str, Any]:
         return super().keywords() | {"api_key": self.api_key}
+
+
+@Parameter(name="*", group=_GROUP)
+@dataclass(frozen=True, kw_only=True)
+class Admin(Address):
+    admin_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = field(
+        default=None, repr=False
+    )
+    """Default: SLICEWAY_ADMIN_KEY."""
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"admin_key": self.admin_key}

@@ -19,6 +19,7 @@ from orchestrator.gateway.backend import Backend
 from orchestrator.server import Ready, run_server
 from orchestrator.settings import Settings
 from sliceway import Client
+from sliceway.credentials import ADMIN_KEY_VARIABLE
 from workers.messages import WeightsFactory
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ def serve_job(
 
 
 def _private(settings: Settings) -> Settings:
+    os.environ.pop(ADMIN_KEY_VARIABLE, None)  # It is meant for some other server.
     return replace(
         settings,
         host="127.0.0.1",
@@ -70,6 +72,8 @@ def _private(settings: Settings) -> Settings:
         log_requests=False,
         api_key=(secrets.token_hex(16),),
         api_key_file=None,
+        admin_key=None,
+        admin_key_file=None,
         ssl_certfile=None,
         ssl_keyfile=None,
         ssl_ca_certs=None,

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from orchestrator.planning.memory import describe_weights, format_bytes
-from sliceway import Status
+from sliceway import AdapterStatus, SpeculationCounts, Status
 
 
 def show(status: Status, as_json: bool) -> None:
@@ -30,6 +30,10 @@ def show(status: Status, as_json: bool) -> None:
         f"Requests: {requests.running} running, {requests.waiting} waiting; "
         f"{requests.preemptions} preemptions so far"
     )
+    if status.speculation.drafts:
+        print(f"Guesses:  {describe_guesses(status.speculation)}")
+    for adapter in status.adapters:
+        print(f"Adapter:  {describe_adapter(adapter)}")
     if status.last_failure:
         print(f"Recovery: {status.recoveries} so far; the last failure: {status.last_failure}")
     table = Table(
@@ -40,3 +44,16 @@ def show(status: Status, as_json: bool) -> None:
         place = (worker.replica, worker.stage, worker.rank, worker.address, worker.pid)
         table.add_row(*map(str, place), layers, format_bytes(worker.bytes_read), worker.kernels)
     Console(markup=False, highlight=False).print(table)
+
+
+def describe_adapter(adapter: AdapterStatus) -> str:
+    size = format_bytes(adapter.bytes)
+    return f"{adapter.name}: rank {adapter.rank}, {size}, digest {adapter.digest}"
+
+
+def describe_guesses(counts: SpeculationCounts) -> str:
+    accepted, guessed = counts.accepted_tokens, counts.draft_tokens
+    return (
+        f"{accepted} of {guessed} accepted ({accepted / guessed:.0%}), so a step that checks them "
+        f"gives {1 + accepted / counts.drafts:.1f} tokens"
+    )

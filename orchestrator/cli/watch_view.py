@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
+from orchestrator.cli.status_view import describe_guesses
 from sliceway import Client, SlicewayError, Status, WorkerStatus
 
 _INTERVAL_S = 1.0
@@ -79,6 +80,10 @@ def draw(status: Status, before: Status, seconds: float) -> RenderableType:
         f"{requests.running} running, {requests.waiting} waiting; {written:.0f} tokens/s out, "
         f"{read:.0f} in; {requests.preemptions} preemptions, {status.recoveries} recoveries"
     )
+    if status.adapters:
+        load.append(f", {len(status.adapters)} adapter(s)")
+    if status.speculation.drafts:
+        load.append(f"\nGuesses so far: {describe_guesses(status.speculation)}")
     shares = [pages / kv.total_pages for pages in (kv.used_pages, kv.cached_pages, kv.free_pages)]
     cache = Text.assemble(
         "KV cache ", _bar(shares), " {:.0%} used, {:.0%} cached".format(*shares[:2])

@@ -1,4 +1,4 @@
-"""Who may use the gateway: API keys, TLS and client certificates. Both ports share them."""
+"""Who may use the gateway: keys, TLS and client certificates. Both ports share them."""
 
 import hashlib
 import hmac
@@ -12,7 +12,7 @@ from typing import NoReturn
 import grpc
 
 from orchestrator.settings import Settings, UsageError
-from sliceway.credentials import API_KEY_VARIABLE, is_api_key
+from sliceway.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, is_api_key
 
 
 class ApiKeys:
@@ -40,6 +40,7 @@ class Tls:
 @dataclass(frozen=True)
 class Access:
     keys: ApiKeys
+    admin_keys: ApiKeys  # Without any, nobody is an admin.
     tls: Tls | None
 
     @property
@@ -48,25 +49,32 @@ class Access:
 
 
 def load_access(settings: Settings) -> Access:
-    return Access(ApiKeys(_read_keys(settings)), _load_tls(settings))
+    keys = _read_keys("--api-key", settings.api_key, API_KEY_VARIABLE, settings.api_key_file)
+    given = () if settings.admin_key is None else (settings.admin_key,)
+    admin_keys = _read_keys("--admin-key", given, ADMIN_KEY_VARIABLE, settings.admin_key_file)
+    if admin_keys and not settings.adapter_slots:
+        raise UsageError(f"{ADMIN_KEY_VARIABLE} needs --enable-lora or --lora-modules")
+    if set(keys) & set(admin_keys):
+        raise UsageError("the admin key is also an API key; give it a value of its own")
+    return Access(ApiKeys(keys), ApiKeys(admin_keys), _load_tls(settings))
 
 
-def _read_keys(settings: Settings) -> list[str]:
+def _read_keys(flag: str, given: Iterable[str], variable: str, file: str | None) -> list[str]:
     """A source that is given but empty is an error, so that a slip never opens the server."""
-    found = [("--api-key", key) for key in settings.api_key]
-    if API_KEY_VARIABLE in os.environ:
-        found.append((API_KEY_VARIABLE, os.environ[API_KEY_VARIABLE]))
-    if settings.api_key_file is not None:
-        data = _read("--api-key-file", settings.api_key_file)
+    found = [(flag, key) for key in given]
+    if variable in os.environ:
+        found.append((variable, os.environ[variable]))
+    if file is not None:
+        data = _read(f"{flag}-file", file)
         wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         lines = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
         listed = [
-            (f"line {number} of {settings.api_key_file}", line)
+            (f"line {number} of {file}", line)
             for number, line in enumerate(lines, 1)
             if line.strip() and not line.lstrip().startswith("#")
         ]
         if not listed:
-            raise UsageError(f"--api-key-file {settings.api_key_file} holds no key")
+            raise UsageError(f"{flag}-file {file} holds no key")
         found += listed
     for source, key in found:
         if not is_api_key(key.strip()):

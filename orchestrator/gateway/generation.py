@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
+from orchestrator.adapter_registry import AdapterRegistry
 from orchestrator.engine import Engine, EngineStopped, QueueFull
 from orchestrator.gateway.grammars.guide import GrammarGuide
 from orchestrator.gateway.grammars.lark import write_grammar
@@ -16,6 +17,7 @@ from orchestrator.metrics import Metrics
 from orchestrator.scheduling.request import Request
 from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
+from workers.loading.adapters import Adapter
 
 Pieces = AsyncGenerator[pb.GenerateStreamResponse, None]
 
@@ -24,20 +26,32 @@ class Generator:
     """Its methods raise `SlicewayError`. Whatever may take long is done off the event loop."""
 
     def __init__(
-        self, engine: Engine, language: Language | None, rules: RequestRules, metrics: Metrics
+        self,
+        engine: Engine,
+        language: Language | None,
+        rules: RequestRules,
+        adapters: AdapterRegistry,
+        metrics: Metrics,
     ) -> None:
         self._engine, self._metrics = engine, metrics
-        self.language, self.rules = language, rules
+        self.language, self.rules, self.adapters = language, rules, adapters
 
-    async def generate(self, asked: pb.GenerateStreamRequest, request_id: str) -> Pieces:
-        """First the acceptance, then the output. Closing the generator cancels the work."""
+    async def generate(
+        self, asked: pb.GenerateStreamRequest, request_id: str, adapter: Adapter | None = None
+    ) -> Pieces:
+        """First the acceptance, then the output. Closing the generator cancels the work.
+
+        `adapter` is from a caller that has looked it up once for several generations.
+        """
         account = Account(self._metrics, request_id)
-        request, streamer, output = await self._prepare(asked)
+        if asked.options.lora:
+            adapter = self.adapters.find(asked.options.lora)
+        request, streamer, output = await self._prepare(asked, adapter)
         accepted = pb.GenerateStreamResponse(
             accepted=pb.Accepted(
                 prompt=pb.TokenIds(ids=request.token_ids[: request.prompt_len]),
                 seed=request.sampling.seed,
-                model=self.rules.model,
+                model=self.rules.identity(adapter),
                 max_tokens=request.max_tokens,
             )
         )
@@ -58,11 +72,11 @@ class Generator:
                     yield piece(output)
                 while not output.finish_reason:
                     updates = await self._engine.take(ticket)
-                    account.note(updates)
                     if streamer.owes_scores:
                         output = await asyncio.to_thread(streamer.push, updates)
                     else:
                         output = streamer.push(updates)
+                    account.note(updates, len(output.token_ids))
                     if output.finish_reason:
                         self._engine.withdraw(ticket)
                     # Within the block, so that a server which is draining waits until it is sent.
@@ -87,12 +101,12 @@ class Generator:
         return await asyncio.to_thread(tokenizer.decode, list(token_ids), skip_special_tokens)
 
     async def _prepare(
-        self, asked: pb.GenerateStreamRequest
+        self, asked: pb.GenerateStreamRequest, adapter: Adapter | None
     ) -> tuple[Request, OutputStreamer, pb.Output]:
         """The last is what a client that resumes is still owed for the tokens that it has."""
         prompt, options = asked.prompt, asked.options
         if asked.HasField("resume"):
-            self.rules.check_resume(asked)
+            self.rules.check_resume(asked, adapter)
         toolbox = None
         if options.tools or options.HasField("tool_choice"):
             form = self._need_language("tools").template.call_format
@@ -100,7 +114,7 @@ class Generator:
         # Empty text would otherwise pass as a lone BOS.
         empty = prompt.HasField("text") and not prompt.text
         ids = [] if empty else await self._encode(prompt, toolbox.described if toolbox else ())
-        request = self.rules.make_request(ids, options)
+        request = self.rules.make_request(ids, options, adapter)
         if asked.resume.token_ids:
             request.prompt_logprobs = None  # They came with the first token.
         language = self._need_language("stop strings") if options.stop else self.language

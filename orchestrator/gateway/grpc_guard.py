@@ -1,39 +1,52 @@
-"""Stands before every gRPC method: checks the API key, and that the message is of its type."""
+"""Stands before every gRPC method: checks the key, and that the message is of its type."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 
-from orchestrator.gateway.access import ApiKeys
-from orchestrator.gateway.grpc_service import Context, header
-from orchestrator.gateway.refusals import unauthenticated
+from orchestrator.gateway.access import Access
+from orchestrator.gateway.grpc_service import SERVICE_NAME, Context, header
+from orchestrator.gateway.refusals import no_admins, unauthenticated
 from orchestrator.gateway.request_log import choose_request_id, note_failure
 from orchestrator.metrics import Metrics
+from sliceway import SlicewayError
 from sliceway.requests import REQUEST_ID
 
 _OPEN = f"/{health.SERVICE_NAME}/"  # Probes have no key.
+_FOR_ADMINS = (f"/{SERVICE_NAME}/LoadAdapter", f"/{SERVICE_NAME}/UnloadAdapter")
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: ApiKeys, metrics: Metrics) -> None:
-        self._keys, self._metrics = keys, metrics
+    def __init__(self, access: Access, metrics: Metrics) -> None:
+        self._access, self._metrics = access, metrics
 
     async def intercept_service(
         self, continuation: Callable[..., Awaitable[Any]], call: grpc.HandlerCallDetails
     ) -> Any:
         authorization = header(call.invocation_metadata, "authorization")
-        if not (call.method.startswith(_OPEN) or self._keys.admit(authorization)):
+        if refusal := self._refusal(call.method, authorization):
             # As a streaming method, it answers without reading the message.
-            return grpc.stream_stream_rpc_method_handler(self._refuse)
+            return grpc.stream_stream_rpc_method_handler(partial(self._refuse, refusal))
         handler = await continuation(call)
         return handler if handler is None or handler.request_streaming else _parsing(handler)
 
-    async def _refuse(self, requests: object, context: Context) -> None:
+    def _refusal(self, method: str, authorization: str) -> SlicewayError | None:
+        keys, admin_keys = self._access.keys, self._access.admin_keys
+        if method not in _FOR_ADMINS:
+            return (
+                None if method.startswith(_OPEN) or keys.admit(authorization) else unauthenticated()
+            )
+        if not admin_keys:
+            return no_admins()
+        return None if admin_keys.admit(authorization) else unauthenticated("admin")
+
+    async def _refuse(self, refusal: SlicewayError, requests: object, context: Context) -> None:
         request_id = choose_request_id(header(context.invocation_metadata(), REQUEST_ID))
-        error = note_failure(self._metrics, request_id, unauthenticated())
+        error = note_failure(self._metrics, request_id, refusal)
         await context.abort(error.code, error.message)
 
 

@@ -14,14 +14,11 @@ from orchestrator.gateway import limits
 from orchestrator.gateway.access import Access, ApiKeys
 from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.grpc_guard import Guard
-from orchestrator.gateway.grpc_service import MAX_DETAILS, InferenceService, header
+from orchestrator.gateway.grpc_service import MAX_DETAILS, SERVICE_NAME, InferenceService, header
 from orchestrator.gateway.ports import GRACE_S, listen
-from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from workers.errors import ServingError
 from workers.runtime.links import join_address
-
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 _OPTIONS = (
     # By default a second server would share the port, and get half of the connections.
@@ -72,7 +69,7 @@ async def open_grpc(
     host: str, port: int, access: Access, backend: Backend
 ) -> AsyncIterator[GrpcPort]:
     listen(host, port, "--grpc-port").close()  # gRPC does not say why it cannot bind.
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[Guard(access.keys, backend.metrics)])
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[Guard(access, backend.metrics)])
     checks = Health(backend, access.keys)
     add_InferenceServiceServicer_to_server(InferenceService(backend), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -14,6 +14,7 @@ from sliceway.results import WholeOutput
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import InferenceServiceServicer
 
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 MAX_DETAILS = 1000  # Bytes. Details travel in a header, whose size clients limit.
 
 Context = ServicerContext[Any, Any]
@@ -64,6 +65,21 @@ class InferenceService(InferenceServiceServicer):
     ) -> None:
         async with self._call(context):
             await _write_all(self._backend.profile(request.seconds), context)
+
+    async def LoadAdapter(
+        self, request: pb.LoadAdapterRequest, context: Context
+    ) -> pb.LoadAdapterResponse:
+        async with self._call(context):
+            adapters = self._backend.generator().adapters
+            await adapters.load(request.name, request.path, request.replace)
+            return pb.LoadAdapterResponse(adapter=adapters.describe(request.name))
+
+    async def UnloadAdapter(
+        self, request: pb.UnloadAdapterRequest, context: Context
+    ) -> pb.UnloadAdapterResponse:
+        async with self._call(context):
+            self._backend.generator().adapters.unload(request.name)
+            return pb.UnloadAdapterResponse()
 
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[str]:

@@ -28,7 +28,14 @@ def unavailable(message: str) -> SlicewayError:
     return SlicewayError(StatusCode.UNAVAILABLE, message)
 
 
-def unauthenticated() -> SlicewayError:
+def no_admins() -> SlicewayError:
     return SlicewayError(
-        StatusCode.UNAUTHENTICATED, "the API key is missing or wrong; send it as a bearer token"
+        StatusCode.PERMISSION_DENIED,
+        "changing adapters at run time is off; start the server with --admin-key",
+    )
+
+
+def unauthenticated(kind: str = "API") -> SlicewayError:
+    return SlicewayError(
+        StatusCode.UNAUTHENTICATED, f"the {kind} key is missing or wrong; send it as a bearer token"
     )

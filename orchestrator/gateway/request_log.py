@@ -46,17 +46,22 @@ class Account:
         self._prompt_tokens = self._cached_tokens = self._new_tokens = 0
         self._closed = False
 
-    def note(self, updates: list[Update]) -> None:
+    def note(self, updates: list[Update], sent: int) -> None:
+        """Only the first `sent` of their tokens count. Any others came after a stop string."""
         metrics, before = self._metrics, self._new_tokens
         for update in updates:
             if not update.token_ids:
                 continue
-            if self._new_tokens:
-                metrics.inter_token.observe(update.at - self._last_at)
-            else:
+            if update.guessed:
+                metrics.note_draft(update.guessed, len(update.token_ids) - 1)
+            if not self._prompt_tokens:
                 self._note_first(update)
-            self._last_at = update.at
-            self._new_tokens += len(update.token_ids)
+            # Tokens of one step have no time between them.
+            for _ in range(min(len(update.token_ids), before + sent - self._new_tokens)):
+                if self._new_tokens:
+                    metrics.inter_token.observe(update.at - self._last_at)
+                self._last_at = update.at
+                self._new_tokens += 1
         metrics.generation_tokens.inc(self._new_tokens - before)
 
     def close(self, reason: "pb.FinishReason.ValueType | None") -> None:
@@ -69,7 +74,7 @@ class Account:
             "abort" if reason is None else "length" if reason == pb.FINISH_REASON_LENGTH else "stop"
         )
         metrics.finished(ending).inc()
-        if reason is not None and self._new_tokens:
+        if reason is not None and self._prompt_tokens:
             decode_s = self._last_at - self._first_at
             metrics.end_to_end.observe(seconds)
             metrics.decode_time.observe(decode_s)
@@ -86,7 +91,8 @@ class Account:
 
     def _note_first(self, update: Update) -> None:
         metrics, request = self._metrics, update.request
-        self._first_at, self._admitted_at = update.at, request.admitted_at or update.at
+        self._first_at = self._last_at = update.at
+        self._admitted_at = request.admitted_at or update.at
         self._prompt_tokens = request.prompt_len
         self._cached_tokens = min(request.num_cached_tokens or 0, request.prompt_len)
         metrics.first_token.observe(update.at - self._arrived_at)

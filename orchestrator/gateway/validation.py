@@ -11,6 +11,7 @@ from orchestrator.gateway.refusals import invalid, unsupported
 from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
 from sliceway.v1 import inference_pb2 as pb
+from workers.loading.adapters import Adapter
 from workers.messages import MAX_TOP_LOGPROBS, Sampling
 
 _COLDEST = 1e-5  # Any lower temperature is greedy.
@@ -34,6 +35,11 @@ class RequestRules:
     defaults: GenerationDefaults
     model: pb.ModelIdentity
 
+    def identity(self, adapter: Adapter | None) -> pb.ModelIdentity:
+        identity = pb.ModelIdentity(adapter=adapter.digest if adapter else "")
+        identity.MergeFrom(self.model)
+        return identity
+
     def check_ids(self, name: str, token_ids: Sequence[int]) -> None:
         for token in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token < self.vocab_size:
@@ -49,7 +55,9 @@ class RequestRules:
                 f"{self.max_model_len} (--max-model-len) must hold the output too"
             )
 
-    def make_request(self, prompt: Sequence[int], options: pb.GenerationOptions) -> Request:
+    def make_request(
+        self, prompt: Sequence[int], options: pb.GenerationOptions, adapter: Adapter | None = None
+    ) -> Request:
         max_tokens = self._max_tokens(len(prompt), options)
         if not 0 <= options.min_tokens <= max_tokens:
             raise invalid(
@@ -70,16 +78,15 @@ class RequestRules:
             scope,
             min_tokens=options.min_tokens,
             prompt_logprobs=scored,
+            adapter=adapter,
         )
 
-    def check_resume(self, request: pb.GenerateStreamRequest) -> None:
+    def check_resume(self, request: pb.GenerateStreamRequest, adapter: Adapter | None) -> None:
         if not (request.prompt.HasField("token_ids") and request.options.HasField("seed")):
             raise invalid("to resume, send the prompt ids and the seed that were accepted")
-        for field in self.model.DESCRIPTOR.fields:
-            ours, theirs = (
-                getattr(self.model, field.name),
-                getattr(request.resume.model, field.name),
-            )
+        identity = self.identity(adapter)
+        for field in identity.DESCRIPTOR.fields:
+            ours, theirs = getattr(identity, field.name), getattr(request.resume.model, field.name)
             if ours != theirs:
                 raise unsupported(
                     f"cannot resume on a different model: the stream began with {field.name} "

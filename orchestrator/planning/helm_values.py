@@ -1,5 +1,6 @@
 """The values with which the Helm chart deploys a plan."""
 
+import json
 import math
 from dataclasses import fields
 from typing import Any
@@ -14,6 +15,7 @@ _NOT_CARRIED = {
     *("tpu", "slices", "device", "devices_per_host", "ray_address", "placement_group"),
     *("host", "grpc_port", "http_port", "compile_cache_dir", "chat_template"),
     *("api_key", "api_key_file", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"),
+    *("admin_key", "admin_key_file"),
 }
 _DISK_MARGIN = 1.15
 
@@ -28,6 +30,12 @@ def helm_values(report: Report, layout: Settings) -> dict[str, Any]:
     }
     if layout.quantization is not None:
         server["quantization"] = inline(layout.quantization)
+    if layout.lora_modules:
+        server["lora-modules"] = [f"{name}={path}" for name, path in layout.adapter_paths.items()]
+    if layout.speculative_config is not None:
+        server["speculative-config"] = speculation = json.loads(layout.speculative_config)
+        if speculation.get("quantization"):
+            speculation["quantization"] = inline(speculation["quantization"])
     if report.tpu is not None and layout.device == "cpu":
         raise UsageError("the Helm chart has no rehearsal; leave out --tpu or --device cpu")
     if report.tpu is not None:

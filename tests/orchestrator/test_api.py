@@ -1,6 +1,7 @@
 """What `serve` refuses before it starts anything. tests/e2e/test_cluster.py serves with it."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,10 @@ from orchestrator.api import UsageError, serve
         ({"dtype": "half"}, "Invalid enum value 'half'"),
         ({"grpc_port": "9000"}, "Expected `int`, got `str`"),
         ({"api_key": "one", "max_num_seqs": 0}, "--max-num-seqs must be positive"),
+        ({"lora_modules": {"a": Path("x"), "b c": "y"}}, "'b c' cannot name an adapter"),
+        ({"lora_modules": ["a=x", {"name": "a", "path": "y"}]}, "'a' is given twice"),
+        ({"speculative_config": {"num_speculative_tokens": 2}}, 'give "method"'),
+        ({"speculative_config": {"model": object()}}, "only plain values"),
         ({"weights": {}}, "must be a function that returns the tensors, not dict"),
         ({"weights": dict, "load_format": "dummy"}, "cannot go with load_format='dummy'"),
         ({"weights": bytes(20 << 20).split}, "holds 20 MiB"),

@@ -18,7 +18,7 @@ from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
 from orchestrator.gateway.http.endpoint import Json
 from orchestrator.gateway.http.errors import BadRequest, error_body, error_headers, error_status
-from orchestrator.gateway.http.exchange import check_model
+from orchestrator.gateway.http.exchange import find_model
 from orchestrator.gateway.http.replies import Generating, JsonReply
 from orchestrator.gateway.refusals import unauthenticated
 from orchestrator.gateway.request_log import choose_request_id, note_failure
@@ -30,17 +30,18 @@ _OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.
 def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
     created = int(time.time())
 
-    def model_card() -> Json:
+    def model_card(name: str) -> Json:
         context = backend.generator().rules.max_model_len
-        card = {"id": backend.model_name, "object": "model", "created": created}
+        parent = None if find_model(backend, name) is None else backend.model_name
+        card = {"id": name, "object": "model", "created": created, "parent": parent}
         return card | {"owned_by": "sliceway", "max_model_len": context}
 
     async def models(request: Request) -> Response:
-        return JsonReply({"object": "list", "data": [model_card()]})
+        names = [backend.model_name, *backend.generator().adapters.by_name]
+        return JsonReply({"object": "list", "data": [model_card(name) for name in names]})
 
     async def model(request: Request) -> Response:
-        check_model(backend, request.path_params["name"])
-        return JsonReply(model_card())
+        return JsonReply(model_card(request.path_params["name"]))
 
     async def health(request: Request) -> Response:
         # The detail names hosts.

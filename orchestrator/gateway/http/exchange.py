@@ -16,6 +16,7 @@ from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.results import FINISH_REASONS, WholeOutput
 from sliceway.v1 import inference_pb2 as pb
+from workers.loading.adapters import Adapter
 
 _SMALL_BODY = 1 << 14  # Bytes. Reading this takes less than handing it to a thread.
 
@@ -100,28 +101,35 @@ async def open_exchange(
         return endpoint.read(Body(data), generator)
 
     job = read() if len(data) < _SMALL_BODY else await asyncio.to_thread(read)
-    check_model(backend, job.delivery.model or backend.model_name)
+    name = job.delivery.model or backend.model_name
+    adapter = find_model(backend, name)
+    fingerprint = generator.rules.model.weights_fingerprint
     head = {
         "id": f"{endpoint.id_prefix}-{request_id}",
         "object": endpoint.chunk_object if job.delivery.stream else endpoint.whole_object,
         "created": int(time.time()),
-        "model": backend.model_name,
-        "system_fingerprint": generator.rules.model.weights_fingerprint,
+        "model": name,
+        "system_fingerprint": f"{fingerprint}+{adapter.digest}" if adapter else fingerprint,
     }
     async with AsyncExitStack() as stack:
-        yield Exchange(job, head, await _start(generator, job, request_id, stack))
+        yield Exchange(job, head, await _start(generator, job, adapter, request_id, stack))
 
 
-def check_model(backend: Backend, name: str) -> None:
-    if name != backend.model_name:
+def find_model(backend: Backend, name: str) -> Adapter | None:
+    """None for the base model."""
+    adapters = backend.generator().adapters
+    if name != backend.model_name and name not in adapters.by_name:
+        others = f" and {adapters.summary}" if adapters.by_name else ""
         raise SlicewayError(
             StatusCode.NOT_FOUND,
-            f"the model {name[:200]!r} does not exist; this server has {backend.model_name!r}",
+            f"the model {name[:200]!r} does not exist; this server has {backend.model_name!r}"
+            + others,
         )
+    return adapters.by_name.get(name)
 
 
 async def _start(
-    generator: Generator, job: Job, request_id: str, stack: AsyncExitStack
+    generator: Generator, job: Job, adapter: Adapter | None, request_id: str, stack: AsyncExitStack
 ) -> list[_Choice]:
     """A prompt's samples have consecutive seeds, and it is tokenized only for the first."""
     choices: list[_Choice] = []
@@ -133,7 +141,8 @@ async def _start(
             asked.prompt.token_ids.CopyFrom(pb.TokenIds(ids=await generator.tokenize(plain)))
         for _ in range(job.delivery.n):
             name = f"{request_id}/{len(choices)}" if several else request_id
-            pieces = await stack.enter_async_context(aclosing(generator.generate(asked, name)))
+            pieces = generator.generate(asked, name, adapter)
+            await stack.enter_async_context(aclosing(pieces))
             accepted = (await anext(pieces)).accepted
             ids = accepted.prompt.ids
             choices.append(_Choice(len(choices), pieces, ids, job.begin_choice(prompt, ids)))

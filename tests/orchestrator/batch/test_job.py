@@ -200,3 +200,20 @@ def test_the_command_starts_no_server_if_no_line_needs_one(source, out):
     assert "records for 3 of 3 lines, 1 of them errors" in done.stderr
     assert " ray\n" not in done.stderr
     assert records(out)[3]["error"]["line"] == 3
+
+
+def test_answers_of_an_adapter_hold_the_job_to_its_content(source, out):
+    source.write_text(jsonl(request("a", model="sql"), request("b", model="sql")))
+    settings = Settings(lora_modules=("sql=folder",))
+    with opened(source, out) as job:
+        with pytest.raises(UsageError, match="names a base model; give --model"):
+            job.choose_model(None, settings)
+        reply = Reply(200, {"model": "sql", "system_fingerprint": "f00d+beef"})
+        job.ledger.append(reply_record(job.survey.digest, next(job.lines_left()), reply))
+    with opened(source, out) as job:
+        assert job.choose_model("m", settings) == "m"
+        job.check_weights("f00d")
+        job.check_adapters({"sql": "beef", "other": "feed"})
+        for digests, message in (({"sql": "feed"}, "now has feed"), ({}, "not in --lora-modules")):
+            with pytest.raises(BatchError, match=message):
+                job.check_adapters(digests)

@@ -61,6 +61,21 @@ def test_the_command_line_wins(tmp_path):
     assert parse(tmp_path, "# Nothing yet\n", "other") == ("other", None)
 
 
+def test_adapters_and_speculation_may_be_written_as_yaml(tmp_path):
+    content = """
+    lora-modules: [a=x=1, {name: 007, path: y}]
+    speculative-config: {method: ngram, num_speculative_tokens: 3, back_off: false}
+    """
+    settings = parse(tmp_path, content, "m")[1]
+    assert settings.adapter_paths == {"a": "x=1", "007": "y"}
+    assert (settings.speculation.num_speculative_tokens, settings.speculation.back_off) == (
+        3,
+        False,
+    )
+    flags = ["--lora-modules", '{"name": "b", "path": "x"}', "c=y", "--lora-modules", "d=z"]
+    assert parse(tmp_path, content, "m", *flags)[1].adapter_paths == {"b": "x", "c": "y", "d": "z"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -74,6 +89,9 @@ def test_the_command_line_wins(tmp_path):
         ("max-num-seqs: many", '"many"'),
         ("max-num-seqs: -1", "must be positive"),
         ("log-requests: maybe", "must be true or false"),
+        ("lora-modules: {a: b}", "takes a list"),
+        ("speculative-config: {model: 2020-01-01}", "a value that JSON does not have"),
+        ("speculative-config: {method: ngram}", "num_speculative_tokens"),
         ("api-key:", "api-key has no value"),
         ("api-key: 'hunter2", "is not valid YAML"),
         ("api-key:hunter2", "flag: value"),

@@ -69,6 +69,36 @@ def test_keys_from_every_source_open_both_ports_and_nothing_else_does(tmp_path, 
     with_gateway(check, api_key=("flag",), api_key_file=str(tmp_path / "keys"))
 
 
+def test_only_an_admin_key_opens_the_admin_methods(tmp_path, monkeypatch):
+    def expect(**codes):
+        def check(address, url):
+            for key, code in codes.items():
+                with Client(address, admin_key=key) as client:
+                    with pytest.raises(SlicewayError, match=code):
+                        client.load_adapter("a", "b")
+                    with pytest.raises(SlicewayError, match=code):
+                        client.unload_adapter("a")
+
+        return check
+
+    with_gateway(expect(any="PERMISSION_DENIED.*--admin-key"), enable_lora=True)
+    (tmp_path / "keys").write_text("filed\n")
+    flags = {"enable_lora": True, "admin_key": "flag", "admin_key_file": str(tmp_path / "keys")}
+    assert "'flag'" not in repr(Settings(**flags))
+    monkeypatch.setenv("SLICEWAY_ADMIN_KEY", "variable")
+    admitted = dict.fromkeys(("flag", "filed", "variable"), "still starting")
+    with_gateway(expect(other="UNAUTHENTICATED", **admitted), **flags)
+    with_gateway(expect(user="UNAUTHENTICATED", **admitted), api_key=("user",), **flags)
+    for wrong, message in (
+        ({}, "SLICEWAY_ADMIN_KEY needs --enable-lora"),
+        ({"admin_key": "flag"}, "an admin key needs --enable-lora"),
+        (flags | {"admin_key": ""}, "--admin-key is not"),
+        (flags | {"api_key": ("filed",)}, "also an API key"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            with_gateway(None, **wrong)
+
+
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
     folder, ours, foreign = tmp_path_factory.mktemp("pem"), trustme.CA(), trustme.CA()

@@ -80,6 +80,19 @@ def test_r1_r2_pieces_are_whole_characters_and_join_to_the_text(pair, text, stop
     assert stopped or sent == tokens
 
 
+def test_a_stop_string_ends_a_run_of_accepted_tokens(smollm_pair):
+    ours, theirs = smollm_pair
+    tokens = theirs.encode("one two three four")
+    request = Request([1], Sampling(), 9)
+    streamer = OutputStreamer(request, ours, pb.GenerationOptions(stop=["two"]))
+    output = streamer.push([Update(request, tokens, [], guessed=3)])
+    assert (output.text, output.token_ids, output.usage.completion_tokens) == (
+        "one ",
+        tokens[:2],
+        2,
+    )
+
+
 def test_r2_a_character_goes_out_with_its_last_byte(pair):
     ours, theirs = pair
     tokens = theirs.encode("🦜", add_special_tokens=False)

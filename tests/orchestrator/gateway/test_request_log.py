@@ -1,0 +1,26 @@
+from orchestrator.gateway.request_log import Account
+from orchestrator.metrics import Metrics
+from orchestrator.scheduling.request import Request, Update
+from sliceway.v1 import inference_pb2 as pb
+from workers.messages import Sampling
+
+
+def test_a_run_of_tokens_counts_as_far_as_it_was_sent():
+    metrics, request = Metrics("m", pb.GetStatusResponse), Request([1, 2], Sampling(), 20)
+    account = Account(metrics, "id")
+    account.note([Update(request, [3], [], at=1), Update(request, [4, 5], [], at=2, guessed=3)], 3)
+    # A stop string ends at the 7.
+    late = [Update(request, [6, 7, 8], [], at=4, guessed=2), Update(request, [9], [], at=8)]
+    account.note(late, 2)
+    account.close(pb.FINISH_REASON_STOP)
+
+    def value(name, **labels):
+        return metrics.registry.get_sample_value(f"vllm:{name}", {"model_name": "m", **labels})
+
+    assert value("generation_tokens_total") == value("request_generation_tokens_sum") == 5
+    assert value("inter_token_latency_seconds_count") == 4
+    assert value("inter_token_latency_seconds_sum") == value("request_decode_time_seconds_sum") == 3
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    assert [value(f"spec_decode_num_{name}_total") for name in names] == [2, 5, 3]
+    by_place = [value("spec_decode_num_accepted_tokens_per_pos_total", position=p) for p in "012"]
+    assert by_place == [2, 1, 0]
