@@ -243,6 +243,8 @@ def test_a_slice_that_cannot_exist_is_refused(generation, topology, hosts, compl
         ({"modelcache": {"size": "1Gi"}}, "modelcache"),
         ({"server": {"max-model-length": 9}}, "max-model-length"),
         ({"server": {"api-key": "k"}}, "use secrets.apiKey"),
+        ({"server": {"admin-key": "k"}}, "use secrets.adminKey"),
+        ({"secrets": {"adminKey": {"value": "k"}}}, "needs server.enable-lora"),
         ({"server": {"device": "tpu"}}, "server.device is tpu"),
         ({"server": {"http-port": 8265}}, "http-port"),
         ({"server": {"http-port": 9000}}, "cannot both be 9000"),
@@ -354,6 +356,21 @@ def test_secrets_stay_in_secrets_and_go_to_the_head_alone():
     assert auth["mode"] == "token" and len(read(auth["secretName"], "auth_token")) >= 32
     assert "secretKeyRef" not in json.dumps([pods["worker"], pods["submitter"]])
     assert "_secret" not in json.dumps(objects)
+
+
+def test_adapters_speculation_and_the_admin_key_reach_the_server(parse):
+    server = {
+        "lora-modules": ["a=s3://bucket/a", {"name": "b", "path": "org/b"}],
+        "speculative-config": {"method": "ngram", "num_speculative_tokens": 4},
+    }
+    objects = render(TRIAL, server=server, secrets={"adminKey": {"value": "admin_secret"}})
+    settings = parse(objects)[1]
+    assert settings.adapter_paths == {"a": "s3://bucket/a", "b": "org/b"}
+    assert settings.speculation.num_speculative_tokens == 4
+    source = environment(pod_templates(objects)["head"])["SLICEWAY_ADMIN_KEY"]
+    (secret,) = (each for each in objects if each["metadata"]["name"] == source["name"])
+    assert base64.b64decode(secret["data"][source["key"]]) == b"admin_secret"
+    assert "ADMIN_KEY" not in json.dumps(example("cpu-trial"))
 
 
 def test_a_bucket_and_its_credentials_reach_the_head_and_the_workers(parse):

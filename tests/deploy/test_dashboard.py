@@ -31,6 +31,7 @@ def metrics():
                 value.observe(0.1)
         for counter in (made.prefix_queries, made.prefix_hits, made.errors("INTERNAL")):
             counter.inc()
+        made.note_draft(guessed=2, accepted=1)
         return pb.GetStatusResponse(model=VARIABLES["$model"], workers=[{"stage": 1}])
 
     made = Metrics(VARIABLES["$model"], status)
@@ -50,7 +51,8 @@ def test_queries_name_only_series_and_labels_that_the_server_has(metrics):
         assert set(re.findall(r"([\w:]+)\{", query)) <= set(names), query
         grouped = ", ".join(re.findall(r"by \((.*?)\)", query))
         labels = {*re.findall(r'(\w+)="', query), *re.findall(r"\w+", grouped)}
-        assert all(labels <= series[name] for name in names), query
+        assert labels <= series[names[0]], query
+        assert all(labels - {"position"} <= series[name] for name in names), query
 
 
 def test_prometheus_has_an_answer_for_every_panel(metrics, tmp_path):

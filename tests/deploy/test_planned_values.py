@@ -14,6 +14,12 @@ from tests.support.processes import run
     [
         ("--tpu v6e:4x4 --slices 2 -tp 4 --max-model-len 1000000 --no-log-requests", 2, 4),
         ("--tpu v6e:2x4 --devices-per-host 8 --gpu-memory-utilization 0.85", 1, 1),
+        (
+            "--tpu v6e:4x4 --enable-lora --max-loras 2 --admin-key hunter2-admin "
+            '--speculative-config {"method":"ngram","num_speculative_tokens":3}',
+            1,
+            4,
+        ),
     ],
 )
 def test_the_chart_deploys_the_plan(tmp_path, flags, slices, hosts):

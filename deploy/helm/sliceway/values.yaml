@@ -22,6 +22,8 @@ server:
   drain-timeout: 25
   http-port: 8000
   grpc-port: 9000
+  # lora-modules: [sql=s3://bucket/adapters/sql]
+  # speculative-config: {method: ngram, num_speculative_tokens: 5}
 
 image:
   repository: sliceway
@@ -36,6 +38,8 @@ image:
 secrets:
   # Key `api-key`. Default: a random one.
   apiKey: {value: "", existingSecret: ""}
+  # Key `admin-key`. Default: none, so adapters cannot be loaded at run time.
+  adminKey: {value: "", existingSecret: ""}
   # Key `auth_token`. Default: a random one.
   rayToken: {value: "", existingSecret: ""}
   # Key `token`. Default: none.

@@ -81,6 +81,13 @@ spec:
             secretKeyRef:
               name: {{ include "sliceway.secretName" (list . "apiKey") | quote }}
               key: api-key
+        {{- if or .Values.secrets.adminKey.value .Values.secrets.adminKey.existingSecret }}
+        - name: SLICEWAY_ADMIN_KEY
+          valueFrom:
+            secretKeyRef:
+              name: {{ include "sliceway.secretName" (list . "adminKey") | quote }}
+              key: admin-key
+        {{- end }}
         {{- if or .Values.secrets.hubToken.value .Values.secrets.hubToken.existingSecret }}
         - name: HF_TOKEN
           valueFrom:

@@ -1,6 +1,6 @@
-{{- range $which, $key := dict "apiKey" "api-key" "rayToken" "auth_token" "hubToken" "token" }}
+{{- range $which, $key := dict "apiKey" "api-key" "adminKey" "admin-key" "rayToken" "auth_token" "hubToken" "token" }}
 {{- $given := get $.Values.secrets $which }}
-{{- if and (not $given.existingSecret) (or $given.value (ne $which "hubToken")) }}
+{{- if and (not $given.existingSecret) (or $given.value (has $which (list "apiKey" "rayToken"))) }}
 {{- $name := include "sliceway.secretName" (list $ $which) }}
 {{- /* A random value must survive upgrades, since clients and running pods hold it. */}}
 {{- $before := lookup "v1" "Secret" $.Release.Namespace $name | dig "data" $key "" | b64dec }}
