@@ -8,7 +8,7 @@ Both servers stay up and take turns, so that drift in the machine's speed hits t
 import argparse
 from statistics import median
 
-from kernels import WORKLOADS, measure
+from against_jax import WORKLOADS, measure
 from servers import SMOLLM, serving
 
 

@@ -12,7 +12,7 @@ import math
 from pathlib import Path
 from statistics import fmean, median
 
-from kernels import WORKLOADS, measure
+from against_jax import WORKLOADS, measure
 from servers import serving
 
 from sliceway import Client

@@ -1,6 +1,6 @@
 """Compares the CPU kernels with plain JAX, server to server, and times a warm start.
 
-    .venv/bin/python benchmarks/kernels.py [--model MODEL] [--stages N] [--rounds N]
+    .venv/bin/python benchmarks/against_jax.py [--model MODEL] [--stages N] [--rounds N]
 
 Both servers stay up and take turns under `sliceway bench`, so that drift in the machine's speed
 hits them alike. It prints the medians as a Markdown table.
