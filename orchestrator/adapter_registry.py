@@ -130,7 +130,8 @@ async def open_registry(model_name: str, model: Model, settings: Settings) -> Ad
             f"--lora-modules: {model_name!r} is the served model's name; give the adapter another"
         )
     dtype, rank = model.dtype(settings), settings.max_lora_rank
-    read = partial(read_adapter, config=model.config, dtype=dtype, max_rank=rank)
+    base = None if model.factory else model.checkpoint
+    read = partial(read_adapter, config=model.config, dtype=dtype, max_rank=rank, base=base)
     registry = AdapterRegistry(model_name, read, settings.startup_timeout)
     try:
         for name, path in settings.adapter_paths.items():

@@ -1,15 +1,14 @@
 """Builds each step's batch, and records its result."""
 
 import bisect
-import heapq
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.scheduling.adapter_slots import AdapterSlots
 from orchestrator.scheduling.pages import PageAllocator
 from orchestrator.scheduling.picking import Follower, Pacing, pick
+from orchestrator.scheduling.queue import Queue
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from orchestrator.scheduling.speculation import Speculation, Speculator
 from workers.errors import ServingError
@@ -48,8 +47,7 @@ class Scheduler:
         self._speculator = speculation and Speculator(speculation, limits, self.pages)
         self.preemptions = 0
         self._limits, self._pacing, self._prefix_caching = limits, pacing, prefix_caching
-        self._queue: list[Request] = []  # A heap. It may still hold cancelled requests.
-        self._waiting: set[Request] = set()
+        self._queue = Queue()
         self._running: list[Request] = []  # By rank.
         self._leaving: set[Request] = set()  # No longer running, but still in a step.
         self._suspects: list[Request] = []  # Admitted with enough strikes to be run alone.
@@ -62,7 +60,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting) + sum(not request.finished for request in self._leaving)
+        return len(self._queue) + sum(not request.finished for request in self._leaving)
 
     @property
     def num_in_flight(self) -> int:
@@ -70,17 +68,14 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Its prompt must not be empty, and with its output must fit `max_model_len`."""
-        self._waiting.add(request)
-        heapq.heappush(self._queue, request)
+        self._queue.add(request)
 
     def cancel(self, request: Request) -> None:
         if request.finished:
             return
         request.finished = True
-        if request in self._waiting:
-            self._waiting.remove(request)
-            if len(self._queue) > 2 * len(self._waiting):
-                self._queue = sorted(self._waiting)
+        if request in self._queue:
+            self._queue.remove(request)
         elif request not in self._leaving:
             self._stop_running(request)
 
@@ -159,36 +154,10 @@ class Scheduler:
         return pages is not None
 
     def _admit_waiting(self) -> None:
-        passed: list[Request] = []
-        self._admit_candidates(passed)
-        for request in passed:
-            heapq.heappush(self._queue, request)
-
-    def _candidates(self, passed: list[Request]) -> Iterator[Request]:
-        """The queue's first, again and again. Those that must wait for a slot move to `passed`."""
-        going = None  # The adapter that is to give up its slot.
-        while self._queue:
-            request = self._queue[0]
-            if request.finished:
-                heapq.heappop(self._queue)
-            elif not self.adapters.has_room(request.adapter):
-                if going is None:
-                    going, preempted = self.adapters.make_way(request, self._running)
-                    self.preemptions += len(preempted)
-                    for other in preempted:
-                        self._stop_running(other)
-                else:
-                    passed.append(heapq.heappop(self._queue))
-            elif request.adapter is not None and request.adapter.digest == going:
-                passed.append(heapq.heappop(self._queue))
-            else:
-                yield request
-
-    def _admit_candidates(self, passed: list[Request]) -> None:
         page_size = self._limits.page_size
         backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
         prefilling: list[Request] = []  # Those of them that still have much to put in the cache.
-        for request in self._candidates(passed):
+        for request in self._queue.candidates(self.adapters, self._make_way):
             place = bisect.bisect(self._running, request)
             for other in self._running[counted:place]:
                 backlog += other.num_unscheduled
@@ -205,8 +174,7 @@ class Scheduler:
                 return
             fresh = ceil_div(len(request.token_ids), page_size) - len(shared)
             if has_slot and self._take_pages(request, shared, fresh):
-                heapq.heappop(self._queue)
-                self._waiting.remove(request)
+                self._queue.remove(request)
                 self._running.insert(place, request)
                 if request.strikes >= STRIKES_TO_ISOLATE:
                     self._suspects.append(request)
@@ -215,6 +183,13 @@ class Scheduler:
                 and self._preempt_behind(request, fresh)
             ):
                 return
+
+    def _make_way(self, request: Request) -> str:
+        going, preempted = self.adapters.make_way(request, self._running)
+        self.preemptions += len(preempted)
+        for other in preempted:
+            self._stop_running(other)
+        return going
 
     def _has_prefix_coming(self, request: Request, cached: int, others: list[Request]) -> bool:
         """Whether one of them is computing much of what comes after its cached pages."""

@@ -119,7 +119,7 @@ class Speculator:
                 del guesses[count:]
                 break
         if self._speculation.method == "ngram":
-            record.keen = len(guesses) > request.steps_in_flight or not self._config.back_off
+            record.keen = len(guesses) > request.steps_in_flight or self._is_forced(request)
         if not request.steps_in_flight:
             record.guesses = update.guesses = guesses
             kept = ceil_div(len(request.token_ids) + len(guesses), self._limits.page_size)
@@ -145,7 +145,8 @@ class Speculator:
         """How many guesses give the most tokens for the time, if all requests make as many."""
         cost = self._batch / (self._batch + self._speculation.free_rows) + extra_cost
         count, tokens, time, reached = 0, 1.0, 1.0, 1.0
-        for _, chance in zip(range(self._config.tokens_at(self._batch)), chances, strict=False):
+        most = min(self._config.tokens_at(self._batch), self._limits.max_logit_rows - self._batch)
+        for _, chance in zip(range(most), chances, strict=False):
             reached *= chance
             if self._config.back_off and (
                 chance < _LEAST_CHANCE or reached * time <= cost * tokens
@@ -153,6 +154,10 @@ class Speculator:
                 break
             count, tokens, time = count + 1, tokens + reached, time + cost
         return count
+
+    def _is_forced(self, request: Request) -> bool:
+        can = self._worth([1.0]) and self._left(request, len(request.token_ids)) > 0
+        return bool(can) and not self._config.back_off
 
     def _left(self, request: Request, length: int) -> int:
         """The most guesses that can follow this many of the request's tokens."""
@@ -182,11 +187,11 @@ class Speculator:
         if end >= len(tokens):
             most, cost = self._config.num_speculative_tokens, self._speculation.draft_cost
             count = self._worth([record.chance(0)] * most, cost)
-            count = min(count, (self._limits.max_logit_rows - 1) // self._batch)
-            record.keen = count > 0
-            count = count or (self._worth([1.0], cost) if is_due else 0)
-            count = min(count, self._left(request, end - chunk.guesses + 1))
-            count = self._cover(request, end, count)
+            rows = self._limits.max_logit_rows // self._batch - 1
+            room = min(rows, self._left(request, end - chunk.guesses + 1))
+            trial = self._worth([1.0], cost) if is_due else 0
+            wanted, count = count, self._cover(request, end, min(count or trial, room))
+            record.keen = bool(wanted and count)
             chunk.pages = request.pages.tobytes()
         if self._speculation.method == "eagle3":
             # The hidden states that it needs are gone after the step, so it never falls behind.

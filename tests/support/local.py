@@ -1,5 +1,6 @@
 """A whole pipeline in this process, without Ray: the real loader, runners and scheduler."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 from orchestrator.cluster.shelves import Shelves
@@ -50,18 +51,33 @@ class LocalPipeline:
         guessing = plan_speculation(self.settings, self.plans[-1], "cpu") if speculating else None
         self.scheduler = Scheduler(limits or self.plans[0].limits, pacing, True, guessing)
         self._shelves = Shelves(self.plans, self.settings.adapter_shelves)
+        self._steps, self._sampled = asyncio.Queue(), {}
 
     def adapter(self, folder):
-        layout = self.plans[0].layout
-        return read_adapter(str(folder), layout.config, layout.dtype, self.settings.max_lora_rank)
+        layout, rank = self.plans[0].layout, self.settings.max_lora_rank
+        return read_adapter(
+            str(folder), layout.config, layout.dtype, rank, self.plans[0].checkpoint
+        )
 
-    def _schedule(self):
-        while step := self.scheduler.schedule():
-            for slot, adapter in self.scheduler.adapters.take_fills().items():
-                messages = self._shelves.fill(slot, adapter)
-                for runner, message in zip(self.runners, messages, strict=True):
-                    runner.take_adapter(*message)
-            yield step, [runner.prepare(step.chunks) for runner in self.runners]
+    # These make it a channel, for a `Lane`.
+
+    def fill(self, slot, adapter):
+        for runner, message in zip(self.runners, self._shelves.fill(slot, adapter), strict=True):
+            runner.take_adapter(*message)
+
+    def send(self, step):
+        self._steps.put_nowait((step, [runner.prepare(step.chunks) for runner in self.runners]))
+
+    async def receive(self):
+        return self._run_step(*await self._steps.get())
+
+    def _run_step(self, step, prepared):
+        output = {}
+        for runner, own in zip(self.runners, prepared, strict=True):
+            launch = runner.launch(own, output, self._sampled.get(step.oldest))
+            output = launch.collect()
+        self._sampled[step.number] = launch.sampled
+        return StepResult(step.number, output)
 
     def run(self, requests, later=None):
         """`later` has further requests, by the number of steps after which they arrive."""
@@ -69,18 +85,16 @@ class LocalPipeline:
         answers = {request: Answer() for request in [*requests, *later.values()]}
         for request in requests:
             self.scheduler.add(request)
-        steps, sampled, done = [], {}, 0
-        while steps or not all(request.finished for request in answers):
+        done = 0
+        while not self._steps.empty() or not all(request.finished for request in answers):
             if done in later:
                 self.scheduler.add(later[done])
             done += 1
-            steps += self._schedule()
-            (step, prepared), output = steps.pop(0), {}
-            for runner, own in zip(self.runners, prepared, strict=True):
-                launch = runner.launch(own, output, sampled.get(step.oldest))
-                output = launch.collect()
-            sampled[step.number] = launch.sampled
-            for update in self.scheduler.record(StepResult(step.number, output)):
+            for step in iter(self.scheduler.schedule, None):
+                for change in self.scheduler.adapters.take_fills().items():
+                    self.fill(*change)
+                self.send(step)
+            for update in self.scheduler.record(self._run_step(*self._steps.get_nowait())):
                 answer = answers[update.request]
                 answer.token_ids += update.token_ids
                 answer.logprobs += update.logprobs

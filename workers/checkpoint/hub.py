@@ -34,7 +34,7 @@ class HubRevision:
         return self.listing
 
     def read_start(self, file: str, length: int) -> tuple[bytes, int]:
-        if cached := self._cached(file):
+        if cached := self.cached(file):
             return read_local_start(cached, length)
         url = hub.hf_hub_url(self.name, file, revision=self.commit)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
@@ -57,7 +57,7 @@ class HubRevision:
             return bytes(data[:length]), int(size.rpartition("/")[2])
 
     def fetch(self, file: str, on_progress: OnProgress = ignore_progress) -> Path:
-        if cached := self._cached(file):
+        if cached := self.cached(file):
             return cached
 
         class Reporter(tqdm):
@@ -74,7 +74,7 @@ class HubRevision:
             )
         return Path(path)
 
-    def _cached(self, file: str) -> Path | None:
+    def cached(self, file: str) -> Path | None:
         path = hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 

@@ -9,10 +9,11 @@ from typing import Any
 from workers.checkpoint import hub
 from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
 from workers.checkpoint.reader import FileReader, Reader
-from workers.checkpoint.remote.objects import Patience
+from workers.checkpoint.remote.objects import Objects, Patience
 from workers.checkpoint.remote.opening import open_url, pin
 from workers.checkpoint.remote.reader import RangeReader
 from workers.checkpoint.remote.source import RemoteSource
+from workers.checkpoint.remote.web import HubFolder
 from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 
@@ -41,6 +42,13 @@ def open_remote(url: str, patience: Patience, contents: Contents = MODEL) -> Rem
     if SINGLE_FILE in source.files() or SHARD_INDEX not in source.files():
         return source
     return pin(source, _read_index(source).values())
+
+
+def without_download(source: Source, file: str) -> Source:
+    """A source from which a little of that file can be read without fetching all of it."""
+    if not isinstance(source, hub.HubRevision) or source.cached(file):
+        return source
+    return pin(RemoteSource(Objects(HubFolder(source), Patience()), {}, source), [file])
 
 
 def open_reader(source: Source, on_progress: OnProgress) -> Reader:

@@ -14,6 +14,8 @@ from workers.checkpoint.index import open_reader, open_source, read_json
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
+from workers.loading.saved_tables import check_saved_table
+from workers.messages import Checkpoint
 from workers.specs.adapter_sites import DOWN, UP, adapter_sites
 from workers.specs.config import DType, ModelConfig
 from workers.specs.peft import match_adapter
@@ -43,12 +45,17 @@ class Adapter:
         return {name: self.factors[name] for name in names if name in self.factors}
 
 
-def read_adapter(place: str, config: ModelConfig, dtype: DType, max_rank: int) -> Adapter:
+def read_adapter(
+    place: str, config: ModelConfig, dtype: DType, max_rank: int, base: Checkpoint | None
+) -> Adapter:
     """`place` is a folder, a hub name or a URL. Raises `CheckpointError`."""
     source = open_source(place, ADAPTER)
     raw = read_json(source, ADAPTER.config)
     stored = read_header(source, _weights_file(source))
-    updates = match_adapter(config, raw, stored, max_rank)
+    updates, tables = match_adapter(config, raw, stored, max_rank)
+    for name, original in tables.items():
+        if base is not None:
+            check_saved_table(source, name, stored[name], base, original)
     reads = [
         Read(name, stored[name], Region(0, stored[name].shape[0], 0, stored[name].shape[1]))
         for update in updates

@@ -12,6 +12,7 @@ from workers.specs.weights import end_parameters, layer_parameters
 
 # Each follows a site's key. The product is `up @ down @ x`, which PEFT calls B and A.
 DOWN, UP, RANKS = ".down", ".up", ".ranks"
+LOOKED_UP = "[]"
 
 
 class Site(NamedTuple):
@@ -24,7 +25,7 @@ class Site(NamedTuple):
 
     def name(self, part: Tensor) -> str:
         """What an adapter calls its factors for one of the parameter's parts."""
-        return f"{part.name}[]" if self.lookup else part.name
+        return part.name + LOOKED_UP * self.lookup
 
 
 @lru_cache(maxsize=64)

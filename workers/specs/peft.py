@@ -10,7 +10,7 @@ import msgspec
 
 from workers.checkpoint.headers import StoredTensor
 from workers.errors import CheckpointError
-from workers.specs.adapter_sites import adapter_sites
+from workers.specs.adapter_sites import LOOKED_UP, adapter_sites
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
 from workers.specs.matching import STORED_WIDE, some
 from workers.specs.tensors import Axis
@@ -19,7 +19,7 @@ from workers.specs.weights import HEAD_MODULE
 _Rank = Annotated[int, msgspec.Meta(gt=0)]
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)([AB])|([AB])\.weight)")
-# PEFT saves the frozen tables beside an adapter that targets them, or whose vocabulary has grown.
+# PEFT saves the whole tables beside an adapter that targets them, or whose vocabulary has grown.
 _FROZEN = re.compile(r"(.+?)(?:\.base_layer)?\.(weight|bias)")
 
 # Keys that change the arithmetic if they are set.
@@ -66,23 +66,33 @@ class Update(NamedTuple):
     rows: Mapping[str, slice]
 
 
+class Matched(NamedTuple):
+    updates: list[Update]
+    tables: dict[str, str]  # Saved copies of the embedding or the head, with the model's names.
+
+
 def match_adapter(
     config: ModelConfig, raw: Mapping[str, Any], stored: Mapping[str, StoredTensor], max_rank: int
-) -> list[Update]:
+) -> Matched:
     """Raises for all that would make the result differ from PEFT's."""
     own, modules = _read_config(raw), _modules(config)
     pairs: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
-    strangers = []
+    strangers, tables = [], {}
     for name, tensor in sorted(stored.items()):
         if factor := _FACTOR.fullmatch(name.removeprefix(_PREFIX)):
             pairs[factor[1], bool(factor[2])][factor[3] or factor[4]] = name
-        elif not _is_frozen_table(config, modules, name, tensor):
+        elif not (original := _saved_table(config, modules, name, tensor)):
             strangers.append(name)
+        elif name.endswith(".weight"):
+            tables[name] = original
     if strangers:
         kind = "DoRA's" if any("magnitude" in name for name in strangers) else "other"
         raise CheckpointError(f"it has {kind} tensors beside LoRA's: {some(strangers, 3)}")
     if not pairs:
         raise CheckpointError("it has no LoRA tensors")
+    is_tied = config.head_tensor == config.embedding_tensor and raw.get("ensure_weight_tying")
+    if is_tied and any(lookup for _, lookup in pairs) and (HEAD_MODULE, False) not in pairs:
+        raise CheckpointError(f"it sets ensure_weight_tying, but has no tensors for {HEAD_MODULE}")
     found = {key: _find(modules, *key) for key in pairs}
     if unknown := [path for (path, _), module in found.items() if module is None]:
         raise CheckpointError(
@@ -103,7 +113,7 @@ def match_adapter(
         alpha = _by_pattern(own.alpha_pattern, path, own.lora_alpha)
         scale = alpha / (math.sqrt(rank) if own.use_rslora else rank)
         updates.append(Update(pair["A"], pair["B"], scale, module.rows))
-    return updates
+    return Matched(updates, tables)
 
 
 def _read_config(raw: Mapping[str, Any]) -> _Config:
@@ -168,19 +178,18 @@ def _find(modules: Mapping[tuple[str, bool], _Module], path: str, lookup: bool) 
     return modules.get((path, lookup)) or modules.get((path.partition(".")[2], lookup))
 
 
-def _is_frozen_table(
+def _saved_table(
     config: ModelConfig, modules: Mapping[tuple[str, bool], _Module], name: str, own: StoredTensor
-) -> bool:
+) -> str | None:
+    """The model's name for it, if it belongs to the embedding or the head."""
     if not (match := _FROZEN.fullmatch(name.removeprefix(_PREFIX))):
-        return False
-    head = modules.get((HEAD_MODULE, False))
-    if not _find(modules, match[1], True) and not (
-        head and _find(modules, match[1], False) == head
-    ):
-        return False
+        return None
+    table, head = _find(modules, match[1], True), _find(modules, match[1], False)
+    if not (table := table or (head if head == modules.get((HEAD_MODULE, False)) else None)):
+        return None
     if own.shape[:1] != (config.vocab_size,):
         raise _other_vocabulary(config, name, own.shape)
-    return True
+    return next(iter(table.rows)).removesuffix(LOOKED_UP)
 
 
 def _check_factor(

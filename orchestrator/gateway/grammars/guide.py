@@ -51,11 +51,11 @@ class GrammarGuide:
         return future
 
     def _look_ahead(self, guesses: list[int]) -> list[bytes]:
-        if not (allowed := guesses and guesses[: self._matcher.validate_tokens(guesses)]):
+        if not guesses:
             return []
         # An error is for good, and one behind a wrong guess must not end the request.
         matcher, masks = self._matcher.deep_copy(), []
-        for token in allowed:
+        for token in guesses[: matcher.validate_tokens(guesses)]:
             matcher.consume_token(token)
             mask = matcher.compute_bitmask()
             if matcher.is_error():

@@ -1,6 +1,7 @@
 import random
 from array import array
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -85,6 +86,18 @@ def test_a_fuller_batch_gets_fewer_guesses():
         return guessed(rig.updates[-requests:]) / requests
 
     assert 4 == guesses_for_each(1) > guesses_for_each(16) > guesses_for_each(64) == 0
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize(("requests", "keys"), [(8, {}), (1, {"max_model_len": 2})])
+def test_steps_run_ahead_when_there_is_no_room_to_guess(method, requests, keys):
+    rig = Rig(pages=400, guessing=guessing(method, back_off=False, **keys), run_ahead=True)
+    for _ in range(requests):
+        rig.add([1], 100)
+    for _ in range(50):
+        rig.advance(1)
+    rig.fill()
+    assert [step.runs_ahead for step in rig.steps] == [True, True]
 
 
 def test_tokens_by_batch_size():

@@ -13,7 +13,8 @@ FIRST = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 
 
 def read(folder, base, max_rank=16):
-    return read_adapter(str(folder), inspect_model(str(base)).config, "float32", max_rank)
+    model = inspect_model(str(base))
+    return read_adapter(str(folder), model.config, "float32", max_rank, model.checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,17 @@ def test_damaged_config(tiny, lora, tmp_path, change, message):
     folder = copy_of(lora(tiny(), **QUERIES), tmp_path)
     edit_json(folder / "adapter_config.json", **change)
     with pytest.raises(CheckpointError, match=message):
+        read(folder, tiny())
+
+
+@pytest.mark.parametrize("table", ["model.embed_tokens", "lm_head"])
+def test_a_saved_table_must_be_the_models_own(tiny, lora, tmp_path, table):
+    folder = copy_of(lora(tiny(), "everything"), tmp_path)
+    file, name = folder / "adapter_model.safetensors", f"base_model.model.{table}.base_layer.weight"
+    edit_tensors(file, lambda tensors: tensors.update({name: tensors[name].bfloat16()}))
+    assert read(folder, tiny()).rank == 16
+    edit_tensors(file, lambda tensors: tensors[name][-1].zero_())
+    with pytest.raises(CheckpointError, match=f"differs from the model's {table}.weight"):
         read(folder, tiny())
 
 
