@@ -1,7 +1,7 @@
 """Drives one formation of a pipeline: schedule, run, record."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn, Protocol
 
 from orchestrator.scheduling.request import Request, Update
@@ -27,7 +27,15 @@ class StepChannel(Protocol):
 class Lane:
     """Its scheduler starts empty and ends with it, so no page outlives a failure."""
 
-    def __init__(self, scheduler: Scheduler, channel: StepChannel, replica: int) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        channel: StepChannel,
+        replica: int,
+        diagnose: Callable[[], Awaitable[str]] | None = None,
+    ) -> None:
+        """`diagnose` may know better than the last stage why a request has failed."""
+        self._diagnose = diagnose
         self.scheduler, self._channel, self.replica = scheduler, channel, replica
         self.attached_at = 0.0
         self.tokens_made = 0
@@ -40,7 +48,7 @@ class Lane:
         """Ready means that a token has passed through every link."""
         self.scheduler.add(Request([0], Sampling(), max_tokens=1))
         self._dispatch()
-        (update,) = self.scheduler.record(await self._channel.receive())
+        (update,) = self.scheduler.record(await self._receive())
         if update.error:
             raise ServingError(
                 f"the first step failed: {update.error}. The weights may be damaged."
@@ -48,7 +56,7 @@ class Lane:
 
     async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
         while True:
-            result = await self._channel.receive()
+            result = await self._receive()
             if self._closed:
                 continue
             updates = self.scheduler.record(result)
@@ -83,6 +91,14 @@ class Lane:
 
     def close(self) -> None:
         self._closed = True
+
+    async def _receive(self) -> StepResult:
+        result = await self._channel.receive()
+        if self._diagnose and (failed := [each for each in result.outcomes if each.error]):
+            cause = await self._diagnose()
+            for outcome in failed:
+                outcome.error = cause or outcome.error
+        return result
 
     def _dispatch_soon(self) -> None:
         """Requests that arrive together get to share a step."""

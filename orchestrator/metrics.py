@@ -127,10 +127,17 @@ class _StatusCollector(Collector):
         times = counter(
             "sliceway:stage_seconds", "Where a stage's time goes.", labels=[*place, "activity"]
         )
+        host = [*place, "rank"]
+        rows = counter("sliceway:table_rows_read", "Rows read from tables on disk.", labels=host)
+        waits = counter("sliceway:table_wait_seconds", "Steps' waits for lookups.", labels=host)
         for worker in status.workers:
+            if worker.table_wait_seconds:
+                labels = [model, str(worker.replica), str(worker.stage), str(worker.rank)]
+                rows.add_metric(labels, worker.table_rows_read)
+                waits.add_metric(labels, worker.table_wait_seconds)
             if worker.rank == 0:  # A stage's hosts move in step.
                 labels = [model, str(worker.replica), str(worker.stage)]
                 steps.add_metric(labels, worker.steps)
                 for activity in ("compute", "transfer", "idle"):
                     times.add_metric([*labels, activity], getattr(worker, f"{activity}_seconds"))
-        yield from (shape, steps, times)
+        yield from (shape, steps, times, rows, waits)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestrator.cluster.channel import Channel
+from orchestrator.cluster.crew import take_pulses
 from orchestrator.cluster.deployment import Deployment
 from orchestrator.cluster.formation import Pipeline
 from orchestrator.cluster.members import HostLost, NodeDraining, PipelineFailure
@@ -79,7 +80,8 @@ class Replica:
         limits = self.deployment.plans[0].limits
         speculation = self.deployment.speculation()
         scheduler = Scheduler(limits, pacing, settings.enable_prefix_caching, speculation)
-        lane = Lane(scheduler, channel, self.pipeline.replica)
+        diagnose = self._table_fault if limits.tokens_back else None
+        lane = Lane(scheduler, channel, self.pipeline.replica, diagnose)
 
         async def work() -> None:
             await lane.probe()
@@ -110,6 +112,14 @@ class Replica:
             raise
         finally:
             lane.close()
+
+    async def _table_fault(self) -> str:
+        pulses = await take_pulses(self.pipeline.members)
+        faults = (f"{m.name}: {p.tables.fault}" for m, p in pulses.items() if p.tables.fault)
+        if (fault := next(faults, "")) and fault != self.failure:
+            logger.error("%s. Requests that need it fail until it is put back.", fault)
+            self.failure, self.failed_at = fault, time.monotonic()
+        return fault
 
     async def _wind_down(self, lane: Lane, cause: str) -> None:
         """Unless another replica can take them over, open requests get time to finish here."""

@@ -132,6 +132,12 @@ class Settings:
     """Guess tokens, and check several in a step. JSON, such as {"method": "ngram",
     "num_speculative_tokens": 5}, or with a draft model or an EAGLE-3 head as "model"."""
 
+    table_placement: Literal["auto", "disk", "device"] = "auto"
+    """Where a model's n-gram tables are read from. `auto` leaves them on disk from 1 GiB on."""
+
+    table_cache_dir: str | None = None
+    """Where hosts keep the tables of a checkpoint at a URL. Default: ~/.cache/sliceway/tables."""
+
     load_format: Literal["auto", "dummy", "runai_streamer"] = "auto"
     """`dummy` makes weights up, and needs only config.json. `runai_streamer` reads them with the
     Run:ai model streamer, which is an extra."""

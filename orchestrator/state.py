@@ -159,6 +159,7 @@ def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
             status.compilations_since_ready += pulse.compilations
             worker.steps = pulse.finished
             worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = pulse.time_spent
+            worker.table_rows_read, worker.table_wait_seconds, _ = pulse.tables
 
 
 def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse) -> None:

@@ -68,6 +68,9 @@ class WorkerStatus:
     compute_seconds: float
     transfer_seconds: float
     idle_seconds: float
+    # Since the worker started.
+    table_rows_read: int
+    table_wait_seconds: float
 
 
 @dataclass(frozen=True)

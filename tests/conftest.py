@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -65,13 +66,16 @@ def smollm():
 def tiny(tmp_path_factory):
     """`tiny(architecture, **config)` is the folder of a random checkpoint. Copy before changing."""
     from tests.support.checkpoints import write_tiny
+    from tests.support.hybrid import write_hybrid
 
     made = {}
 
     def get(architecture="llama", **changes):
         key = repr((architecture, sorted(changes.items())))
         if key not in made:
-            made[key] = write_tiny(tmp_path_factory.mktemp(architecture), architecture, **changes)
+            write = partial(write_tiny, architecture=architecture)
+            write = write_hybrid if architecture == "qwen4_exp" else write
+            made[key] = write(tmp_path_factory.mktemp(architecture), **changes)
         return made[key]
 
     return get

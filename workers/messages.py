@@ -3,7 +3,7 @@
 The start-up messages travel through Ray. Those of the step path travel over links, as MessagePack.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -64,6 +64,8 @@ class StepLimits:
     most_guesses: int = 0  # For one request in one step.
     adapter_slots: int = 0
     adapter_rank: int = 0
+    state_slots: int = 0  # If the model has recurrent layers, each request needs one.
+    tokens_back: int = 0  # How many tokens before each one the model's tables are hashed by.
 
     @property
     def pages_per_seq(self) -> int:
@@ -89,6 +91,7 @@ class StagePlan:
     checkpoint: Checkpoint | None  # With neither this nor a factory, weights are made up.
     factory: WeightsFactory | None = None  # If given, the weights come from it.
     draft: "StagePlan | None" = None  # A whole model that runs beside the last stage.
+    table_folder: str | None = None  # Where hosts keep the tables of a remote checkpoint.
 
     @property
     def is_first(self) -> bool:
@@ -161,6 +164,14 @@ class TimeSpent(NamedTuple):
     idle: float = 0.0
 
 
+class TableUse(NamedTuple):
+    """Since the worker started."""
+
+    rows_read: int = 0
+    seconds_waited: float = 0.0
+    fault: str = ""  # Why rows cannot be read just now.
+
+
 class Pulse(NamedTuple):
     """A worker's sign of life."""
 
@@ -171,6 +182,7 @@ class Pulse(NamedTuple):
     finished: int = 0
     compilations: int = 0  # Since it was warm.
     time_spent: TimeSpent = TimeSpent()  # In this formation.
+    tables: TableUse = TableUse()
 
 
 @dataclass(frozen=True)
@@ -241,9 +253,12 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     grammar_mask: bytes | None = None
     scoring: Scoring | None = None
     adapter_slot: int | None = None
-    state_slot: int | None = None  # Reserved for recurrent layers.
+    state_slot: int | None = None
     guesses: int = 0  # This many of the last tokens stand only if they are what is sampled.
     drafting: Drafting | None = None
+    # For tables: the few tokens before the chunk, and some of the prompt's that follow it.
+    before: Sequence[int] = ()
+    upcoming: Sequence[int] = ()
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True):

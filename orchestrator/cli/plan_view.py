@@ -36,6 +36,18 @@ def show(report: Report, file: TextIO) -> None:
     ):
         if parts := [f"{format_bytes(size)} in stage {n}" for n, size in enumerate(sizes) if size]:
             say(f"Of a device's weights, for {what}: {', '.join(parts)}.")
+    if report.state_slots:
+        state = max(stage.state_bytes_per_device for stage in report.stages)
+        say(
+            f"KV includes {report.state_slots} slots of recurrent state (--max-num-seqs): up to "
+            f"{format_bytes(state)} on a device."
+        )
+    for number, stage in enumerate(report.stages):
+        if stage.table_bytes_on_disk:
+            say(
+                f"Each host of stage {number} needs {format_bytes(stage.table_bytes_on_disk)} of "
+                "fast local disk for tables, which take no device memory."
+            )
     if report.stages[0].compiled is not None:
         console.print(_compiler_table(report))
 
@@ -70,7 +82,7 @@ def show(report: Report, file: TextIO) -> None:
 
 def _fp8_saving(report: Report) -> str:
     wide, narrow = report.kv_cache_by_dtype["auto"], report.kv_cache_by_dtype["fp8"]
-    if (saving := 1 - narrow.bytes_per_token / wide.bytes_per_token) <= 0:
+    if (saving := 1 - narrow.bytes_per_token / max(wide.bytes_per_token, 1)) <= 0:
         return "--kv-cache-dtype fp8 saves nothing in this layout."
     return (
         f"--kv-cache-dtype fp8 saves {saving:.0%} of each token's bytes in this layout: "
@@ -79,7 +91,8 @@ def _fp8_saving(report: Report) -> str:
 
 
 def _sizes(stage: StageReport) -> tuple[int, int, int]:
-    return stage.weight_bytes_per_device, stage.kv_bytes_per_device, stage.scratch_bytes_per_device
+    caches = stage.kv_bytes_per_device + stage.state_bytes_per_device
+    return stage.weight_bytes_per_device, caches, stage.scratch_bytes_per_device
 
 
 def _table(*headings: str) -> Table:

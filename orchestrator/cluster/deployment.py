@@ -10,12 +10,13 @@ from orchestrator.cluster.placement import HostPool
 from orchestrator.planning.guessing import plan_speculation
 from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan
+from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan, switched_off
 from orchestrator.scheduling.picking import Pacing
 from orchestrator.scheduling.speculation import Speculation
 from orchestrator.settings import Settings
 from workers.errors import CheckpointError
 from workers.messages import StagePlan
+from workers.specs.tables import table_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +88,11 @@ def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> N
         "KV cache: %d tokens in %s; context: %d tokens",
         *(limits.num_pages * limits.page_size, layout.kv_label, limits.max_model_len),
     )
+    if tables := table_bytes(layout.config, layout.layers):
+        where = "on disk" if layout.tables_on_disk else "on the devices"
+        logger.info("N-gram tables: %s, %s", format_bytes(tables), where)
+    for message in switched_off(layout.config, settings):
+        logger.warning(message)
     if layout.kv_dtype == "fp8" and not layout.kv_is_fp8:
         logger.warning(FP8_SAVES_NOTHING)
     if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:

@@ -11,6 +11,7 @@ from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.loading.targets import host_region
 from workers.messages import StagePlan
 from workers.specs.layout import Layout
+from workers.specs.tables import table_bytes, table_rows, table_shards
 from workers.specs.tensors import Parameter, Tensor
 from workers.specs.weights import end_parameters, layer_parameters, stage_parameters, stage_tensors
 
@@ -29,6 +30,11 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
             count = experts if parameter.per_expert else 1
             fp8 = bool(parameter.scales) and not tensor.block
             total += count * size * _item_bytes(stage, tensor, fp8)
+    tables = table_bytes(layout.config, stage.layers)
+    if not layout.tables_on_disk:
+        total += tables * host_devices // layout.width
+    elif streams(stage):
+        total += tables
     return total + (bytes_read(stage.draft, rank, host_devices) if stage.draft else 0)
 
 
@@ -47,9 +53,13 @@ def _of_files(stage: StagePlan) -> int:
     config = stage.layout.config
     tensors = stage_tensors(config, stage.layers)
     if stage.checkpoint is None:
-        return sum(math.prod(t.shape(config)) * _item_bytes(stage, t, fp8) for t, fp8 in tensors)
+        return sum(
+            math.prod(t.shape(config)) * _item_bytes(stage, t, fp8) for t, fp8 in tensors
+        ) + table_bytes(config, stage.layers)
     stored = stage.checkpoint.tensors
     ends = dict.fromkeys((stored[tensor.name].file for tensor, _ in tensors), 0)
+    for layer in table_rows(config, stage.layers):
+        ends |= dict.fromkeys((shard.file for shard in table_shards(stored, layer).values()), 0)
     for each in stored.values():
         if each.file in ends:
             ends[each.file] = max(ends[each.file], _end(each))

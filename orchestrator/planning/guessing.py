@@ -11,7 +11,7 @@ _FREE_ROWS = {"cpu": 8, "gpu": 128, "tpu": 128}
 
 
 def plan_speculation(settings: Settings, last: StagePlan, platform: Platform) -> Speculation | None:
-    if (config := settings.speculation) is None:
+    if (config := settings.speculation) is None or not last.limits.most_guesses:
         return None
     if last.draft is None:
         return Speculation(config, "ngram", _FREE_ROWS[platform])

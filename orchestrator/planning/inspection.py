@@ -22,7 +22,11 @@ def inspect_model(
 ) -> Model:
     settings = settings or Settings()
     target = inspect_checkpoint(open_source(name), settings, factory)
-    if (config := settings.speculation) is None or config.draft_name is None:
+    if (
+        (config := settings.speculation) is None
+        or config.draft_name is None
+        or target.config.hybrid
+    ):
         return target
     try:
         draft = _inspect_draft(config.draft_name, config, target, settings)
@@ -53,6 +57,8 @@ def _inspect_draft(
     draft = inspect_checkpoint(
         source, replace(settings, quantization=config.quantization, model_impl="auto")
     )
+    if draft.config.hybrid:
+        raise CheckpointError("it has recurrent layers, which cannot take a wrong guess back")
     ours, theirs = draft.config.vocab_size, target.config.vocab_size
     if abs(ours - theirs) > _VOCABULARY_SLACK * theirs:
         raise CheckpointError(

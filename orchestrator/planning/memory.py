@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from orchestrator.settings import Settings
 from workers.messages import Platform, StepLimits
 from workers.specs.adapter_sites import adapter_arrays, padded_rank
+from workers.specs.caches import paged_caches, state_caches, total_bytes
 from workers.specs.layout import PANEL, Layout, ceil_div
+from workers.specs.tables import table_arrays
 from workers.specs.tensors import Axis
 
 # A CPU host's memory is not ours alone. By default its pool gets this much, or this many tokens if
@@ -24,17 +26,18 @@ class StageMemory:
     usable: int
     weights: int
     scratch: int
-    page: int
+    page: int  # 0 if all of its layers are recurrent.
+    state: int  # All slots of recurrent state.
     # These are parts of `weights`.
     adapters: int = 0
     draft: int = 0
 
     @property
     def most_pages(self) -> int:
-        return (self.usable - self.weights - self.scratch) // self.page
+        return -self.excess(0) // max(self.page, 1)
 
     def excess(self, pages: int) -> int:
-        return self.weights + self.scratch + pages * self.page - self.usable
+        return self.weights + self.state + self.scratch + pages * self.page - self.usable
 
 
 def budget(
@@ -60,6 +63,9 @@ def budget(
     guesses = settings.speculation.num_speculative_tokens if settings.speculation else 0
     slots, rank = settings.adapter_slots, settings.max_lora_rank
     limits = StepLimits(context, seqs, tokens, page_size, 1, guesses, slots, rank)
+    if layout.config.hybrid:
+        back = layout.config.tables.order - 1 if layout.config.tables else 0
+        limits = replace(limits, most_guesses=0, state_slots=seqs, tokens_back=back)
 
     memory = [
         _stage_memory(layout, layers, limits, int(capacity * settings.gpu_memory_utilization))
@@ -77,11 +83,14 @@ def budget(
         )
     most = min(stage.most_pages for stage in memory)
     least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
-    pages = most
+    # Without a prefix cache, there is no use for more than the requests can fill.
+    pages = min(most, seqs * ceil_div(context, page_size)) if limits.state_slots else most
     if settings.kv_cache_tokens or least > most:
         pages = least
     elif on_cpu:
-        modest = min(_CPU_POOL_BYTES // settings.host_devices // stage.page for stage in memory)
+        modest = min(
+            _CPU_POOL_BYTES // settings.host_devices // max(stage.page, 1) for stage in memory
+        )
         modest = max(modest, _CPU_POOL_TOKENS // page_size)
         pages = max(min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size)), least)
     limits = replace(limits, max_model_len=min(context, pages * page_size), num_pages=pages)
@@ -92,17 +101,17 @@ def _stage_memory(
     layout: Layout, layers: range, limits: StepLimits, usable: int = 0
 ) -> StageMemory:
     config, slots, tokens = layout.config, limits.adapter_slots, limits.max_num_batched_tokens
-    arrays = adapter_arrays(layout, layers, slots, limits.adapter_rank)
-    adapters = sum(array.nbytes for array in arrays.values())
+    adapters = total_bytes(adapter_arrays(layout, layers, slots, limits.adapter_rank))
     scratch = _scratch_bytes(layout, layers, tokens, limits.max_logit_rows)
     scratch += 6 * tokens * len(config.taps) * config.hidden_size
     if slots:  # An adapter on its way into a slot, and a step's products with all slots.
         thin = 3 * slots * padded_rank(limits.adapter_rank)
         scratch += adapters // slots + 4 * tokens * (2 * thin + 2 * layout.size(Axis.MLP))
     buffers = config.vllm.buffer_bytes if config.vllm else 0
-    page = layout.kv_pool(len(layers), limits.page_size).nbytes
-    weights = layout.weight_bytes(layers) + buffers + adapters
-    return StageMemory(usable, weights, scratch, page, adapters)
+    page = total_bytes(paged_caches(layout, layers, 1, limits.page_size))
+    state = total_bytes(state_caches(layout, layers, limits.state_slots))
+    weights = layout.weight_bytes(layers) + total_bytes(table_arrays(layout, layers))
+    return StageMemory(usable, weights + buffers + adapters, scratch, page, state, adapters)
 
 
 def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemory]) -> str:
@@ -110,9 +119,10 @@ def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemor
     room = min(fullest.most_pages, limits.num_pages) * limits.page_size
     if fullest.most_pages < 1:
         number, fullest = max(enumerate(memory), key=lambda each: each[1].excess(1))
+        state = f", {format_bytes(fullest.state)} for the state of --max-num-seqs requests"
         return (
             f"the model does not fit: each device of stage {number} needs "
-            f"{format_bytes(fullest.weights)} for weights and "
+            f"{format_bytes(fullest.weights)} for weights{state * bool(fullest.state)} and "
             f"{format_bytes(fullest.scratch + fullest.page)} to work in, but may use "
             f"{format_bytes(fullest.usable)}"
         )
@@ -143,6 +153,9 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
         # Rows are kept in float32 until they are quantized, which may copy them into other tiles.
         mlp += (1 + (experts.per_token if experts else 1)) * hidden
     of_layers = tokens * (4 * hidden + mlp + 4 * layout.size(Axis.QUERY))
+    if hybrid := layout.config.hybrid:
+        mixed = sum(map(layout.size, hybrid.delta_net.qkv))
+        of_layers += tokens * (8 * hybrid.streams * hidden + 6 * mixed)
     logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
     return 4 * max(of_layers, 8 * logits + max(tokens * hidden, logits // 8))
 

@@ -21,6 +21,7 @@ from workers.specs.matching import match_checkpoint, without_headers
 from workers.specs.naming import is_weight
 from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8
 from workers.specs.quantization import Quantization
+from workers.specs.qwen4_exp import text_config
 from workers.specs.rules import quantized
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -76,21 +77,27 @@ def inspect_checkpoint(
     """
     raw = read_json(source, "config.json")
     config = _own_config(raw, settings)
+    if config and config.tables and (factory or settings.load_format == "runai_streamer"):
+        raise CheckpointError(
+            f"{config.architecture} has tables that are read from its files while it serves, so "
+            "its weights cannot come from an iterator or the Run:ai streamer"
+        )
+    text = text_config(raw) if config and config.hybrid else raw
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
     if settings.load_format == "dummy" or (factory is not None and not has_files):
         config = without_headers(config or _vllm_config(raw, None, settings), said_to_be_fp8(raw))
-        checkpoint, wide = None, (raw.get("dtype") or raw.get("torch_dtype")) == "float32"
+        checkpoint, wide = None, (text.get("dtype") or text.get("torch_dtype")) == "float32"
     else:
         listed = list_tensors(source)
         config, stored = match_checkpoint(config or _vllm_config(raw, listed, settings), listed)
         checkpoint = Checkpoint(source, stored)
-        wide = all(tensor.dtype == "F32" for tensor in stored.values())
+        wide = all(tensor.dtype == "F32" for tensor in stored.values() if tensor.dtype != "I64")
         if settings.load_format == "runai_streamer":
             factory = RunaiStreamer(source.name, listed)
     if settings.quantization is not None:
         config = quantized(config, settings.quantization)
     dtype: DType = "float32" if wide else "bfloat16"
-    return Model(source, config, checkpoint, dtype, _read_defaults(source, raw), factory)
+    return Model(source, config, checkpoint, dtype, _read_defaults(source, text), factory)
 
 
 def _own_config(raw: dict[str, Any], settings: Settings) -> ModelConfig | None:
@@ -116,7 +123,7 @@ def _vllm_config(
     return replace(ask_vllm(raw, shapes, settings.startup_timeout), quantization=quantization)
 
 
-def _read_defaults(source: Source, config: dict[str, Any]) -> GenerationDefaults:
+def _read_defaults(source: Source, config: Mapping[str, Any]) -> GenerationDefaults:
     given = read_json(source, _GENERATION_CONFIG) if _GENERATION_CONFIG in source.files() else {}
     merged = {"eos_token_id": config.get("eos_token_id")}
     merged |= {key: value for key, value in given.items() if value is not None}

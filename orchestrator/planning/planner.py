@@ -11,6 +11,9 @@ from workers.errors import LayoutError
 from workers.messages import HostFacts, Platform, StagePlan
 from workers.specs.config import ModelConfig
 from workers.specs.layout import Layout, Style
+from workers.specs.tables import table_bytes
+
+_LARGE_TABLE_BYTES = 1 << 30
 
 FP8_SAVES_NOTHING = (
     "The KV cache is not in fp8, which would save nothing here: each device has one KV head, and "
@@ -101,6 +104,7 @@ def draft_plan(
         style,
         settings.kv_cache_dtype,
         settings.enable_expert_parallel,
+        _tables_on_disk(model.config, settings),
     )
     capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
     draft = None
@@ -109,13 +113,34 @@ def draft_plan(
     split = split_layers(layout, capacities, draft.weight_bytes(draft.layers) if draft else 0)
     limits, memory, problem = budget(layout, draft, settings, platform, split, capacities)
     planned = [
-        StagePlan(layout, layers, limits, model.checkpoint, model.factory) for layers in split
+        StagePlan(
+            layout, layers, limits, model.checkpoint, model.factory, None, settings.table_cache_dir
+        )
+        for layers in split
     ]
     if model.draft and draft:
         own = replace(limits, adapter_slots=0)
         beside = StagePlan(draft, draft.layers, own, model.draft.checkpoint, model.draft.factory)
         planned[-1] = replace(planned[-1], draft=beside)
     return Plan(planned, memory, problem)
+
+
+def switched_off(config: ModelConfig, settings: Settings) -> list[str]:
+    """Messages for what the settings ask for, and this model has to go without."""
+    if config.hybrid is None:
+        return []
+    reasons = {
+        "Prefix caching is off: pages alone do not hold a prefix": settings.enable_prefix_caching,
+        "Speculation is off: a wrong guess cannot be taken back": settings.speculation,
+    }
+    return [f"{reason} in a model with recurrent layers." for reason, on in reasons.items() if on]
+
+
+def _tables_on_disk(config: ModelConfig, settings: Settings) -> bool:
+    size = table_bytes(config, range(config.num_layers))
+    if size and settings.table_placement != "auto":
+        return settings.table_placement == "disk"
+    return size >= _LARGE_TABLE_BYTES
 
 
 def _style(settings: Settings, platform: Platform, native: bool) -> Style:

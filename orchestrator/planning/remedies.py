@@ -29,6 +29,15 @@ def find_remedies(model: Model, layout: Settings, hardware: Hardware) -> list[st
     if model.config.experts and not layout.enable_expert_parallel:
         whole = replace(layout, enable_expert_parallel=True)
         kinds.append([("--enable-expert-parallel", whole, hardware)])
+    if model.config.tables and layout.table_placement != "disk":
+        kinds.append(
+            [("--table-placement disk", replace(layout, table_placement="disk"), hardware)]
+        )
+    if model.config.hybrid:
+        counts = (count for count in (128, 64, 32, 16, 8) if count < (layout.max_num_seqs or 256))
+        kinds.append(
+            (f"--max-num-seqs {n}", replace(layout, max_num_seqs=n), hardware) for n in counts
+        )
     if hardware.tpu is None:
         kinds.append(_more_hosts(model, layout, hardware))
     else:

@@ -8,11 +8,12 @@ from orchestrator.planning import estimates
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan
+from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, switched_off
 from orchestrator.planning.remedies import find_remedies
 from orchestrator.settings import Settings
 from workers.messages import CompiledMemory
 from workers.specs.layout import KvDType
+from workers.specs.tables import table_bytes
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,12 @@ class StageReport:
     adapter_bytes_per_device: int  # These two are parts of the weights.
     draft_bytes_per_device: int
     kv_bytes_per_device: int
+    state_bytes_per_device: int  # All slots of recurrent state.
     scratch_bytes_per_device: int  # An estimate.
     usable_bytes_per_device: int
     bytes_read_per_host: list[int]
     file_bytes_per_host: int
+    table_bytes_on_disk: int  # On each host.
     compiled: CompiledMemory | None = None
 
 
@@ -61,6 +64,7 @@ class Report:
     kv_cache_tokens: int  # In each replica.
     kv_cache_by_dtype: dict[str, KvChoice]
     max_model_len: int
+    state_slots: int  # In each replica; 0 unless the model has recurrent layers.
     stages: list[StageReport]
     tokens_per_s_bound: estimates.ThroughputBound | None  # Only for TPUs.
 
@@ -74,16 +78,19 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
             adapter_bytes_per_device=memory.adapters,
             draft_bytes_per_device=memory.draft,
             kv_bytes_per_device=memory.page * stage.limits.num_pages,
+            state_bytes_per_device=memory.state,
             scratch_bytes_per_device=memory.scratch,
             usable_bytes_per_device=memory.usable,
             bytes_read_per_host=[
                 estimates.bytes_read(stage, r, layout.host_devices) for r in ranks
             ],
             file_bytes_per_host=estimates.bytes_of_files(stage),
+            table_bytes_on_disk=table_bytes(model.config, stage.layers)
+            * stage.layout.tables_on_disk,
         )
         for stage, memory in zip(plan.stages, plan.memory, strict=True)
     ]
-    warnings = []
+    warnings = switched_off(model.config, layout)
     context = layout.max_model_len or model.config.max_positions
     if plan.fits and first.limits.max_model_len < context:
         warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
@@ -120,6 +127,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
             for dtype in get_args(KvDType)
         },
         max_model_len=first.limits.max_model_len if plan.fits else 0,
+        state_slots=first.limits.state_slots,
         stages=stages,
         tokens_per_s_bound=bound,
     )

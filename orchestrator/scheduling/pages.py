@@ -1,4 +1,4 @@
-"""The KV page allocator, with the prefix cache."""
+"""The allocator of KV pages, with the prefix cache, and of slots for recurrent state."""
 
 import hashlib
 from array import array
@@ -14,7 +14,8 @@ def page_key(previous: bytes, token_ids: "array[int]") -> bytes:
 class PageAllocator:
     """Each page is free, used by one or more requests, or cached: unused, but still findable."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, state_slots: int = 0) -> None:
+        self.free_slots = list(reversed(range(state_slots)))
         self.total = total
         self._free = list(reversed(range(total)))
         self._users: dict[int, int] = {}

@@ -76,6 +76,8 @@ class Request:
     def _forget_pages(self) -> None:
         self.pages = array("i")
         self.adapter_slot: int | None = None
+        self.state_slot: int | None = None
+        self._num_announced = 0
         self.num_scheduled = 0  # Tokens that are in the pages, or in a step on its way there.
         self.num_published = 0  # Pages offered to the prefix cache.
         self.steps_in_flight = 0
@@ -136,18 +138,26 @@ class Request:
         start = self.num_scheduled
         end = self.num_scheduled = start + len(token_ids)
         self.steps_in_flight += 1
+        chunk = Chunk(token_ids, start, self.pages.tobytes())
+        chunk.adapter_slot, chunk.state_slot = self.adapter_slot, self.state_slot
         if not samples:
-            return Chunk(token_ids, start, self.pages.tobytes(), adapter_slot=self.adapter_slot)
-        history = self.token_ids.tobytes() if self._has_penalties else b""
-        chunk = Chunk(
-            token_ids, start, self.pages.tobytes(), 1, self.sampling, history, self.prompt_len
-        )
-        chunk.adapter_slot = self.adapter_slot
+            return chunk
+        chunk.logit_rows, chunk.sampling, chunk.prompt_len = 1, self.sampling, self.prompt_len
+        if self._has_penalties:
+            chunk.history = self.token_ids.tobytes()
         if end - self.prompt_len < self.min_tokens:
             chunk.banned = tuple(self.stop_ids)
         if self.guide is not None:
             chunk.grammar_mask = self.guide.mask
         return chunk
+
+    def add_neighbours(self, chunk: Chunk, back: int, ahead: int) -> None:
+        """For the lookups in tables, and so that the rows of its next chunk are read early."""
+        chunk.before = self.token_ids[max(chunk.start - back, 0) : chunk.start].tolist()
+        end = chunk.start + len(chunk.token_ids)
+        if end + len(chunk.token_ids) > self._num_announced:
+            chunk.upcoming = self.token_ids[end : end + ahead].tolist()
+            self._num_announced = end + ahead
 
     def append(self, token: int) -> FinishReason | None:
         self.token_ids.append(token)

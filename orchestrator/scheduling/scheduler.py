@@ -42,11 +42,13 @@ class Scheduler:
         prefix_caching: bool,
         speculation: Speculation | None = None,
     ) -> None:
-        self.pages = PageAllocator(limits.num_pages)
+        self.pages = PageAllocator(limits.num_pages, limits.state_slots)
         self.adapters = AdapterSlots(limits.adapter_slots)
         self._speculator = speculation and Speculator(speculation, limits, self.pages)
         self.preemptions = 0
-        self._limits, self._pacing, self._prefix_caching = limits, pacing, prefix_caching
+        self._limits, self._pacing = limits, pacing
+        # Pages alone do not hold a prefix, if there is recurrent state too.
+        self._prefix_caching = prefix_caching and not limits.state_slots
         self._queue = Queue()
         self._running: list[Request] = []  # By rank.
         self._leaving: set[Request] = set()  # No longer running, but still in a step.
@@ -106,6 +108,9 @@ class Scheduler:
             return None
         if self._speculator:
             self._speculator.extend(requests, chunks)
+        if back := self._limits.tokens_back:
+            for request, chunk in zip(requests, chunks, strict=True):
+                request.add_neighbours(chunk, back, self._limits.max_num_batched_tokens)
         step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
         self._next_step += 1
         self._in_flight.append(_InFlight(step, requests))
@@ -169,6 +174,8 @@ class Scheduler:
             has_slot = len(self._running) < self._limits.max_num_seqs
             if not has_slot and place == len(self._running):
                 return
+            if has_slot and self._limits.state_slots and not self.pages.free_slots:
+                return  # One that is leaving still has it.
             shared = self._cached_prefix(request)
             if self._has_prefix_coming(request, len(shared), prefilling):
                 return
@@ -227,6 +234,8 @@ class Scheduler:
             request.num_cached_tokens = request.num_scheduled
         if request.adapter is not None:
             request.adapter_slot = self.adapters.acquire(request.adapter)
+        if self._limits.state_slots:
+            request.state_slot = self.pages.free_slots.pop()
         if self._speculator:
             self._speculator.begin(request)
         return True
@@ -257,6 +266,8 @@ class Scheduler:
         request.num_scheduled = 0
         if request.adapter is not None:
             self.adapters.release(request.adapter)
+        if request.state_slot is not None:
+            self.pages.free_slots.append(request.state_slot)
         if self._speculator:
             self._speculator.end(request)
         if not request.finished:
@@ -283,6 +294,8 @@ class Scheduler:
                 continue
             if request.guide is not None:
                 return None  # Its mask depends on the token, and it would miss every other step.
+            if self._limits.tokens_back:
+                return None  # Hosts have to know a token in order to look its rows up.
             if self._speculator and self._speculator.awaits_result(request, chunk):
                 return None
             if length + 1 - request.prompt_len < request.max_tokens:

@@ -1207,6 +1207,8 @@ class WorkerStatus(_message.Message):
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    TABLE_ROWS_READ_FIELD_NUMBER: _builtins.int
+    TABLE_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     stage: _builtins.int
     rank: _builtins.int
@@ -1230,6 +1232,11 @@ class WorkerStatus(_message.Message):
     compute_seconds: _builtins.float
     transfer_seconds: _builtins.float
     idle_seconds: _builtins.float
+    table_rows_read: _builtins.int
+    """Since the worker started: the distinct rows of each step that it read from tables on disk, and
+    the time for which steps waited for their lookups.
+    """
+    table_wait_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -1250,10 +1257,12 @@ class WorkerStatus(_message.Message):
         compute_seconds: _builtins.float = ...,
         transfer_seconds: _builtins.float = ...,
         idle_seconds: _builtins.float = ...,
+        table_rows_read: _builtins.int = ...,
+        table_wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_read", b"bytes_read", "compute_seconds", b"compute_seconds", "device_kind", b"device_kind", "end_layer", b"end_layer", "first_layer", b"first_layer", "idle_seconds", b"idle_seconds", "kernels", b"kernels", "node", b"node", "pid", b"pid", "programs_compiled", b"programs_compiled", "programs_from_cache", b"programs_from_cache", "rank", b"rank", "replica", b"replica", "stage", b"stage", "steps", b"steps", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bytes_read", b"bytes_read", "compute_seconds", b"compute_seconds", "device_kind", b"device_kind", "end_layer", b"end_layer", "first_layer", b"first_layer", "idle_seconds", b"idle_seconds", "kernels", b"kernels", "node", b"node", "pid", b"pid", "programs_compiled", b"programs_compiled", "programs_from_cache", b"programs_from_cache", "rank", b"rank", "replica", b"replica", "stage", b"stage", "steps", b"steps", "table_rows_read", b"table_rows_read", "table_wait_seconds", b"table_wait_seconds", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

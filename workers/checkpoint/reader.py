@@ -52,11 +52,11 @@ class FileReader:
 
     def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
         headers = {read.tensor.file: read.tensor.header for read in reads}
-        paths = {file: self._fetch(file, header) for file, header in sorted(headers.items())}
+        paths = {file: self.fetch(file, header) for file, header in sorted(headers.items())}
         for read in reads:
             yield self._read(paths[read.tensor.file], *read)
 
-    def _fetch(self, file: str, header: str) -> Path:
+    def fetch(self, file: str, header: str) -> Path:
         path = self._source.fetch(file, self._on_progress)
         here = read_header(Folder(path.parent), path.name)
         if {tensor.header for tensor in here.values()} != {header}:

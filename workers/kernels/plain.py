@@ -12,8 +12,8 @@ from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
 from workers.specs.layout import Layout
 
-_MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
-_FP8_MAX = 448.0
+MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
+FP8_MAX = 448.0
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Kernels:
         """`a + b * scale`, which if `rounded` has only the precision of the model's dtype."""
         total = a + (b if scale == 1 else b * scale)
         # XLA may drop a cast, but not this.
-        bits = _MANTISSA_BITS[self.layout.dtype]
+        bits = MANTISSA_BITS[self.layout.dtype]
         return lax.reduce_precision(total, 8, bits) if rounded else total
 
     def attention(
@@ -119,7 +119,7 @@ class Kernels:
         heads = self.layout.query_heads
         queries, stored = jnp.split(qkv, [heads], axis=1)
         if self.layout.kv_is_fp8:
-            stored = stored.clip(-_FP8_MAX, _FP8_MAX)
+            stored = stored.clip(-FP8_MAX, FP8_MAX)
         keys, values = jnp.split(stored.astype(self.layout.kv_item), 2, axis=1)
         queries = queries.astype(self.layout.dtype)
         parts, mixed = self.layout.kv_heads // self.layout.heads_per_page, []

@@ -193,11 +193,19 @@ class ExpertMlps(nnx.Module):
         device = lax.axis_index(TENSOR_AXIS) if spread else jnp.int32(0)
         return self.kernels.route(logits, device * layout.experts, rows)
 
-    def __call__(self, x: jax.Array, routes: Routes, rows: jax.Array, base: jax.Array) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        routes: Routes,
+        rows: jax.Array,
+        base: jax.Array,
+        shared: jax.Array | None = None,  # Another partial result, to go into the same sum.
+    ) -> jax.Array:
         kernels = self.kernels
         gate_up = self.gate_up.by_expert(kernels.dispatch(x, routes), routes, base)
         y = self.down.by_expert(kernels.swiglu(gate_up, routes.rows), routes, base)
-        return sum_over_devices(kernels.combine(y, routes, rows), kernels.layout)
+        y = kernels.combine(y, routes, rows)
+        return sum_over_devices(y if shared is None else y + shared, kernels.layout)
 
 
 class Mixture(nnx.Module):

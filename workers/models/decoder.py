@@ -1,8 +1,6 @@
 """One stage of the decoder, assembled from the blocks."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,6 @@ from flax import nnx
 from jax import lax
 
 from workers.kernels.batch import Batch
-from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS
 from workers.models.adapters import ADAPTED, Adapters
@@ -19,13 +16,13 @@ from workers.models.blocks import (
     Layer,
     Linear,
     Offsets,
-    Parameters,
     RmsNorm,
     Rotation,
     Weights,
     times,
 )
-from workers.specs.layout import SCALES, LayerGroup, Layout, Slot
+from workers.models.groups import Repeat, Turn, as_parameters
+from workers.specs.layout import Layout, Slot
 from workers.specs.tensors import Axis
 
 
@@ -39,73 +36,14 @@ class _Carry(NamedTuple):
 _run_layer = jax.jit(Layer.__call__)
 
 
-def as_parameters(layout: Layout, weights: Weights, slots: Iterable[Slot]) -> Parameters:
-    def parameter(slot: Slot) -> Matrix | jax.Array:
-        values = weights[slot.key]
-        if slot.scales is None:
-            return Matrix(values) if slot.parameter.is_matrix else values
-        spare = slot.scales.shape[-2] - layout.tiles(slot.parameter)
-        return Matrix(values, weights[slot.key + SCALES], slot.parameter.scheme, spare)
-
-    return {slot.parameter.name: parameter(slot) for slot in slots}
-
-
-class Repeat(nnx.Module):
-    """A group of layers, run once or, if its weights are stacked, under `lax.scan`.
-
-    A kernel's operand that is sliced from a stack is copied first. So the scan slices neither the
-    KV pool nor the experts: each stays one flat array, and a layer is told where its part begins.
-    Nor does it slice a matrix with several tiles of scales, which goes to a kernel too.
-    """
-
-    def __init__(
-        self, kernels: Kernels, weights: Weights, slots: list[Slot], group: LayerGroup
-    ) -> None:
-        self.kernels, self.group = kernels, group
-        layout, stacked = kernels.layout, group.repeats > 1
-        sliced, tiled, experts = [], [], []
-        for number in range(group.first, group.first + group.period):
-            own = [slot for slot in slots if slot.parameter.layer == number]
-            experts.append(
-                as_parameters(layout, weights, (s for s in own if s.parameter.per_expert))
-            )
-            dense = [slot for slot in own if not slot.parameter.per_expert]
-            kept = [s for s in dense if stacked and s.scales and layout.tiles(s.parameter) > 1]
-            tiled.append(as_parameters(layout, weights, kept))
-            sliced.append(as_parameters(layout, weights, (s for s in dense if s not in kept)))
-        if stacked:
-            experts = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), experts)
-        self.sliced, self.tiled, self.experts = map(nnx.data, (sliced, tiled, experts))
-
-    def __call__(
-        self, carry: _Carry, batch: Batch, rotation: Rotation, adapters: Adapters, pages: range
-    ) -> _Carry:
-        """`pages` has the first page of each of the group's layers."""
-        layout, group = self.kernels.layout, self.group
-
-        def once(carry: _Carry, turn: tuple[list[Parameters], Any]) -> tuple[_Carry, None]:
-            (x, pool, taps), (sliced, repeat) = carry, turn
-            for n, own in enumerate(sliced):
-                tiled = {name: replace(each, depth=repeat) for name, each in self.tiled[n].items()}
-                weights = {**own, **tiled, **self.experts[n], **adapters.of_layer(group, n, repeat)}
-                layer = Layer(self.kernels, weights, layout.config.windows[group.first + n])
-                number = repeat * group.period + n
-                taps = {
-                    tap: jnp.where(tap == group.first + number, x, held)
-                    for tap, held in taps.items()
-                }
-                page = pages.start + number * pages.step
-                offsets = Offsets(jnp.int32(page), jnp.int32(repeat * layout.experts))
-                x, pool = _run_layer(layer, x, pool, batch, rotation, offsets)
-            return _Carry(x, pool, taps), None
-
-        layers = range(group.first, group.first + group.period * group.repeats)
-        start = carry._replace(taps={t: carry.hidden for t in layout.config.taps if t in layers})
-        if group.repeats == 1:
-            end = once(start, (self.sliced, 0))[0]
-        else:
-            end = lax.scan(once, start, (self.sliced, jnp.arange(group.repeats)))[0]
-        return end._replace(taps=carry.taps | end.taps)
+def embedding_of(
+    kernels: Kernels, weights: Weights, slots: list[Slot], adapters: Adapters
+) -> Embedding | None:
+    """For the first stage."""
+    if (table := as_parameters(kernels.layout, weights, slots[:1]).get("embedding")) is None:
+        return None
+    own = adapters.at(slots[0].parameter, lookup=True)
+    return Embedding(kernels, table, kernels.layout.size(Axis.HIDDEN), own)
 
 
 class Decoder(nnx.Module):
@@ -115,12 +53,9 @@ class Decoder(nnx.Module):
         self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters
     ) -> None:
         layout = self.layout = kernels.layout
-        self.layers, self.adapters = layers, nnx.static(adapters)
+        self.kernels, self.layers, self.adapters = kernels, layers, nnx.static(adapters)
         slots, groups = layout.slots(layers), layout.layer_groups(layers)
-        self.embedding = nnx.data(None)
-        if table := as_parameters(layout, weights, slots[:1]).get("embedding"):
-            own = adapters.at(slots[0].parameter, lookup=True)
-            self.embedding = Embedding(kernels, table, layout.size(Axis.HIDDEN), own)
+        self.embedding = embedding_of(kernels, weights, slots, adapters)
         self.groups = nnx.List(Repeat(kernels, weights, slots, group) for group in groups)
 
     def __call__(
@@ -135,10 +70,21 @@ class Decoder(nnx.Module):
         earlier = {tap: inputs[tap_name(tap)] for tap in config.taps if tap < self.layers.start}
         carry = _Carry(x.astype(jnp.float32), pool, earlier)
         rotation = Rotation.at(batch.positions, self.layout)
-        pages = range(0, len(pool), len(pool) // len(self.layers))
+        layer_pages = len(pool) // len(self.layers)
+
+        def run(carry: _Carry, turn: Turn) -> _Carry:
+            x, pool, taps = carry
+            taps = {tap: jnp.where(tap == turn.number, x, held) for tap, held in taps.items()}
+            layer = Layer(self.kernels, turn.weights, config.windows[turn.like])
+            page = jnp.int32((turn.number - self.layers.start) * layer_pages)
+            x, pool = _run_layer(layer, x, pool, batch, rotation, Offsets(page, turn.first_expert))
+            return _Carry(x, pool, taps)
+
         for repeat in self.groups:
-            before = repeat.group.first - self.layers.start
-            carry = repeat(carry, batch, rotation, self.adapters, pages[before:])
+            # Only the taps that lie within a scan are carried through it.
+            own = {tap: carry.hidden for tap in config.taps if tap in repeat.group.layers}
+            after = repeat(run, carry._replace(taps=own), self.adapters)
+            carry = after._replace(taps=carry.taps | after.taps)
         hidden = carry.hidden.astype(dtype)
         taps = {tap_name(tap): held.astype(dtype) for tap, held in carry.taps.items()}
         if config.taps and self.layers.stop == config.num_layers:
@@ -150,26 +96,35 @@ def tap_name(layer: int) -> str:
     return f"input_of_{layer}"
 
 
-class Head(nnx.Module):
-    """Hidden states to logits. Each device computes a range of the vocabulary, then all share."""
+class Projection(nnx.Module):
+    """To logits. Each device computes a range of the vocabulary, then all share."""
 
     def __init__(
-        self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters | None = None
+        self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters | None
     ) -> None:
         self.layout = kernels.layout
-        norm, table = head_slots(self.layout, layers)
-        self.norm = RmsNorm(kernels, weights[norm.key])
-        features = self.layout.size(Axis.VOCAB)
+        _, table = head_slots(self.layout, layers)
         own = {table.key + ADAPTED: adapters.at(table.parameter)} if adapters else {}
         parameters = {**as_parameters(self.layout, weights, [table]), **own}
-        self.projection = Linear(kernels, parameters, table.key, features)
+        self.linear = Linear(kernels, parameters, table.key, self.layout.size(Axis.VOCAB))
 
-    def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        logits = self.projection(self.norm(hidden.astype(jnp.float32), rows), rows)
+    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        logits = self.linear(x, rows)
         if self.layout.width > 1:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
         config = self.layout.config
         return times(logits[:, : config.vocab_size], config.multipliers.logits)
+
+
+class Head(nnx.Module):
+    def __init__(
+        self, kernels: Kernels, weights: Weights, layers: range, adapters: Adapters | None = None
+    ) -> None:
+        self.norm = RmsNorm(kernels, weights["final_norm"])
+        self.projection = Projection(kernels, weights, layers, adapters)
+
+    def __call__(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
+        return self.projection(self.norm(hidden.astype(jnp.float32), rows), rows)
 
 
 def head_slots(layout: Layout, layers: range) -> list[Slot]:

@@ -20,7 +20,8 @@ from workers.models.blocks import (
     Rotation,
     Weights,
 )
-from workers.models.decoder import Head, as_parameters, head_slots
+from workers.models.decoder import Head, head_slots
+from workers.models.groups import as_parameters
 from workers.models.network import Tensors
 from workers.specs.layout import Layout, Slot
 
@@ -50,8 +51,8 @@ class EagleNetwork:
         return Linear(kernels, own, "fc", self.head_inputs)(x, rows).astype(kernels.layout.dtype)
 
     def layers(
-        self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
-    ) -> tuple[Tensors, jax.Array]:
+        self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
+    ) -> tuple[Tensors, Tensors]:
         """A token's source is a row of "combined" or, counting down from -1, of "previous"."""
         kernels, layout, own = self._kernels, self._kernels.layout, self._parameters(weights)
         rows, sources = batch.num_tokens, inputs["sources"]
@@ -65,12 +66,12 @@ class EagleNetwork:
         normed = RmsNorm(kernels, own["hidden_norm"])(x, rows)
         mixed, pool = Attention(kernels, own, layout.config.windows[0])(
             jnp.concatenate([tokens, normed], axis=1),
-            *(pool, batch, Rotation.at(batch.positions, layout), jnp.int32(0)),
+            *(caches["pool"], batch, Rotation.at(batch.positions, layout), jnp.int32(0)),
         )
         x = kernels.add(normed if self._eagle.norm_before_residual else x, mixed, rows)
         offsets = Offsets(jnp.int32(0), jnp.int32(0))
         update = Mlp(kernels, own)(RmsNorm(kernels, own["mlp_norm"])(x, rows), rows, offsets)
-        return {"hidden": kernels.add(x, update, rows).astype(layout.dtype)}, pool
+        return {"hidden": kernels.add(x, update, rows).astype(layout.dtype)}, {"pool": pool}
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array

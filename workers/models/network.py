@@ -25,8 +25,8 @@ class Network(Protocol):
     head_keys: list[str]  # The weights that `head` needs.
 
     def layers(
-        self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
-    ) -> tuple[Tensors, jax.Array]: ...
+        self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
+    ) -> tuple[Tensors, Tensors]: ...
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
@@ -47,10 +47,12 @@ class FlaxNetwork:
         self.head_keys = [key for slot in slots for key in slot.arrays]
 
     def layers(
-        self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
-    ) -> tuple[Tensors, jax.Array]:
+        self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
+    ) -> tuple[Tensors, Tensors]:
         adapters = Adapters(self._kernels.layout, self._layers, weights, batch.adapters)
-        return Decoder(self._kernels, weights, self._layers, adapters)(inputs, pool, batch)
+        decoder = Decoder(self._kernels, weights, self._layers, adapters)
+        outputs, pool = decoder(inputs, caches["pool"], batch)
+        return outputs, {"pool": pool}
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array

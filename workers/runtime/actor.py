@@ -121,8 +121,10 @@ class Worker:
         if not (serving := self._serving):
             return Pulse(number, self._progress, cut)
         loop, compilations = serving[0], self._host.compilations_since_warm()
-        spent = loop.timesheet.read()
-        return Pulse(number, self._progress, cut, loop.started, loop.finished, compilations, spent)
+        counts = (loop.started, loop.finished, compilations)
+        return Pulse(
+            number, self._progress, cut, *counts, loop.timesheet.read(), self._host.table_use()
+        )
 
     def trace(self, seconds: float) -> dict[str, int]:
         """Records a JAX trace. Returns the size of each of its files, by suffix."""

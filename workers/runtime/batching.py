@@ -44,11 +44,13 @@ class BatchShape:
     pages_per_seq: int
     rows: int = 0  # Of logits, if that is more than `seqs`.
     adapted: bool = False
+    recurrent: bool = False
 
     @classmethod
     def of(cls, tokens: int, limits: StepLimits) -> "BatchShape":
         seqs, rows = min(tokens, limits.max_num_seqs), min(tokens, limits.max_logit_rows)
-        return cls(tokens, seqs, limits.pages_per_seq, rows, limits.adapter_slots > 0)
+        adapted, recurrent = limits.adapter_slots > 0, limits.state_slots > 0
+        return cls(tokens, seqs, limits.pages_per_seq, rows, adapted, recurrent)
 
     @property
     def logit_rows(self) -> int:
@@ -57,7 +59,8 @@ class BatchShape:
     @property
     def _lengths(self) -> list[int]:
         by_sequence = [self.seqs, self.seqs + 1, self.logit_rows]
-        return [1, 1, *[self.tokens] * 3, *by_sequence, self.tokens * self.adapted]
+        optional = [self.tokens * self.adapted, self.seqs * self.recurrent]
+        return [1, 1, *[self.tokens] * 3, *by_sequence, *optional]
 
     def empty(self) -> tuple[Ints, Ints]:
         shape, size = (self.seqs, self.pages_per_seq), 4 * self.seqs * self.pages_per_seq
@@ -102,6 +105,8 @@ class BatchShape:
         view.query_starts[1 : seqs + 1] = ends
         view.query_starts[seqs + 1 :] = tokens
         view.logit_rows[: len(logit_rows)] = logit_rows
+        if self.recurrent:
+            view.state_slots[:seqs] = [chunk.state_slot or 0 for chunk in chunks]
         if self.adapted:
             view.adapters[:] = -1
             view.adapters[:tokens] = adapter_slots(chunks)[sequences]

@@ -9,7 +9,7 @@ import jax
 from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError
 from workers.kernels.cpu import available_instruction_sets
-from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, WarmReport
+from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, TableUse, WarmReport
 from workers.runtime.compile_cache import CompileCounter, enable_compile_cache
 from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
@@ -66,6 +66,9 @@ class Host:
 
     def step_loop(self, inbox: Inbox, links: Sequence[Link], back: Sequence[Link]) -> StepLoop:
         return StepLoop(self._runner, inbox, links, back, self._stage.programs.plan.is_first)
+
+    def table_use(self) -> TableUse:
+        return self._stage.lookups.use() if self._stage.lookups else TableUse()
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm

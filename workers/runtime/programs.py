@@ -20,7 +20,9 @@ from workers.models.network import Network, Tensors
 from workers.runtime.batching import BatchShape, ladder
 from workers.runtime.networks import build_network
 from workers.specs.adapter_sites import adapter_arrays, one_adapter
-from workers.specs.layout import LocalArray, ceil_div
+from workers.specs.caches import paged_caches, state_caches
+from workers.specs.layout import ceil_div
+from workers.specs.tables import table_arrays, table_inputs
 
 PENALTIES_PER_CALL = 4096
 
@@ -36,7 +38,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, str | bool]] = {
 class StagePrograms:
     """Lowers each program from shapes alone, so it needs neither weights nor real devices.
 
-    Only weights and the KV pool are sharded. Everything else is the same on every device.
+    Only weights and caches are sharded. Everything else is the same on every device.
     """
 
     def __init__(
@@ -47,16 +49,15 @@ class StagePrograms:
         self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
         row_sizes = ladder(limits.max_logit_rows, layout.style)
         self.row_sizes, self.most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
-        self.pool: LocalArray = layout.kv_pool(
-            limits.num_pages * len(plan.layers), limits.page_size
-        )
+        self.caches = paged_caches(layout, plan.layers, limits.num_pages, limits.page_size)
+        self.caches |= state_caches(layout, plan.layers, limits.state_slots)
         self.adapters = adapter_arrays(
             layout, plan.layers, limits.adapter_slots, limits.adapter_rank
         )
         self.borrowed: dict[str, str] = {}  # Another model's keys, for weights that this shares.
-        arrays = layout.arrays(plan.layers) | self.adapters
+        arrays = layout.arrays(plan.layers) | table_arrays(layout, plan.layers) | self.adapters
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
-        self.network = network or build_network(kernels, mesh, plan.layers)
+        self.network = network or build_network(kernels, mesh, plan.layers, limits)
         self.head_keys = [*self.network.head_keys, *self.adapters]
         for key, values in self.network.constants.items():
             self._weights[key] = self._everywhere(values.shape, canonicalize_dtype(values.dtype))
@@ -71,14 +72,17 @@ class StagePrograms:
         ]
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
-        """What the stage takes from the one before it; the first, from the last."""
+        """What the stage takes from the one before it (the first, from the last), and of tables."""
+        layout, carried = self.plan.layout, self.network.carried
+        inputs = {name: ((tokens, *rest), str(layout.dtype)) for name, rest in carried.items()}
         if self.plan.is_first:
-            return {"sampled": self._everywhere((self.most_rows,), "int32")}
-        dtype, carried = self.plan.layout.dtype, self.network.carried
-        return {name: self._everywhere((tokens, *rest), dtype) for name, rest in carried.items()}
+            inputs = {"sampled": ((self.most_rows,), "int32")}
+        for name, (length, dtype) in table_inputs(layout, self.plan.layers).items():
+            inputs[name] = ((tokens, length), dtype)
+        return {name: self._everywhere(*each) for name, each in inputs.items()}
 
     def layers(self, tokens: int) -> Lowered:
-        """(weights, pool, inputs, packed batch, page table) -> (outputs, pool); donates the pool.
+        """(weights, caches, inputs, packed batch, page table) -> (outputs, caches); donates them.
 
         The last stage keeps only the rows that need logits, in an array of one fixed size, so that
         its other programs do not depend on the number of tokens.
@@ -86,21 +90,21 @@ class StagePrograms:
         plan, shape = self.plan, BatchShape.of(tokens, self.plan.limits)
 
         def run_layers(
-            weights: Weights, pool: jax.Array, inputs: Tensors, packed: jax.Array, table: jax.Array
-        ) -> tuple[Tensors, jax.Array]:
+            weights: Weights, caches: Tensors, inputs: Tensors, packed: jax.Array, table: jax.Array
+        ) -> tuple[Tensors, Tensors]:
             batch = shape.unpack(packed, table)
             if plan.is_first:
                 batch = batch._replace(token_ids=_fill_pending(batch.token_ids, inputs["sampled"]))
-            outputs, pool = self.network.layers(weights, pool, inputs, batch)
+            outputs, caches = self.network.layers(weights, caches, inputs, batch)
             if plan.is_last:
                 padding = [(0, self.most_rows - shape.logit_rows), (0, 0)]
                 outputs["hidden"] = jnp.pad(outputs["hidden"][batch.logit_rows], padding)
-            return outputs, pool
+            return outputs, caches
 
-        pool = describe(self.pool, self.mesh)
+        caches = {name: describe(array, self.mesh) for name, array in self.caches.items()}
         metadata = [self._everywhere(array.shape, "int32") for array in shape.empty()]
-        arguments = (self._weights, pool, self.inputs(tokens), *metadata)
-        specs = (PartitionSpec(), pool.sharding.spec)
+        arguments = (self._weights, caches, self.inputs(tokens), *metadata)
+        specs = (PartitionSpec(), {name: each.sharding.spec for name, each in caches.items()})
         return self._lower(run_layers, arguments, self.network.per_device, specs, donate=1)
 
     def head(self, rows: int) -> Lowered:

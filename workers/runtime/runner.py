@@ -1,6 +1,7 @@
 """Runs one stage's steps. It works in one process, without Ray or sockets."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -22,6 +23,7 @@ from workers.runtime.batching import BatchShape, Ints, adapter_slots, smallest_f
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
 from workers.specs.layout import ceil_div
+from workers.tables.lookups import Inputs, Lookups
 
 HostTensors = Mapping[str, NDArray[Any]]
 
@@ -36,6 +38,7 @@ class Prepared(NamedTuple):
     rows: list[sampler.Row]
     settings: NDArray[np.float32] | None  # For the rows, with padding. None if there are none.
     fills: Sequence[tuple[int, list[Shard]]]  # Slots to fill first.
+    looked_up: Future[Inputs] | None
 
 
 class Launch(NamedTuple):
@@ -64,9 +67,11 @@ class Runner(Protocol):
 
 
 class StageRunner:
-    """Holds the weights, the KV pool and the compiled programs. A step never compiles."""
+    """Holds the weights, the caches and the compiled programs. A step never compiles."""
 
-    def __init__(self, programs: StagePrograms, weights: Weights) -> None:
+    def __init__(
+        self, programs: StagePrograms, weights: Weights, lookups: Lookups | None = None
+    ) -> None:
         plan, mesh, constants = programs.plan, programs.mesh, programs.network.constants
         self.plan, self._programs = plan, programs
         self.weights = {
@@ -74,7 +79,8 @@ class StageRunner:
             **{key: placement.everywhere(values, mesh) for key, values in constants.items()},
             **{key: placement.zeros(array, mesh) for key, array in programs.adapters.items()},
         }
-        self._pool = placement.zeros(programs.pool, mesh).block_until_ready()
+        caches = {name: placement.zeros(array, mesh) for name, array in programs.caches.items()}
+        self._caches, self._lookups = jax.block_until_ready(caches), lookups
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}
@@ -121,7 +127,8 @@ class StageRunner:
             settings = sampler.row_settings(rows, smallest_fit(self._programs.row_sizes, len(rows)))
         fills, self._fills = self._fills, []
         batch = self._shapes[size].pack(chunks)
-        return Prepared(chunks, tokens, size, batch, rows, settings, fills)
+        looked_up = self._lookups.begin(chunks) if self._lookups else None
+        return Prepared(chunks, tokens, size, batch, rows, settings, fills, looked_up)
 
     def call(self, program: str, size: int, *arguments: Any) -> jax.Array:
         """Runs a further program of the model's, which takes the weights first."""
@@ -137,13 +144,16 @@ class StageRunner:
             slots = {key: self.weights[key] for key in self._programs.adapters}
             adapter = self._shelves.place(shards)
             self.weights |= self._compiled["fill", 1](slots, adapter, np.int32(slot))
-        padded: Mapping[str, Tokens]
+        padded: dict[str, Tokens]
         if self.plan.is_first:
             padded = {**self._blank, **inputs, **({} if earlier is None else {"sampled": earlier})}
         else:
             padded = {name: _pad_rows(tensor, step.size) for name, tensor in inputs.items()}
-        outputs, self._pool = self._compiled["layers", step.size](
-            self.weights, self._pool, padded, *step.batch
+        if self._lookups and step.looked_up:
+            found = self._lookups.finish(step.looked_up)
+            padded |= {name: _pad_rows(rows, step.size) for name, rows in found.items()}
+        outputs, self._caches = self._compiled["layers", step.size](
+            self.weights, self._caches, padded, *step.batch
         )
         if not self.plan.is_last:
             live = slice(step.tokens)

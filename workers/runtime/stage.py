@@ -8,11 +8,13 @@ from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.choice import choose_kernels
 from workers.kernels.plain import Kernels
 from workers.loading.loader import load_stage
+from workers.loading.tables import load_tables
 from workers.messages import KernelChoice, LoadReport, StagePlan
 from workers.runtime.draft_programs import draft_programs
 from workers.runtime.drafting import DraftingRunner
 from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import Runner, StageRunner
+from workers.tables.lookups import Lookups
 
 
 class Stage:
@@ -23,6 +25,7 @@ class Stage:
     ) -> None:
         self.programs = StagePrograms(plan, mesh, kernels or choose_kernels(plan.layout, choice))
         self.draft = draft_programs(plan, mesh, choice)
+        self.lookups: Lookups | None = None
 
     @property
     def models(self) -> list[StagePrograms]:
@@ -31,8 +34,12 @@ class Stage:
     def load(self, on_progress: OnProgress = ignore_progress) -> LoadReport:
         loaded = [load_stage(each.plan, each.mesh, on_progress) for each in self.models]
         self._weights = [weights for weights, _ in loaded]
-        return replace(loaded[0][1], draft=loaded[1][1] if self.draft else None)
+        report = replace(loaded[0][1], draft=loaded[1][1] if self.draft else None)
+        plan, mesh = self.programs.plan, self.programs.mesh
+        self.lookups, tables, report = load_tables(plan, mesh, report, on_progress)
+        self._weights[0] |= tables
+        return report
 
     def allocate(self) -> Runner:
-        runner = StageRunner(self.programs, self._weights[0])
+        runner = StageRunner(self.programs, self._weights[0], self.lookups)
         return DraftingRunner(runner, self.draft, self._weights[1]) if self.draft else runner

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from workers.errors import CheckpointError
+from workers.specs import qwen4_exp
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Experts, ModelConfig, Multipliers
 from workers.specs.prequantized import read_stored_fp8
 from workers.specs.quantization import Quantization
@@ -161,9 +162,11 @@ ARCHITECTURES = {
 
 def translate_config(raw: Mapping[str, Any]) -> ModelConfig:
     name = _architecture_name(raw)
-    architecture = ARCHITECTURES[name]
-    raw = {**architecture.defaults, **raw}
     try:
+        if name in qwen4_exp.MODEL_TYPES:
+            return qwen4_exp.translate_qwen4_exp(name, raw)
+        architecture = ARCHITECTURES[name]
+        raw = {**architecture.defaults, **raw}
         hub = msgspec.convert(raw, _HubConfig)
         return architecture.translate(_shared(name, hub, raw), hub)
     except msgspec.ValidationError as error:
@@ -176,12 +179,13 @@ class UnknownArchitecture(CheckpointError):
 
 def _architecture_name(raw: Mapping[str, Any]) -> str:
     named = raw.get("architectures")
-    for name, architecture in ARCHITECTURES.items():
-        if named == [name] or (not named and raw.get("model_type") == architecture.model_type):
+    types = {name: each.model_type for name, each in ARCHITECTURES.items()} | qwen4_exp.MODEL_TYPES
+    for name, model_type in types.items():
+        if named == [name] or (not named and raw.get("model_type") == model_type):
             return name
     raise UnknownArchitecture(
         f"config.json: unknown architecture {named or raw.get('model_type')!r}; "
-        f"the supported ones are {', '.join(ARCHITECTURES)}"
+        f"the supported ones are {', '.join(types)}"
     )
 
 

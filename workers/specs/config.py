@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from workers.specs.quantization import Quantization
-from workers.specs.tensors import Cut, Parameter
+from workers.specs.tensors import Cut, Heads, Parameter
 
 DType = Literal["bfloat16", "float32"]
 
@@ -65,6 +65,60 @@ class Eagle:
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    keys: Heads  # And queries.
+    values: Heads
+    taps: int  # Of the convolution before it.
+    gate: Literal["sigmoid", "silu"]
+
+    @property
+    def qkv(self) -> tuple[Heads, Heads, Heads]:
+        return self.keys, self.keys, self.values
+
+
+@dataclass(frozen=True)
+class Indexer:
+    heads: int
+    head_dim: int
+    ratio: int  # The tokens in a block.
+    blocks: int  # How many a query attends to.
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Embeddings of hashed n-grams. A token reads one row for each head."""
+
+    layers: tuple[int, ...]
+    rows: tuple[int, ...]  # Of each of those layers' tables.
+    width: int
+    dtype: str  # As safetensors spells it.
+    order: int  # The tokens of the longest n-gram.
+    heads: int
+    taps: int
+    eos_id: int
+
+    @property
+    def rows_by_layer(self) -> dict[int, int]:
+        return dict(zip(self.layers, self.rows, strict=True))
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "F8_E4M3"
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """A decoder whose layers are recurrent or attend sparsely, over several residual streams."""
+
+    recurrent: tuple[bool, ...]  # By layer.
+    streams: int
+    mix_rank: int
+    delta_net: DeltaNet
+    indexer: Indexer
+    tables: Tables | None
+
+
+@dataclass(frozen=True)
 class VllmModel:
     """One of vLLM's models, as far as it can be known without torch."""
 
@@ -104,6 +158,7 @@ class ModelConfig:
     quantization: Quantization = field(default_factory=Quantization)
     kv_scales: KvScales | None = None
     vllm: VllmModel | None = None  # If set, it has the layers, and this has what our kernels need.
+    hybrid: Hybrid | None = None
     eagle: Eagle | None = None
     # What an EAGLE-3 head on the last stage needs of this model. Neither changes its output.
     taps: tuple[int, ...] = ()
@@ -115,3 +170,7 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def tables(self) -> Tables | None:
+        return self.hybrid.tables if self.hybrid else None

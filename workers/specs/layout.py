@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from workers.specs.config import DType, ModelConfig
 from workers.specs.quantization import FP8
-from workers.specs.tensors import AnyAxis, Axis, Features, Parameter
+from workers.specs.tensors import AnyAxis, Axis, Features, Heads, Parameter
 from workers.specs.weights import layer_parameters, stage_parameters
 
 # What the kernels of a platform want of the arrays:
@@ -71,6 +71,10 @@ class LayerGroup(NamedTuple):
     period: int
     repeats: int
 
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.first + self.period * self.repeats)
+
 
 class Slot(NamedTuple):
     """Where a parameter goes: the array of that key, at `depth` if layers are stacked there."""
@@ -94,6 +98,7 @@ class Layout:
     style: Style
     kv_dtype: KvDType = "auto"  # As asked for; see `kv_is_fp8`.
     expert_parallel: bool = False  # Whether devices hold whole experts, or a part of each.
+    tables_on_disk: bool = False
 
     @property
     def layers(self) -> range:
@@ -121,7 +126,7 @@ class Layout:
     def kv_is_fp8(self) -> bool:
         """The Pallas kernel needs two fp8 heads on a device. Padding one would save nothing."""
         lone_head = self.style == "tpu" and self.config.num_kv_heads <= self.width
-        return self.kv_dtype == "fp8" and not lone_head
+        return self.kv_dtype == "fp8" and not (lone_head and self.config.hybrid is None)
 
     @property
     def heads_per_page(self) -> int:
@@ -167,7 +172,14 @@ class Layout:
 
     def size(self, axis: AnyAxis) -> int:
         """The length of `axis` on each device, with padding."""
+        if isinstance(axis, Heads):
+            return self.heads(axis) * axis.each
         return self._sizes[axis] if isinstance(axis, Axis) else self._evenly(axis)
+
+    def heads(self, axis: Heads) -> int:
+        """On each device, with padding."""
+        copies, members = max(1, self.width // axis.groups), axis.count // axis.groups
+        return ceil_div(axis.groups, self.width) * ceil_div(members, copies)
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:
@@ -193,6 +205,8 @@ class Layout:
     def is_sharded(self, axis: AnyAxis) -> bool:
         if isinstance(axis, Features):
             return axis.split
+        if isinstance(axis, Heads):
+            return True
         if axis is Axis.EXPERT_MLP:
             return not self.expert_parallel
         return axis in (Axis.VOCAB, Axis.MLP, Axis.QUERY, Axis.KV)
@@ -200,20 +214,24 @@ class Layout:
     def share(self, axis: AnyAxis, device: int) -> Share:
         whole, size = axis.size(self.config), self.size(axis)
         if axis in (Axis.QUERY, Axis.KV):
-            start, stop = (head * self.config.head_dim for head in self._heads(axis, device))
+            kv, is_kv = self.config.num_kv_heads, axis is Axis.KV
+            axis = Heads(kv if is_kv else self.config.num_heads, self.config.head_dim, kv, is_kv)
+        if isinstance(axis, Heads):
+            start, stop = (head * axis.each for head in self._heads_on(axis, device))
         elif self.is_sharded(axis):
             start, stop = device * size, (device + 1) * size
         else:
             start, stop = 0, whole
         return Share(min(start, whole), min(stop, whole), size)
 
-    def _heads(self, axis: AnyAxis, device: int) -> tuple[int, int]:
-        count = ceil_div(self.config.num_kv_heads, self.width)
-        owner, copy = divmod(device, self._kv_copies)
-        if axis is Axis.KV:
-            return owner * count, (owner + 1) * count
-        first, end = owner * count * self._group, (owner + 1) * count * self._group
-        each = ceil_div(end - first, self._kv_copies)
+    def _heads_on(self, axis: Heads, device: int) -> tuple[int, int]:
+        copies = max(1, self.width // axis.groups)
+        held = ceil_div(axis.groups, self.width) * (axis.count // axis.groups)
+        owner, copy = divmod(device, copies)
+        first, end = owner * held, (owner + 1) * held
+        if axis.shared:
+            return first, end
+        each = ceil_div(held, copies)
         return min(first + copy * each, end), min(first + (copy + 1) * each, end)
 
     def local_arrays(self, parameter: Parameter) -> tuple[LocalArray, LocalArray | None]:
@@ -254,6 +272,8 @@ class Layout:
         """How many of a device's inputs share a scale: never those of two of the scheme's tiles."""
         axis, head = parameter.parts[0].axes[1], self.config.head_dim
         tile = math.gcd(self.size(axis), (parameter.scheme and parameter.scheme.tile) or 0)
+        if parameter.scheme and parameter.scheme.tile and isinstance(axis, Heads):
+            return math.gcd(tile, axis.each) if self.width > 1 else tile
         if parameter.scheme and parameter.scheme.tile and axis is Axis.QUERY:
             if self.head_dim != head:
                 return math.gcd(tile, head // 2, self.head_dim // 2)

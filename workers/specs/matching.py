@@ -8,6 +8,7 @@ from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, KvScales, ModelConfig
 from workers.specs.naming import cuts
+from workers.specs.tables import match_tables
 from workers.specs.tensors import Axis, Tensor
 from workers.specs.weights import HEAD_MODULE, layer_parameters, stage_tensors
 
@@ -25,7 +26,9 @@ Stored = Mapping[str, StoredTensor]
 
 def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, Stored]:
     """The config as the headers complete it, and its tensors by our names for them."""
-    stored = _by_our_names(config, listed)
+    every = _by_our_names(config, listed)
+    config, of_tables = match_tables(config, every)
+    stored = {name: tensor for name, tensor in every.items() if name not in of_tables}
     config = _bind_scale_name(_bind_kv_scales(_bind_tied_tensors(config, stored), stored), stored)
 
     def is_fp8(matrix: Tensor) -> bool:
@@ -45,7 +48,7 @@ def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, 
         raise CheckpointError(
             f"the checkpoint does not match its {config.architecture} config. {'. '.join(report)}"
         )
-    return config, stored
+    return config, every
 
 
 def without_headers(config: ModelConfig, is_fp8: Callable[[str], bool]) -> ModelConfig:
@@ -95,7 +98,7 @@ def _bind_tied_tensors(config: ModelConfig, stored: Stored) -> ModelConfig:
 
 
 def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
-    for keys, values in _KV_SCALES:
+    for keys, values in _KV_SCALES if config.hybrid is None else ():
         if first := stored.get(f"model.layers.0.{keys}"):
             return replace(config, kv_scales=KvScales(keys, values, math.prod(first.shape) > 1))
     return config

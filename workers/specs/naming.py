@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from workers.errors import CheckpointError
-from workers.specs.config import ModelConfig, VllmModel
+from workers.specs.config import Hybrid, ModelConfig, VllmModel
 from workers.specs.tensors import Axis, Cut
 
 _MIXTURE = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
@@ -27,6 +27,7 @@ _UNUSED = re.compile(
     r"rotary_emb\..*(inv_freq|cos_cached|sin_cached)$"
     r"|\.((input|activation|q|prob)_scale|input_scale_ub)$"
 )
+_BESIDE_THE_TEXT_MODEL = ("model.visual.", "visual.", "mtp.", "model.mtp.")
 _SCALES = re.compile(r"(.*)\.(weight_scale(_inv)?|[kv]_scale|kv_scale|output_scale)")
 
 
@@ -50,17 +51,54 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Sequence[Cut
         return _as_vllm_cuts(config, config.vllm, name, shape)
     if config.eagle is not None:
         return _as_eagle_cuts(name, shape)
+    if config.hybrid is not None:
+        name = name.replace("model.language_model.", "model.", 1)
+        if (found := _as_hybrid_cuts(config, config.hybrid, name, shape)) is not None:
+            return found
     if (experts := config.experts) is None or not (match := _MIXTURE.fullmatch(name)):
         return [Cut(name, shape)]
     module, rest = f"{match[1]}.{experts.module}", match[2]
     if rest in _ROUTERS:
         return [Cut(f"{module}.{experts.router}.weight", shape)]
-    projections = experts.projections[_STACKS.get(rest, slice(0))]
+    # A stack's scales are stacked alike, and are cut in the same way.
+    stack, is_scale, inverse = rest.partition("_scale")
+    leaf = "weight" + is_scale + inverse
+    projections = experts.projections[_STACKS.get(stack, slice(0))]
     if not projections or len(shape) != 3 or shape[1] % len(projections):
         return [Cut(name, shape)]
     own = (shape[1] // len(projections), shape[2])
-    names = (f"{module}.experts.{e}.{each}.weight" for e in range(shape[0]) for each in projections)
+    names = (f"{module}.experts.{e}.{each}.{leaf}" for e in range(shape[0]) for each in projections)
     return [Cut(each, own, number * math.prod(own)) for number, each in enumerate(names)]
+
+
+def _as_hybrid_cuts(
+    config: ModelConfig, hybrid: Hybrid, name: str, shape: tuple[int, ...]
+) -> Sequence[Cut] | None:
+    """None if there is nothing special about the tensor."""
+    if name.startswith(_BESIDE_THE_TEXT_MODEL):
+        return []
+    module, _, leaf = name.rpartition(".")
+    if name.endswith(("ple.conv1d.weight", "ngram_embedding.weight_scale")):
+        return [Cut(name, (math.prod(shape),))]
+    if not module.endswith(("linear_attn.in_proj_qkv", "linear_attn.conv1d")):
+        return None
+    sizes, stored = (
+        [heads.size(config) for heads in hybrid.delta_net.qkv],
+        config.quantization.stored,
+    )
+    if leaf != "weight" and stored:
+        if (block := stored.block[0]) is None:
+            return [Cut(f"{module}[{n}].{leaf}", shape) for n in range(len(sizes))]
+        if sizes[0] % block:
+            raise CheckpointError(f"{module} would have to be cut through its blocks of fp8")
+        sizes = [-(-size // block) for size in sizes]
+    if shape[:1] != (sum(sizes),):
+        raise CheckpointError(f"{name} is {list(shape)}, but should have {sum(sizes)} rows")
+    width, found = math.prod(shape[1:]), list[Cut]()
+    for number, rows in enumerate(sizes):
+        own = (rows * width,) if module.endswith("conv1d") else (rows, *shape[1:])
+        found.append(Cut(f"{module}[{number}].{leaf}", own, sum(sizes[:number]) * width))
+    return found
 
 
 def _as_eagle_cuts(name: str, shape: tuple[int, ...]) -> Sequence[Cut]:

@@ -13,6 +13,7 @@ from workers.errors import CheckpointError
 from workers.specs.adapter_sites import LOOKED_UP, adapter_sites
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
 from workers.specs.matching import STORED_WIDE, some
+from workers.specs.naming import cuts
 from workers.specs.tensors import Axis
 from workers.specs.weights import HEAD_MODULE
 
@@ -152,15 +153,20 @@ def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
     """By path, and whether rows are looked up."""
     origins = {
         cut.name: (name, math.prod(shape), cut)
-        for name, (shape, cuts) in (config.vllm.cuts if config.vllm else {}).items()
-        for cut in cuts
+        for name, (shape, own) in (config.vllm.cuts if config.vllm else {}).items()
+        for cut in own
     }
+    for layer in range(config.num_layers) if config.hybrid else ():
+        assert config.hybrid is not None
+        name = f"model.layers.{layer}.linear_attn.in_proj_qkv.weight"
+        shape = (sum(h.size(config) for h in config.hybrid.delta_net.qkv), config.hidden_size)
+        origins |= {cut.name: (name, math.prod(shape), cut) for cut in cuts(config, name, shape)}
     modules: dict[tuple[str, bool], _Module] = {}
     for site in adapter_sites(config, range(config.num_layers)):
         for part in site.parameter.parts:
             count, inputs = part.shape(config)[:: -1 if site.lookup else 1]
             name, outputs, top = part.name, count, 0
-            if part.name in origins:  # vLLM may cut one module's matrix into several.
+            if part.name in origins:  # One module's matrix may be several of ours.
                 name, size, cut = origins[part.name]
                 outputs, top = size // inputs, cut.turned[1] if cut.turned else cut.start // inputs
             paths = [name]
@@ -174,6 +180,7 @@ def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
 
 
 def _find(modules: Mapping[tuple[str, bool], _Module], path: str, lookup: bool) -> _Module | None:
+    path = path.replace("model.language_model.", "model.", 1)
     # A checkpoint of the model without its head lacks the first name of each path.
     return modules.get((path, lookup)) or modules.get((path.partition(".")[2], lookup))
 

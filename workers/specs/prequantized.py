@@ -77,7 +77,12 @@ def said_to_be_fp8(raw: Mapping[str, Any]) -> Callable[[str], bool]:
     targets = [name for group in groups for name in group.targets]
     chosen = _any_of(["re:"] if "Linear" in targets or not targets else targets)
     ignored = _any_of(["lm_head", *names])
-    return lambda module: bool(chosen.fullmatch(module) and not ignored.fullmatch(module))
+
+    def is_fp8(module: str) -> bool:
+        forms = (module, module.replace("model.", "model.language_model.", 1))
+        return any(map(chosen.fullmatch, forms)) and not any(map(ignored.fullmatch, forms))
+
+    return is_fp8
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:

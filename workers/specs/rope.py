@@ -36,8 +36,13 @@ class _Parameters(msgspec.Struct):
         return value
 
 
-def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
-    """The rotary embedding, and the number of positions that it reaches."""
+def read_rope(
+    raw: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False
+) -> tuple[Rope, int]:
+    """The rotary embedding, and the number of positions that it reaches.
+
+    With `partial`, the model can rotate only some of a head's features.
+    """
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise CheckpointError(f"config.json: unsupported rope parameters {given!r}")
@@ -59,7 +64,8 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
             f"config.json: rope_scaling would replace rope_parameters and lose its rope_theta of "
             f"{newer['rope_theta']}. Put the scaling into rope_parameters instead."
         )
-    if parameters.partial_rotary_factor != 1:
+    head_dim = int(head_dim * parameters.partial_rotary_factor)
+    if parameters.partial_rotary_factor != 1 and not (partial and head_dim > 0 == head_dim % 2):
         raise CheckpointError(
             f"config.json: partial_rotary_factor {parameters.partial_rotary_factor} is not "
             "supported"

@@ -45,7 +45,24 @@ class Features:
         return self.count
 
 
-AnyAxis = Axis | Features
+@dataclass(frozen=True)
+class Heads:
+    """Heads in `groups` that belong together, as those of attention do that share their keys.
+
+    Devices share out the groups. If there are more devices, those of a group share out its heads,
+    unless there is only the one that is `shared` by the group.
+    """
+
+    count: int
+    each: int  # Features.
+    groups: int
+    shared: bool = False
+
+    def size(self, config: "ModelConfig") -> int:
+        return self.count * self.each
+
+
+AnyAxis = Axis | Features | Heads
 
 
 class Cut(NamedTuple):

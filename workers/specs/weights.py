@@ -1,11 +1,12 @@
 """Each weight, described once: its name in the checkpoint and its logical axes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 from workers.specs.config import Eagle, ModelConfig
-from workers.specs.tensors import AnyAxis, Axis, Features, Parameter, Tensor
+from workers.specs.hybrid_weights import hybrid_layer, mixer
+from workers.specs.parameters import Describer, with_scheme
+from workers.specs.tensors import Axis, Features, Parameter, Tensor
 
 HEAD_MODULE = "lm_head"
 
@@ -38,7 +39,7 @@ def layer_parameters(config: ModelConfig) -> tuple[tuple[Parameter, ...], ...]:
     if config.vllm is None:
         return tuple(tuple(_layer(config, layer)) for layer in range(config.num_layers))
     return tuple(
-        (*(_with_scheme(config, each) for each in own), *_kv_scales(config, layer))
+        (*(with_scheme(config, each) for each in own), *_kv_scales(config, layer))
         for layer, own in enumerate(config.vllm.layers)
     )
 
@@ -51,16 +52,17 @@ def end_parameters(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[P
         table = (Axis.VOCAB, Axis.HIDDEN)
         first = (Parameter("embedding", (Tensor(config.embedding_tensor, table),)),)
         first = tuple(_eagle_inputs(config, config.eagle)) if config.eagle else first
-        last = (
-            Parameter("final_norm", (Tensor("model.norm.weight", (Axis.HIDDEN,)),)),
-            Parameter("head", (Tensor(config.head_tensor, table),)),
-        )
+        own = Describer(config, None)
+        last = (own.norm("final_norm", "norm", Axis.HIDDEN),)
+        if config.hybrid:
+            last = tuple(mixer(own, config.hybrid, "final", "hyper_connection_mixer"))
+        last = (*last, Parameter("head", (Tensor(config.head_tensor, table),)))
     # One stage holds a tied table once, and more stages must give the same tokens. So it is
     # quantized as the head is, wherever it stands.
     heads = {each.parts for each in last if each.is_matrix and Axis.VOCAB in each.parts[0].axes}
 
     def finished(parameters: Sequence[Parameter]) -> list[Parameter]:
-        return [_with_scheme(config, p, HEAD_MODULE) if p.parts in heads else p for p in parameters]
+        return [with_scheme(config, p, HEAD_MODULE) if p.parts in heads else p for p in parameters]
 
     return finished(first), finished(last)
 
@@ -88,53 +90,22 @@ def _kv_scales(config: ModelConfig, layer: int) -> Iterator[Parameter]:
 
 
 def _layer(config: ModelConfig, layer: int) -> Iterator[Parameter]:
-    prefix = f"model.layers.{layer}"
-
-    def norm(name: str, module: str, axis: Axis) -> Parameter:
-        return Parameter(name, (Tensor(f"{prefix}.{module}.weight", (axis,)),), layer)
-
-    def linear(name: str, outputs: dict[str, Axis], inputs: AnyAxis, bias: bool) -> list[Parameter]:
-        outputs = {f"{prefix}.{module}": axis for module, axis in outputs.items()}
-        parts = (Tensor(f"{module}.weight", (axis, inputs)) for module, axis in outputs.items())
-        weight = _with_scheme(config, Parameter(name, tuple(parts), layer))
-        biases = (Tensor(f"{module}.bias", (axis,)) for module, axis in outputs.items())
-        return [weight, Parameter(f"{name}_bias", tuple(biases), layer)] if bias else [weight]
-
+    if config.hybrid:
+        yield from hybrid_layer(config, config.hybrid, layer)
+        return
+    own = Describer(config, layer)
     qkv = {"self_attn.q_proj": Axis.QUERY, "self_attn.k_proj": Axis.KV, "self_attn.v_proj": Axis.KV}
-    yield norm("attention_norm", "input_layernorm", Axis.HIDDEN)
+    yield own.norm("attention_norm", "input_layernorm", Axis.HIDDEN)
     if config.eagle:  # It attends by a token's embedding and a hidden state, side by side.
-        yield norm("hidden_norm", "hidden_norm", Axis.HIDDEN)
+        yield own.norm("hidden_norm", "hidden_norm", Axis.HIDDEN)
     attended = Features(2 * config.hidden_size) if config.eagle else Axis.HIDDEN
-    yield from linear("qkv", qkv, attended, config.qkv_bias)
+    yield from own.linear("qkv", qkv, attended, config.qkv_bias)
     if config.qk_norm:
-        yield norm("q_norm", "self_attn.q_norm", Axis.HEAD)
-        yield norm("k_norm", "self_attn.k_norm", Axis.HEAD)
+        yield own.norm("q_norm", "self_attn.q_norm", Axis.HEAD)
+        yield own.norm("k_norm", "self_attn.k_norm", Axis.HEAD)
     yield from _kv_scales(config, layer)
-    yield from linear("out", {"self_attn.o_proj": Axis.HIDDEN}, Axis.QUERY, config.out_bias)
-    yield norm("mlp_norm", "post_attention_layernorm", Axis.HIDDEN)
-    if (experts := config.experts) and layer in experts.layers:
-        gate, up, down = (f"{experts.module}.experts.{{}}.{name}" for name in experts.projections)
-        router = {f"{experts.module}.{experts.router}": Axis.EXPERTS}
-        yield from linear("router", router, Axis.HIDDEN, False)
-        yield from linear("gate_up", dict.fromkeys((gate, up), Axis.EXPERT_MLP), Axis.HIDDEN, False)
-        yield from linear("down", {down: Axis.HIDDEN}, Axis.EXPERT_MLP, False)
-    else:
-        gate_up = {"mlp.gate_proj": Axis.MLP, "mlp.up_proj": Axis.MLP}
-        yield from linear("gate_up", gate_up, Axis.HIDDEN, config.mlp_bias)
-        yield from linear("down", {"mlp.down_proj": Axis.HIDDEN}, Axis.MLP, config.mlp_bias)
-
-
-def _with_scheme(config: ModelConfig, parameter: Parameter, module: str = "") -> Parameter:
-    if not parameter.is_matrix:
-        return parameter
-    quantization, parts = config.quantization, parameter.parts
-    modules = [module] if module else [part.module for part in parts]
-    # A router is tiny, and a small error in it picks another expert. So no rule applies to it.
-    routes = Axis.EXPERTS in parts[0].axes
-    scheme = quantization.stored_scheme(modules[0]) if routes else quantization.scheme(modules)
-    scales: tuple[Tensor, ...] = ()
-    if (stored := quantization.stored) and quantization.is_stored(modules[0]):
-        scales = tuple(
-            Tensor(f"{part.module}.{stored.scale_name}", part.axes, stored.block) for part in parts
-        )
-    return replace(parameter, scheme=scheme, scales=scales)
+    yield from own.linear("out", {"self_attn.o_proj": Axis.HIDDEN}, Axis.QUERY, config.out_bias)
+    yield own.norm("mlp_norm", "post_attention_layernorm", Axis.HIDDEN)
+    yield from (
+        own.mixture() if config.experts and layer in config.experts.layers else own.mlp("mlp")
+    )

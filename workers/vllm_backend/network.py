@@ -68,10 +68,10 @@ class VllmNetwork:
         self.head_keys += [name for name in self.constants if self.constants[name].size == 1]
 
     def layers(
-        self, weights: Weights, pool: jax.Array, inputs: Tensors, batch: Batch
-    ) -> tuple[Tensors, jax.Array]:
+        self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
+    ) -> tuple[Tensors, Tensors]:
         blocks = ShardedBlocks(self._kernels, self._mesh, self._layers, weights, batch.adapters)
-        trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, pool)
+        trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, caches["pool"])
         with self._tracing(trace, weights):
             before = None
             if not self._is_first:
@@ -81,7 +81,9 @@ class VllmNetwork:
             result = self._built.model(ids, torch_view(batch.positions), before)
             outputs = jax_view({"hidden": result} if self._is_last else dict(result.items()))
         dtype = self._kernels.layout.dtype
-        return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, trace.pool
+        return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, {
+            "pool": trace.pool
+        }
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array

@@ -20,7 +20,7 @@ from workers.kernels.plain import Kernels
 from workers.loading.placement import TENSOR_AXIS, describe
 from workers.models.adapters import ADAPTED, Adapters
 from workers.models.blocks import Embedding, ExpertMlps, KvScales, Linear, Parameters, Weights
-from workers.models.decoder import as_parameters
+from workers.models.groups import as_parameters
 from workers.specs.adapter_sites import DOWN, UP, adapter_arrays
 from workers.specs.layout import Slot
 from workers.specs.tensors import AnyAxis, Axis

@@ -1,0 +1,143 @@
+"""Attention to the blocks of tokens that an index picks, in plain JAX on every platform.
+
+A query sees the best few of the whole blocks before it, and the block that is still open. A
+decoding token reads just those. A prompt's tokens pick differently, so a tile of them reads each
+block once, and masks.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from workers.kernels.batch import Batch
+from workers.kernels.ragged import Piece, walk
+from workers.specs.config import Indexer
+
+_DECODES_TOGETHER = 8
+_QUERIES_PER_TILE = 64
+_KEYS_PER_TRIP = 256
+_SCORES_PER_TRIP = 1024
+_MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class Paged:
+    """One layer's rows in a flat array. Each stands for `tokens` tokens."""
+
+    array: jax.Array
+    item: str  # The dtype whose bits it holds.
+    first_page: jax.Array
+    page_size: int
+    tokens: int = 1
+
+    def places(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:
+        each = self.page_size // self.tokens
+        pages = batch.page_table.at[sequences, numbers // each].get(mode="clip")
+        return (self.first_page + pages) * each + numbers % each
+
+    def read(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(
+            self.array[self.places(batch, sequences, numbers)], self.item
+        )
+
+    def written(self, batch: Batch, rows: jax.Array) -> "Paged":
+        """With the row of each token that ends what a row stands for."""
+        ends = (jnp.arange(len(rows)) < batch.num_tokens[0]) & (
+            (batch.positions + 1) % self.tokens == 0
+        )
+        places = self.places(batch, batch.sequences, batch.positions // self.tokens)
+        bits = lax.bitcast_convert_type(rows.astype(self.item), self.array.dtype)
+        array = self.array.at[jnp.where(ends, places, len(self.array))].set(bits, mode="drop")
+        return Paged(array, self.item, self.first_page, self.page_size, self.tokens)
+
+
+def attend_sparsely(
+    queries: jax.Array,  # [T, KV heads, query heads of each, head size], scaled already
+    probes: jax.Array,  # [T, index heads, index size]
+    kv: Paged,  # Rows of all keys and then all values.
+    index: Paged,
+    batch: Batch,
+    indexer: Indexer,
+) -> jax.Array:
+    """The result has the shape of `queries`, in float32."""
+
+    def visit(piece: Piece, out: jax.Array) -> jax.Array:
+        chosen = _choose(piece.take(probes), piece, index, batch, indexer)
+        return piece.put(out, _attend(piece.take(queries), piece, chosen, kv, batch, indexer.ratio))
+
+    out = jnp.zeros(queries.shape, jnp.float32)
+    return walk(batch, visit, out, _DECODES_TOGETHER, _QUERIES_PER_TILE)
+
+
+def _choose(
+    probes: jax.Array, piece: Piece, index: Paged, batch: Batch, indexer: Indexer
+) -> jax.Array:
+    """[G, Q, 1 + budget]: each query's blocks, the open one first. -1 fills up the rest."""
+    whole = (piece.positions[..., None] + 1) // indexer.ratio
+    reach = batch.page_table.shape[1] * index.page_size // indexer.ratio
+    budget, step = min(indexer.blocks, reach), min(_SCORES_PER_TRIP, reach)
+    earliest = jnp.broadcast_to(jnp.arange(budget), (*piece.rows.shape, budget))
+
+    def merge(trip: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        blocks = trip * step + jnp.arange(step)
+        keys = index.read(batch, piece.sequences[:, None], blocks[None])
+        scores = jax.nn.relu(_product("gqhd,gbd->gqhb", probes, keys)).sum(axis=2)
+        scores = jnp.where(blocks < whole, scores, -jnp.inf)
+        kept, places = lax.top_k(jnp.concatenate([best[0], scores], axis=2), budget)
+        earlier = jnp.take_along_axis(best[1], jnp.minimum(places, budget - 1), axis=2)
+        return kept, jnp.where(places < budget, earlier, trip * step + places - budget)
+
+    trips = jnp.where(whole.max() > budget, -(-whole.max() // step), 0)
+    _, best = lax.fori_loop(0, trips, merge, (jnp.full(earliest.shape, -jnp.inf), earliest))
+    best = jnp.where(whole > budget, best, jnp.where(earliest < whole, earliest, -1))
+    return jnp.concatenate([whole, best], axis=2)
+
+
+def _attend(
+    queries: jax.Array, piece: Piece, chosen: jax.Array, kv: Paged, batch: Batch, ratio: int
+) -> jax.Array:
+    groups, height, kv_heads, _, size = queries.shape
+    is_decode, latest = height == 1, piece.positions.max()
+    step = min(_KEYS_PER_TRIP, batch.page_table.shape[1] * kv.page_size) // ratio
+    count = latest // ratio + 1
+    if is_decode:
+        step = min(step, chosen.shape[2])
+        count = jnp.minimum(count + 1, chosen.shape[2])
+        chosen = jnp.pad(chosen, [(0, 0), (0, 0), (0, -chosen.shape[2] % step)], constant_values=-1)
+
+    def add(trip: jax.Array, state: Any) -> Any:
+        peak, total, mixed = state
+        if is_decode:
+            blocks = lax.dynamic_slice_in_dim(chosen[:, 0], trip * step, step, axis=1)
+            picked = blocks[:, None] >= 0
+        else:
+            blocks = trip * step + jnp.arange(step)[None]
+            picked = (chosen[..., None] == blocks).any(axis=2)
+        tokens = (jnp.maximum(blocks, 0)[..., None] * ratio + jnp.arange(ratio)).reshape(groups, -1)
+        visible = picked.repeat(ratio, axis=2) & (tokens[:, None] <= piece.positions[..., None])
+        rows = kv.read(batch, piece.sequences[:, None], tokens).astype(queries.dtype)
+        keys, values = jnp.split(rows.reshape(groups, -1, 2 * kv_heads, size), 2, axis=2)
+        # Rows that no query sees hold another request's data, which may be NaN.
+        values = jnp.where(visible.any(axis=1)[..., None, None], values, 0)
+        visible = visible[:, :, None, None]
+        scores = jnp.where(visible, _product("gqhmd,gnhd->gqhmn", queries, keys), _MASKED)
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, fade = jnp.where(visible, jnp.exp(scores - new_peak), 0), jnp.exp(peak - new_peak)
+        update = _product("gqhmn,gnhd->gqhmd", weights.astype(values.dtype), values)
+        return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), mixed * fade + update
+
+    column = partial(jnp.full, (*queries.shape[:-1], 1), dtype=jnp.float32)
+    empty = (column(_MASKED), column(0), jnp.zeros(queries.shape, jnp.float32))
+    _, total, mixed = lax.fori_loop(0, -(-count // step), add, empty)
+    result: jax.Array = mixed / jnp.where(total == 0, 1, total)
+    return result
+
+
+def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    # XLA's CPU back end lacks some products of bf16. A TPU's compiler removes this widening.
+    return jnp.einsum(axes, a.astype(jnp.float32), b.astype(jnp.float32), precision=precision)

@@ -1,0 +1,152 @@
+"""Reads scattered rows of a large matrix that lies in files, through read-only maps.
+
+It knows nothing of what the rows mean.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+# Pages are unmapped when the process has grown by this much. They stay in the kernel's cache.
+_RESIDENT_BYTES = 128 << 20
+# One row may map a whole huge page, so the growth is looked at after this many.
+_ROWS_AT_ONCE = 256
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.process_vm_readv.restype = ctypes.c_ssize_t
+_VECTORS = (ctypes.c_void_p, ctypes.c_ulong)
+_LIBC.process_vm_readv.argtypes = (ctypes.c_int, *_VECTORS, *_VECTORS, ctypes.c_ulong)
+
+
+class Segment(NamedTuple):
+    """Consecutive rows, from that offset of a file."""
+
+    path: Path
+    offset: int
+    rows: int
+
+
+class FileCutShort(Exception):
+    def __init__(self, path: Path, size: int, needed: int) -> None:
+        super().__init__(f"{path.name} is cut off: expected {needed} bytes, found {size}")
+
+
+class _Map:
+    def __init__(self, path: Path, needed: int) -> None:
+        self.path, self.needed = path, needed
+        with path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) < needed:
+                raise FileCutShort(path, size, needed)
+            self.memory = mmap.mmap(file.fileno(), needed, prot=mmap.PROT_READ)
+        # Or each miss would read megabytes around its row.
+        self.memory.madvise(mmap.MADV_RANDOM)
+        self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
+
+    def check(self) -> None:
+        if (size := self.memory.size()) < self.needed:
+            raise FileCutShort(self.path, size, self.needed)
+
+
+class RowStore:
+    """Raises `FileCutShort` or `OSError`. One thread may read while another advises."""
+
+    def __init__(
+        self, segments: Sequence[Segment], row_bytes: int, resident_bytes: int = _RESIDENT_BYTES
+    ) -> None:
+        needed: dict[Path, int] = {}
+        for path, offset, rows in segments:
+            needed[path] = max(needed.get(path, 0), offset + rows * row_bytes)
+        self._maps = [_Map(path, size) for path, size in needed.items()]
+        self._map_of = np.array([[*needed].index(segment.path) for segment in segments])
+        self._addresses = np.array([each.address for each in self._maps])
+        self._firsts = np.cumsum([0, *(segment.rows for segment in segments)])
+        self._offsets = np.array([segment.offset for segment in segments])
+        self._row_bytes, self._resident_bytes = row_bytes, resident_bytes
+        self._process = psutil.Process()
+        self._floor = self._mapped()
+        self._is_guarded = _copy(
+            np.array([self._addresses.ctypes.data]), np.empty((1, 1), np.uint8)
+        )
+        self.rows_read = 0  # A row that one call wants several times counts once.
+
+    def advise(self, ids: Ids) -> None:
+        """Has the disk start on these rows, all at once and without waiting for it."""
+        self._advise(*self._locate(np.unique(ids)))
+
+    def read(self, ids: Ids) -> Bytes:
+        """[*ids.shape, row_bytes]"""
+        distinct, places = np.unique(ids, return_inverse=True)
+        maps, offsets = self._locate(distinct)
+        touched = [self._maps[number] for number in np.unique(maps)]
+        self._advise(maps, offsets)
+        rows = np.empty((len(distinct), self._row_bytes), np.uint8)
+        is_whole = True
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            is_whole = is_whole and self._gather(maps[part], offsets[part], rows[part])
+            self._trim()
+        for each in touched:  # What is cut from a file's last page reads as zeros.
+            each.check()
+        if not is_whole:
+            raise OSError(f"rows of {', '.join(each.path.name for each in touched)} are unreadable")
+        self.rows_read += len(rows)
+        return rows[places.reshape(ids.shape)]
+
+    def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
+        if len(ids) and not 0 <= ids[0] <= ids[-1] < self._firsts[-1]:
+            raise IndexError(f"rows {ids[0]} to {ids[-1]} are not all among {self._firsts[-1]}")
+        segments = np.searchsorted(self._firsts, ids, side="right") - 1
+        within = (ids - self._firsts[segments]) * self._row_bytes
+        return self._map_of[segments], self._offsets[segments] + within
+
+    def _advise(self, maps: Ids, offsets: Ids) -> None:
+        """With one call for each run of pages."""
+        starts, ends = offsets - offsets % mmap.PAGESIZE, offsets + self._row_bytes
+        begins = np.ones(len(maps) + 1, bool)
+        begins[1:-1] = (maps[1:] != maps[:-1]) | (starts[1:] > ends[:-1]) | (ends[1:] < ends[:-1])
+        first, last = begins[:-1], begins[1:]
+        runs = np.stack([maps[first], starts[first], ends[last] - starts[first]], axis=1)
+        with contextlib.suppress(OSError):  # It is only advice.
+            for number, start, length in runs.tolist():
+                self._maps[number].memory.madvise(mmap.MADV_WILLNEED, start, length)
+
+    def _gather(self, maps: Ids, offsets: Ids, rows: Bytes) -> bool:
+        if self._is_guarded:
+            return _copy(self._addresses[maps] + offsets, rows)
+        # A sandbox forbids the call. A file that is cut just now, and no sooner, ends the process.
+        for number in np.unique(maps):
+            self._maps[number].check()
+            here, whole = maps == number, np.frombuffer(self._maps[number].memory, np.uint8)
+            rows[here] = whole[offsets[here, None] + np.arange(self._row_bytes)]
+        return True
+
+    def _trim(self) -> None:
+        if self._mapped() - self._floor > self._resident_bytes:
+            for each in self._maps:
+                each.memory.madvise(mmap.MADV_DONTNEED)
+            self._floor = self._mapped()
+
+    def _mapped(self) -> int:
+        """The resident bytes of this process that belong to files."""
+        return int(self._process.memory_info().shared)
+
+
+def _copy(addresses: Ids, rows: Bytes) -> bool:
+    """The kernel copies, since it answers a page that is gone with an error and not with SIGBUS."""
+    sources = np.stack([addresses, np.full_like(addresses, rows.shape[1])], axis=1)
+    target = np.array([rows.ctypes.data, rows.nbytes])
+    copied = _LIBC.process_vm_readv(
+        os.getpid(), target.ctypes.data, 1, sources.ctypes.data, len(sources), 0
+    )
+    return bool(copied == rows.nbytes)
