@@ -9,6 +9,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 VLLM := .venv-vllm
 PACKAGES := python -c 'import site; print(site.getsitepackages()[0])'
+# It is built only for x86-64 Linux, and not every package index offers it.
+NO_COMPILER := "WARNING: libtpu could not be installed. Without it, plan --compile does not work \
+	and the tests of the TPU compiler are skipped."
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inference.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
@@ -28,6 +31,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard workers/kernels/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	@$(BIN)/pip install --quiet --constraint constraints.txt "jax[tpu]" || echo $(NO_COMPILER) >&2
 	touch $@
 
 run: install

@@ -25,7 +25,7 @@ from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
 
 needs_compiler = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None, reason="libtpu is not built for this platform"
+    importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"
 )
 
 _INSTRUCTION = re.compile(r"  (ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)")
