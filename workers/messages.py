@@ -3,7 +3,7 @@
 The start-up messages travel through Ray. Those of the step path travel over links, as MessagePack.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -257,8 +257,8 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     guesses: int = 0  # This many of the last tokens stand only if they are what is sampled.
     drafting: Drafting | None = None
     # For tables: the few tokens before the chunk, and some of the prompt's that follow it.
-    before: Sequence[int] = ()
-    upcoming: Sequence[int] = ()
+    before: tuple[int, ...] = ()
+    upcoming: tuple[int, ...] = ()
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True):

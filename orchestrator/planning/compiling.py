@@ -31,7 +31,7 @@ def compile_stages(
     """Stages that would get the same programs are compiled once. `begin` is told of each."""
     if importlib.util.find_spec("libtpu") is None:
         raise ServingError(
-            '--compile needs the TPU compiler: pip install "sliceway[tpu]", on x86-64 Linux'
+            "--compile needs the TPU compiler: Sliceway's [tpu] extra, on x86-64 Linux"
         )
     if stages[0].layout.width < shape.devices:
         shape = shape.one_of_its_hosts()

@@ -153,10 +153,10 @@ class Request:
 
     def add_neighbours(self, chunk: Chunk, back: int, ahead: int) -> None:
         """For the lookups in tables, and so that the rows of its next chunk are read early."""
-        chunk.before = self.token_ids[max(chunk.start - back, 0) : chunk.start].tolist()
+        chunk.before = tuple(self.token_ids[max(chunk.start - back, 0) : chunk.start])
         end = chunk.start + len(chunk.token_ids)
-        if end + len(chunk.token_ids) > self._num_announced:
-            chunk.upcoming = self.token_ids[end : end + ahead].tolist()
+        if chunk.start == 0 or end + len(chunk.token_ids) > self._num_announced:
+            chunk.upcoming = tuple(self.token_ids[end : end + ahead])
             self._num_announced = end + ahead
 
     def append(self, token: int) -> FinishReason | None:

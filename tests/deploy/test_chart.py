@@ -403,6 +403,7 @@ def test_the_caches_are_on_their_volumes(parse):
     assert "ephemeral-storage" not in container(worker)["resources"]["requests"]
     models = mounted_at(worker, environment(worker)["HF_HOME"])["ephemeral"]
     assert models["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"] == "160Gi"
+    assert parse(objects)[1].table_cache_dir.startswith(environment(worker)["HF_HOME"] + "/")
     programs = mounted_at(worker, parse(objects)[1].compile_cache_dir)["persistentVolumeClaim"]
     assert programs["claimName"] == one(objects, "PersistentVolumeClaim")["metadata"]["name"]
 

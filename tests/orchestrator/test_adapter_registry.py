@@ -2,7 +2,6 @@ import asyncio
 import threading
 
 import pytest
-from huggingface_hub import constants
 
 from orchestrator.adapter_registry import AdapterRegistry, open_registry
 from orchestrator.planning.inspection import inspect_model
@@ -45,12 +44,8 @@ def test_a_bad_entry_is_named_and_no_password_is_shown(tiny, entries, message):
 def test_the_hub_and_a_bucket_give_what_the_folder_does(tiny, lora, tmp_path, monkeypatch):
     folder = lora(tiny(), "stabilized")
     with hub.gated_hub(folder) as (url, _), RangeServer(folder.parent) as bucket:
-        set_variables(monkeypatch, cloudless(tmp_path, bucket.url) | {"HF_TOKEN": hub.TOKEN})
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        set_variables(monkeypatch, cloudless(tmp_path, bucket.url))
+        hub.point_at(url, tmp_path, monkeypatch)
         places = [folder, f"hf://{hub.NAME}", hub.NAME, f"s3://{folder.name}"]
         registry = opened(tiny(), *(f"a{n}={place}" for n, place in enumerate(places)))
     digests = [adapter.digest for adapter in registry.by_name.values()]

@@ -6,7 +6,19 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 NAME, COMMIT, TOKEN = "acme/gated", "c0ffee" + "0" * 34, "hf_test_token"
+
+
+def point_at(url, tmp_path, monkeypatch):
+    """For this process, in which the hub's client has read its variables already."""
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
 
 
 @contextlib.contextmanager

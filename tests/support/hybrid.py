@@ -145,7 +145,11 @@ def assert_matches(pipeline, folder=None):
 # The sizes of the released model, as far as they are published; the others are plausible.
 FULL_SIZE = {
     "architectures": ["Qwen4ExpForConditionalGeneration"],
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "quantization_config": {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "modules_to_convert": ["ngram_embedding"],
+    },
     "text_config": {
         "num_hidden_layers": 48,
         "hidden_size": 2560,

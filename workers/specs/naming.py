@@ -66,6 +66,11 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Sequence[Cut
     projections = experts.projections[_STACKS.get(stack, slice(0))]
     if not projections or len(shape) != 3 or shape[1] % len(projections):
         return [Cut(name, shape)]
+    stored = config.quantization.stored
+    if is_scale and stored and len(projections) > 1 and experts.mlp_size % (stored.block[0] or 1):
+        raise CheckpointError(
+            f"{match[1]}'s experts would have to be cut through their blocks of fp8"
+        )
     own = (shape[1] // len(projections), shape[2])
     names = (f"{module}.experts.{e}.{each}.{leaf}" for e in range(shape[0]) for each in projections)
     return [Cut(each, own, number * math.prod(own)) for number, each in enumerate(names)]

@@ -36,6 +36,7 @@ class _Described(msgspec.Struct):
     ignore: list[str] | None = None
     ignored_layers: list[str] | None = None
     modules_to_not_convert: list[str] | None = None
+    modules_to_convert: list[str] | None = None  # Tables, which are otherwise left alone.
 
 
 def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
@@ -79,10 +80,19 @@ def said_to_be_fp8(raw: Mapping[str, Any]) -> Callable[[str], bool]:
     ignored = _any_of(["lm_head", *names])
 
     def is_fp8(module: str) -> bool:
-        forms = (module, module.replace("model.", "model.language_model.", 1))
+        forms = _forms(module)
         return any(map(chosen.fullmatch, forms)) and not any(map(ignored.fullmatch, forms))
 
     return is_fp8
+
+
+def table_said_to_be_fp8(raw: Mapping[str, Any], module: str) -> bool:
+    named = _any_of((_described(raw) or _Described()).modules_to_convert or [])
+    return any(map(named.fullmatch, _forms(module))) and said_to_be_fp8(raw)(module)
+
+
+def _forms(module: str) -> tuple[str, str]:
+    return module, module.replace("model.", "model.language_model.", 1)
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:

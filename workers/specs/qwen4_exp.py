@@ -20,7 +20,7 @@ from workers.specs.config import (
 )
 from workers.specs.hybrid_weights import TABLE_MODULE
 from workers.specs.layout import PANEL, round_up
-from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8
+from workers.specs.prequantized import read_stored_fp8, table_said_to_be_fp8
 from workers.specs.quantization import Quantization
 from workers.specs.rope import read_rope
 from workers.specs.tensors import Heads
@@ -171,12 +171,11 @@ def _tables(hub: _TextConfig, raw: Mapping[str, Any]) -> Tables | None:
     unit, layers = hub.make_ngram_vocab_size_divisible_by, sorted({*hub.ple_layer_ids})
     rows = [round_up(sum(itertools.islice(primes, heads)), unit) for _ in layers]
     module = f"model.layers.{layers[0] - 1}.{TABLE_MODULE}"
-    is_fp8 = read_stored_fp8(raw) is not None and said_to_be_fp8(raw)(module)
     return Tables(
         layers=tuple(number - 1 for number in layers),
         rows=tuple(rows),
         width=(hub.ple_embed_dim or hub.hidden_size) // heads,
-        dtype="F8_E4M3" if is_fp8 else "BF16",
+        dtype="F8_E4M3" if table_said_to_be_fp8(raw, module) else "BF16",
         order=hub.ngram_size,
         heads=heads,
         taps=hub.ple_conv_kernel_size,

@@ -50,10 +50,13 @@ def local_segments(
 def _copies(
     source: RemoteSource, shards: Shards, root: Path, on_progress: OnProgress
 ) -> tuple[list[Segment], int]:
-    """A file for each shard, which gets its name only when it is whole and on the disk."""
-    folder = root / _digest(source.name)
+    """A file for each shard, which gets its name only when it is whole and on the disk.
+
+    Copies of the table's other versions go. Whoever has one mapped keeps its bytes.
+    """
+    folder = root / _digest(source.name, min(shards))
     paths = {
-        name: folder / f"{_digest(source.versions[shard.file], shard)}.rows"
+        name: folder / f"{_digest(source.identity(shard.file), shard)}.rows"
         for name, shard in shards.items()
     }
     reader = RangeReader(source)
@@ -61,7 +64,8 @@ def _copies(
         folder.mkdir(parents=True, exist_ok=True)
         with _alone_in(folder, on_progress):
             partial = folder / "partial"
-            partial.unlink(missing_ok=True)
+            for unused in {partial, *folder.glob("*.rows")} - {*paths.values()}:
+                unused.unlink(missing_ok=True)
             wanted = {n: s for n, s in shards.items() if _size(paths[n]) != _bytes(s)}
             total, free = sum(map(_bytes, wanted.values())), shutil.disk_usage(folder).free
             if total and total + _SPARE_BYTES > free:

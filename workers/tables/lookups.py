@@ -1,7 +1,7 @@
 """Works out, outside the compiled step, what a step needs of a stage's tables."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -27,9 +27,11 @@ class Rows(Protocol):
 
     def read(self, ids: Ids) -> Bytes: ...
 
+    def reopen(self) -> None: ...
+
 
 class Table:
-    """Without an `opener`, it is on the devices, and a step needs only the ids of its rows.
+    """Without `rows`, it is on the devices, and a step needs only the ids of its rows.
 
     If a file breaks, the step still has to run, since the stage's other hosts run it. So its rows
     become NaN, which fails just their requests, and `fault` says why. But our own copy of a remote
@@ -37,17 +39,15 @@ class Table:
     """
 
     def __init__(
-        self,
-        key: str,
-        tables: Tables,
-        hashed: NgramHash,
-        opener: Callable[[], Rows] | None,
-        is_copy: bool,
+        self, key: str, tables: Tables, hashed: NgramHash, rows: Rows | None, is_copy: bool
     ) -> None:
         self.key, self._tables, self._hash = key, tables, hashed
-        self._opener, self._is_copy = opener, is_copy
-        self._rows = opener() if opener else None
-        self.rows_read, self.fault = 0, ""
+        self._rows, self._is_copy = rows, is_copy
+        self.fault = ""
+
+    @property
+    def rows_read(self) -> int:
+        return self._rows.rows_read if self._rows else 0
 
     def look_up(self, chunks: Sequence[Chunk]) -> NDArray[Any]:
         ids = self._hash.rows([(chunk.before, chunk.token_ids) for chunk in chunks])
@@ -61,20 +61,18 @@ class Table:
             self._rows.advise(self._hash.rows(runs))
 
     def _read(self, ids: Ids) -> Bytes:
-        assert self._rows is not None and self._opener is not None
+        assert self._rows is not None
         try:
             if self.fault:  # The file may have been put back.
-                self._rows, self.fault = self._opener(), ""
-            before = self._rows.rows_read
-            rows = self._rows.read(ids)
+                self._rows.reopen()
+                self.fault = ""
+            return self._rows.read(ids)
         except (FileCutShort, OSError) as error:
             cause = getattr(error, "strerror", None) or error
             self.fault = f"a file of the model's n-gram table broke while it was served: {cause}"
             if self._is_copy:
                 raise CheckpointError(self.fault) from error
             return np.full((*ids.shape, row_bytes(self._tables)), _NOT_A_NUMBER, np.uint8)
-        self.rows_read += self._rows.rows_read - before
-        return rows
 
 
 class Lookups:

@@ -1,8 +1,6 @@
-"""Opens a stage's tables, without reading their rows."""
+"""Opens a stage's tables, and reads only a few of their rows."""
 
-from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +32,9 @@ class MadeUpRows:
     def advise(self, ids: Ids) -> None:
         """There is nothing to wait for."""
 
+    def reopen(self) -> None:
+        """Nor anything that could break."""
+
     def read(self, ids: Ids) -> Bytes:
         keys = scramble(ids.astype(np.uint64))[..., None] * self._columns
         rows: Bytes = self._levels[keys >> np.uint64(56)].view(np.uint8)
@@ -59,22 +60,22 @@ def open_table(
         region = Region(0, len(values), 0, 1)
         pieces.append(Piece(each, region, checksum(each, region, values[:, None])))
 
-    opener: Callable[[], Rows] | None = None
+    store: Rows | None = None
     fetched = 0
     if plan.layout.tables_on_disk and checkpoint is None:
-        opener = partial(MadeUpRows, tables)
+        store = MadeUpRows(tables)
     elif plan.layout.tables_on_disk and checkpoint is not None:
         folder = Path(plan.table_folder or default_folder()).expanduser()
         shards = table_shards(checkpoint.tensors, layer)
         segments, fetched = local_segments(checkpoint.source, shards, folder, on_progress)
-        opener = partial(RowStore, segments, row_bytes(tables))
+        try:
+            store = RowStore(segments, row_bytes(tables))
+        except (FileCutShort, OSError) as error:
+            raise CheckpointError(f"cannot map {name}: {error}") from error
     multipliers, sizes, offsets = constants
     hashed = NgramHash(multipliers, sizes, offsets, tables.eos_id)
-    try:
-        is_copy = checkpoint is not None and checkpoint.source.streams
-        return Table(table_key(layer), tables, hashed, opener, is_copy), pieces, fetched
-    except (FileCutShort, OSError) as error:
-        raise CheckpointError(f"cannot map {name}: {error}") from error
+    is_copy = checkpoint is not None and checkpoint.source.streams
+    return Table(table_key(layer), tables, hashed, store, is_copy), pieces, fetched
 
 
 def _read_constants(

@@ -22,6 +22,7 @@ Bytes = NDArray[np.uint8]
 _RESIDENT_BYTES = 128 << 20
 # One row may map a whole huge page, so the growth is looked at after this many.
 _ROWS_AT_ONCE = 256
+_SAMPLES = 4  # Rows of each segment by which a file that is put back is recognized.
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.process_vm_readv.restype = ctypes.c_ssize_t
@@ -69,16 +70,23 @@ class RowStore:
             needed[path] = max(needed.get(path, 0), offset + rows * row_bytes)
         self._maps = [_Map(path, size) for path, size in needed.items()]
         self._map_of = np.array([[*needed].index(segment.path) for segment in segments])
-        self._addresses = np.array([each.address for each in self._maps])
         self._firsts = np.cumsum([0, *(segment.rows for segment in segments)])
         self._offsets = np.array([segment.offset for segment in segments])
         self._row_bytes, self._resident_bytes = row_bytes, resident_bytes
         self._process = psutil.Process()
         self._floor = self._mapped()
-        self._is_guarded = _copy(
-            np.array([self._addresses.ctypes.data]), np.empty((1, 1), np.uint8)
-        )
+        self._is_guarded = _copy(np.array([self._firsts.ctypes.data]), np.empty((1, 1), np.uint8))
         self.rows_read = 0  # A row that one call wants several times counts once.
+        spread = np.linspace(self._firsts[:-1], self._firsts[1:] - 1, _SAMPLES)
+        self._sampled = np.unique(spread.astype(np.int64).clip(0, self._firsts[-1] - 1))
+        self._samples = self._read(self._sampled)
+
+    def reopen(self) -> None:
+        """Maps what is at the files' paths now. It raises unless that seems to be the same."""
+        self._maps = [_Map(each.path, each.needed) for each in self._maps]
+        differs = (self._read(self._sampled) != self._samples).any(axis=1)
+        if len(changed := self._locate(self._sampled[differs])[0]):
+            raise OSError(f"{self._maps[changed[0]].path.name} has other rows than it had")
 
     def advise(self, ids: Ids) -> None:
         """Has the disk start on these rows, all at once and without waiting for it."""
@@ -87,6 +95,11 @@ class RowStore:
     def read(self, ids: Ids) -> Bytes:
         """[*ids.shape, row_bytes]"""
         distinct, places = np.unique(ids, return_inverse=True)
+        rows = self._read(distinct)
+        self.rows_read += len(rows)
+        return rows[places.reshape(ids.shape)]
+
+    def _read(self, distinct: Ids) -> Bytes:
         maps, offsets = self._locate(distinct)
         touched = [self._maps[number] for number in np.unique(maps)]
         self._advise(maps, offsets)
@@ -100,8 +113,7 @@ class RowStore:
             each.check()
         if not is_whole:
             raise OSError(f"rows of {', '.join(each.path.name for each in touched)} are unreadable")
-        self.rows_read += len(rows)
-        return rows[places.reshape(ids.shape)]
+        return rows
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         if len(ids) and not 0 <= ids[0] <= ids[-1] < self._firsts[-1]:
@@ -123,7 +135,7 @@ class RowStore:
 
     def _gather(self, maps: Ids, offsets: Ids, rows: Bytes) -> bool:
         if self._is_guarded:
-            return _copy(self._addresses[maps] + offsets, rows)
+            return _copy(np.array([each.address for each in self._maps])[maps] + offsets, rows)
         # A sandbox forbids the call. A file that is cut just now, and no sooner, ends the process.
         for number in np.unique(maps):
             self._maps[number].check()

@@ -115,5 +115,5 @@ def test_without_the_extra_a_model_of_vllms_says_what_to_install(tmp_path):
     for choice, cause in (("auto", "unknown architecture.*Gemma2"), ("vllm", "--model-impl vllm")):
         with pytest.raises(CheckpointError, match=rf'{cause}.*pip install "\.\[vllm\]"'):
             inspect_model(str(tmp_path), Settings(model_impl=choice))
-    with pytest.raises(CheckpointError, match=r"GraniteMoeForCausalLM$"):
+    with pytest.raises(CheckpointError, match=r"Qwen4ExpForConditionalGeneration$"):
         inspect_model(str(tmp_path), Settings(model_impl="flax"))

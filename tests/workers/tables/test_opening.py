@@ -4,7 +4,7 @@ import os
 import resource
 import shutil
 import signal
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.settings import Settings
+from tests.support import hub
 from tests.support.checkpoints import copy_of, edit_json, edit_tensors
+from tests.support.fp8 import write_fp8
 from tests.support.hybrid import TABLE, as_released, with_narrow_table
 from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.range_server import RangeServer
@@ -78,6 +80,12 @@ def test_other_faults_are_named(fp8, tmp_path):
         inspect_model(str(folder))
 
 
+def test_stacked_experts_whose_gate_ends_within_a_block_are_refused(tiny, tmp_path):
+    narrow, _ = write_fp8(tiny("qwen4_exp"), tmp_path, "blocks", lambda name: ".experts." in name)
+    with pytest.raises(CheckpointError, match="experts would have to be cut through their blocks"):
+        inspect_model(str(as_released(narrow, tmp_path / "released")))
+
+
 def test_the_fingerprint_has_the_hash_and_the_scale_but_not_the_layout(fp8, tmp_path):
     expected = fingerprint(plan(fp8, **DISK))
     released = as_released(fp8, tmp_path / "released")
@@ -120,13 +128,31 @@ def test_only_the_owner_fetches_a_table_and_only_once(remote):
     assert opened(owner)[1] == 0
 
 
-def test_a_changed_checkpoint_is_fetched_again(remote):
-    server, (owner, _) = remote
-    before, file = rows(opened(owner)[0]), server.folder / "model.safetensors"
-    shard = f"{TABLE}.shard_0.weight"
+def assert_a_change_is_fetched(model, folder, tmp_path, publish=lambda: None):
+    flags = DISK | {"table_cache_dir": str(tmp_path / "tables")}
+    (first,) = plan(model, **flags)
+    held, count = opened(first)[0], len(files(first))
+    before, file, shard = rows(held), folder / "model.safetensors", f"{TABLE}.shard_0.weight"
     edit_tensors(file, lambda tensors: tensors.update({shard: -load_file(file)[shard]}))
-    again = replace(plan(server.url, 2, **DISK)[0], table_folder=owner.table_folder)
-    assert before != rows(opened(again)[0]) == rows(opened(*plan(server.folder, **DISK))[0])
+    publish()
+    assert (
+        before != rows(opened(*plan(model, **flags))[0]) == rows(opened(*plan(folder, **DISK))[0])
+    )
+    assert (len(files(first)), rows(held)) == (count, before)
+
+
+@pytest.mark.parametrize("validators", [("ETag",), ()], ids=["with a tag", "without"])
+def test_a_changed_checkpoint_replaces_the_copy(tiny, tmp_path, validators):
+    with RangeServer(copy_of(tiny("qwen4_exp"), tmp_path), validators=validators) as server:
+        assert_a_change_is_fetched(server.url, server.folder, tmp_path)
+
+
+def test_another_commit_on_the_hub_replaces_the_copy(tiny, tmp_path, monkeypatch):
+    folder = copy_of(tiny("qwen4_exp"), tmp_path)
+    with hub.gated_hub(folder) as (url, _):
+        hub.point_at(url, tmp_path, monkeypatch)
+        commit = partial(monkeypatch.setattr, hub, "COMMIT", "1" * 40)
+        assert_a_change_is_fetched(f"hf://{hub.NAME}", folder, tmp_path, commit)
 
 
 def test_an_interrupted_fetch_goes_on_from_the_last_whole_shard(remote):

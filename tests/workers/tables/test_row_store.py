@@ -43,6 +43,18 @@ def test_a_file_that_is_cut_while_mapped_gives_an_error(opened, lost):
     np.testing.assert_array_equal(store.read(np.array([5])), rows[[5]])
 
 
+def test_only_the_same_rows_are_accepted_back(opened):
+    store, rows, file = opened
+    whole = file.read_bytes()
+    file.unlink()
+    file.write_bytes(whole[:-WIDTH] + bytes(WIDTH))  # A download that has reserved its space.
+    with pytest.raises(OSError, match="two has other rows"):
+        store.reopen()
+    file.write_bytes(whole)
+    store.reopen()
+    np.testing.assert_array_equal(store.read(np.arange(3000)), rows)
+
+
 def test_resident_pages_are_given_up(tmp_path):
     size, limit, file = 96 << 20, 4 << 20, tmp_path / "rows"
     file.write_bytes(b"\7" * size)

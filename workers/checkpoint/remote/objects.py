@@ -187,7 +187,9 @@ class Objects:
     def _version(self, meta: Any) -> Version:
         if self.location.linked:  # Each node of a CDN may tag its copy differently.
             return Version(meta["size"])
-        return Version(meta["size"], meta["e_tag"], meta["version"], meta["last_modified"])
+        # For a server that gives no time, the library has the start of 1970.
+        modified = meta["last_modified"] if meta["last_modified"].timestamp() else None
+        return Version(meta["size"], meta["e_tag"], meta["version"], modified)
 
     def _changed(self, file: str, how: str) -> CheckpointError:
         return CheckpointError(

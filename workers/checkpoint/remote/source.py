@@ -36,6 +36,13 @@ class RemoteSource:
     def files(self) -> frozenset[str]:
         return self.revision.files() if self.revision else frozenset(self.versions)
 
+    def identity(self, file: str) -> str:
+        """Two sources of one name agree on it only if they have the same bytes in that file."""
+        version = self.versions[file]
+        if self.revision:
+            return self.revision.commit
+        return repr(version) if version != Version(version.size) else self.copies
+
     def read_start(self, file: str, length: int) -> tuple[bytes, int]:
         if (version := self.versions.get(file)) is None:  # The hub listed it, and then lacked it.
             raise CheckpointError(f"{self.name} has no {file}")

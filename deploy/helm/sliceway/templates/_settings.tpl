@@ -23,6 +23,7 @@
 {{- define "sliceway.config" -}}
 {{- $tpu := .Values.tpu -}}
 {{- $config := dict "host" "0.0.0.0" "compile-cache-dir" "/cache/programs" -}}
+{{- $_ := set $config "table-cache-dir" "/cache/models/tables" -}}
 {{- $fixed := dict "model" .Values.model "device" "cpu" -}}
 {{- if $tpu.generation -}}
   {{- $_ := set $fixed "device" "tpu" -}}

@@ -5,7 +5,6 @@ import ssl
 
 import pytest
 import trustme
-from huggingface_hub import constants
 
 from orchestrator.gateway import tokenizer
 from orchestrator.planning.inspection import inspect_model
@@ -145,13 +144,7 @@ def on_the_hub(server, folder, tmp_path, monkeypatch):
 
     server.intercept = check
     with hub.gated_hub(folder, link=link) as (url, downloads):
-        # The hub's client reads its variables when it is imported.
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
+        hub.point_at(url, tmp_path, monkeypatch)
         yield downloads
 
 
