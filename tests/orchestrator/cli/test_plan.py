@@ -13,6 +13,7 @@ from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.report import make_report
 from orchestrator.settings import Settings
 from tests.support.checkpoints import copy_of, edit_tensors
+from tests.support.hybrid import FULL_SIZE
 from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B
 from tests.support.plans import mesh_of
 from tests.support.processes import run
@@ -175,3 +176,30 @@ def test_the_compiler_agrees_on_the_bytes_and_on_both_sides_of_the_boundary(plan
     report = json.loads(done.stdout)
     assert (done.returncode, report["fits"]) == (1, False)
     assert "exceeds available HBM" in report["stages"][0]["compiled"]["refusal"]
+
+
+ON_V6E = ["--tpu", "v6e:2x4", "--enable-expert-parallel", "--json"]
+
+
+def test_a_large_table_takes_disk_and_no_device_memory(plan):
+    on_disk = json.loads(plan(FULL_SIZE, *ON_V6E).stdout)
+    (stage,) = on_disk["stages"]
+    assert (on_disk["fits"], stage["table_bytes_on_disk"]) == (True, 320_001_536 * 160)
+    assert on_disk["state_slots"] == 256
+    # The published figure is about 110 MiB a request.
+    assert stage["state_bytes_per_device"] * 8 / 256 == pytest.approx(110 << 20, rel=0.1)
+    held = json.loads(plan(FULL_SIZE, *ON_V6E, "--table-placement", "device").stdout)
+    more = held["stages"][0]["weight_bytes_per_device"] - stage["weight_bytes_per_device"]
+    assert more == 320_001_536 // 8 * 256  # A row is padded to whole lanes.
+    assert not held["fits"]
+    assert "--table-placement disk" in str(held["remedies"])
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_compiler_agrees_that_the_table_is_not_on_the_chips(plan):
+    report = json.loads(plan(FULL_SIZE, *ON_V6E, "--compile").stdout)
+    (stage,) = report["stages"]
+    assert (report["fits"], stage["compiled"]["refusal"]) == (True, "")
+    planned = sum(stage[f"{kind}_bytes_per_device"] for kind in ("weight", "kv", "state"))
+    assert stage["compiled"]["argument_bytes"] == pytest.approx(planned, rel=0.01)

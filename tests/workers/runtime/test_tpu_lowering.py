@@ -1,0 +1,39 @@
+"""What a TPU's compiler would be given. These need no libtpu, and compile nothing."""
+
+import json
+import re
+
+import pytest
+
+from orchestrator.planning.tpus import parse_slice
+from tests.support.hybrid import FULL_SIZE
+from tests.support.kernels import LLAMA_3_8B
+from tests.support.tpu_compile import last_stage
+from tests.support.tpu_lowering import lower_programs
+
+pytestmark = pytest.mark.slow
+
+
+def test_adapters_and_an_eagle_head_keep_the_pallas_kernel_and_add_no_collective(tmp_path):
+    (tmp_path / "head").mkdir()
+    head = LLAMA_3_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
+    (tmp_path / "head" / "config.json").write_text(json.dumps(head))
+    guessing = json.dumps({"model": str(tmp_path / "head"), "num_speculative_tokens": 3})
+    plain, both = lower_programs(
+        [
+            last_stage(tmp_path, LLAMA_3_8B, parse_slice("v6e:2x2"), **flags)
+            for flags in ({}, {"enable_lora": True, "speculative_config": guessing})
+        ]
+    )
+    for text in (plain["layers"], both["layers"]):
+        assert (text.count("@tpu_custom_call"), text.count("stablehlo.all_reduce")) == (1, 3)
+    assert both["draft.layers"].count("@tpu_custom_call") == 1
+    assert "fill" in both.keys() - plain.keys()
+
+
+def test_a_step_of_the_full_size_takes_its_rows_and_not_the_table(tmp_path):
+    job = last_stage(tmp_path, FULL_SIZE, parse_slice("v6e:2x4"), enable_expert_parallel=True)
+    (programs,) = lower_programs([job])
+    arguments = re.search(r"@main\((.*)\) ->", programs["layers"])[1]
+    # Rows cross as bytes: for each of 2,048 tokens, 16 of 160.
+    assert re.findall(r"tensor<(\w+)xui8>", arguments) == ["2048x2560"]
