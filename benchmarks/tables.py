@@ -3,15 +3,18 @@
     .venv/bin/python benchmarks/tables.py FOLDER [--gigabytes N] [--rounds N]
 
 It writes the checkpoints into FOLDER, unless they are there. That must be on a disk, and the
-machine needs memory for the table twice. Cold means that the table was dropped from the page cache.
+machine needs memory for the table twice. Cold means that the table was dropped from the page cache,
+and warm that it is locked there.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -30,12 +33,25 @@ from workers.tables.row_store import RowStore, Segment
 HEADS, WIDTH, SHARDS = 16, 160, 128  # As in the released model.
 MODULE = "model.layers.1.ple.ple_embedding"
 CONFIG = {
-    "vocab_size": 32_000, "hidden_size": 768, "num_hidden_layers": 4, "eos_token_id": 2,
-    "num_attention_heads": 8, "head_dim": 64, "hc_lowrank": 96, "output_gate_type": "sigmoid",
-    "linear_num_key_heads": 4, "linear_num_value_heads": 8, "num_experts": 16,
-    "ple_layer_ids": [2], "ple_embed_dim": HEADS * WIDTH, "split_ngram_parts": SHARDS,
-    "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64,
-    "indexer_budget": 2048, "indexer_compress_ratio": 4,
+    "vocab_size": 32_000,
+    "hidden_size": 768,
+    "num_hidden_layers": 4,
+    "eos_token_id": 2,
+    "num_attention_heads": 8,
+    "head_dim": 64,
+    "hc_lowrank": 96,
+    "output_gate_type": "sigmoid",
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "num_experts": 16,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": HEADS * WIDTH,
+    "split_ngram_parts": SHARDS,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
 }
 WORKLOADS = {
     "1 client": Workload(1, 1, new_tokens=96),
@@ -80,9 +96,15 @@ def make_cold(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def make_warm(folder: Path) -> None:
-    for path in table_files(folder):
-        path.read_bytes()
+@contextmanager
+def warm(folder: Path) -> Iterator[None]:
+    """Pages that are merely read may be reclaimed long before memory is short, so lock them."""
+    libc = ctypes.CDLL(None)
+    maps = [np.memmap(path, np.uint8, "r") for path in table_files(folder)]
+    for each in maps:
+        if libc.mlock(ctypes.c_void_p(each.ctypes.data), ctypes.c_size_t(each.nbytes)):
+            raise SystemExit("cannot lock the table in memory: raise `ulimit -l`")
+    yield
 
 
 def cached_megabytes(folder: Path) -> float:
@@ -110,14 +132,13 @@ def compare_lookups(folder: Path, rounds: int) -> None:
     def ours() -> Callable[[np.ndarray], np.ndarray]:
         return RowStore(segments, WIDTH).read
 
-    for title, prepare in (("cold", make_cold), ("warm", make_warm)):
+    def compare(title: str, prepare: Callable[[], None]) -> None:
         times: list[list[float]] = [[], []]
-        for number in range(rounds):
+        for _ in range(rounds):
             ids = np.sort(np.random.default_rng().integers(0, each * SHARDS, 512 * HEADS))
             found = []
             for taken, opener in zip(times, (ours, plain), strict=True):
-                if title == "cold" or not (number or found):
-                    prepare(folder)
+                prepare()
                 read, began = opener(), time.perf_counter()
                 found.append(read(ids))
                 taken.append((time.perf_counter() - began) / len(ids) * 1e6)
@@ -125,6 +146,10 @@ def compare_lookups(folder: Path, rounds: int) -> None:
             if not np.array_equal(*found):
                 raise SystemExit("the two ways read different rows")
         print(f"A {title} row: {median(times[0]):.1f} µs, against {median(times[1]):.1f} µs")
+
+    compare("cold", lambda: make_cold(folder))
+    with warm(folder):
+        compare("warm", lambda: None)
 
 
 def rate(server: Server, load: Workload) -> float:
@@ -151,15 +176,14 @@ def main() -> None:
     with serving(str(large), *flags) as disk:
         print(f"Of the table, start-up read {cached_megabytes(large):.0f} MB")
         cold = {title: rate(disk, load) for title, load in WORKLOADS.items()}
-        with serving(str(large), *flags, "--table-placement", "device") as memory:
-            make_warm(large)
+        with serving(str(large), *flags, "--table-placement", "device") as memory, warm(large):
             print(f"Warm, the page cache has {cached_megabytes(large):.0f} MB of it")
             print("| Workload | In memory | Warm | Ratio | Cold |", "|---" * 5 + "|", sep="\n")
             for title, load in WORKLOADS.items():
                 rounds = [(rate(memory, load), rate(disk, load)) for _ in range(args.rounds)]
-                held, warm = map(median, zip(*rounds, strict=True))
+                held, read = map(median, zip(*rounds, strict=True))
                 ratio = median(b / a for a, b in rounds)
-                print(f"| {title} | {held:,.0f} | {warm:,.0f} | {ratio:.2f} | {cold[title]:,.0f} |")
+                print(f"| {title} | {held:,.0f} | {read:,.0f} | {ratio:.2f} | {cold[title]:,.0f} |")
             peaks = [base_peak, peak_megabytes(disk), peak_megabytes(memory)]
         print("The worker's peak MB with a tiny table, on disk, in memory:", *map(round, peaks))
     compare_lookups(large, args.rounds)
