@@ -19,7 +19,8 @@ _ROWS_PER_TILE = 32
 def route(
     logits: jax.Array, experts: Experts, first: jax.Array, held: int, rows: jax.Array
 ) -> Routes:
-    top, chosen = lax.top_k(logits, experts.per_token)
+    # top_k alone would put 0 before -0, where the other kernels see a tie.
+    top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), experts.per_token)
     gates = jnp.exp(top - jax.nn.logsumexp(top if experts.normalize else logits, 1, keepdims=True))
     # A NaN with its sign bit set sorts last, and would go unnoticed.
     gates = jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, gates)

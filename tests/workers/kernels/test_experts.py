@@ -51,6 +51,7 @@ def test_each_token_meets_its_own_experts(choice, dtype, scheme, options):
     (weight, exact), first = stack_for(kernels, scheme), layout.experts * (layout.width - 1)
     x = normal(128, INPUTS).astype(dtype).astype(np.float32)
     logits = normal(128, experts.count).round(1)  # Among equals, the lower number wins.
+    logits[0] = np.resize([-0.0, 0.0], experts.count)
     logits[:, -1] += 9  # Every token wants this one, and none is dropped.
     chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.per_token]
     weights = np.exp(logits.astype(np.float64))
