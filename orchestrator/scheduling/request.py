@@ -77,7 +77,6 @@ class Request:
         self.pages = array("i")
         self.adapter_slot: int | None = None
         self.state_slot: int | None = None
-        self._num_announced = 0
         self.num_scheduled = 0  # Tokens that are in the pages, or in a step on its way there.
         self.num_published = 0  # Pages offered to the prefix cache.
         self.steps_in_flight = 0
@@ -151,13 +150,11 @@ class Request:
             chunk.grammar_mask = self.guide.mask
         return chunk
 
-    def add_neighbours(self, chunk: Chunk, back: int, ahead: int) -> None:
+    def add_neighbours(self, chunk: Chunk, back: int) -> None:
         """For the lookups in tables, and so that the rows of its next chunk are read early."""
         chunk.before = tuple(self.token_ids[max(chunk.start - back, 0) : chunk.start])
         end = chunk.start + len(chunk.token_ids)
-        if chunk.start == 0 or end + len(chunk.token_ids) > self._num_announced:
-            chunk.upcoming = tuple(self.token_ids[end : end + ahead])
-            self._num_announced = end + ahead
+        chunk.upcoming = tuple(self.token_ids[end : end + len(chunk.token_ids)])
 
     def append(self, token: int) -> FinishReason | None:
         self.token_ids.append(token)

@@ -110,7 +110,7 @@ class Scheduler:
             self._speculator.extend(requests, chunks)
         if back := self._limits.tokens_back:
             for request, chunk in zip(requests, chunks, strict=True):
-                request.add_neighbours(chunk, back, self._limits.max_num_batched_tokens)
+                request.add_neighbours(chunk, back)
         step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
         self._next_step += 1
         self._in_flight.append(_InFlight(step, requests))

@@ -23,7 +23,7 @@ _NOT_A_NUMBER = 0xFF  # In every float dtype, when all bytes are this.
 class Rows(Protocol):
     rows_read: int
 
-    def advise(self, ids: Ids) -> None: ...
+    def read_ahead(self, ids: Ids) -> None: ...
 
     def read(self, ids: Ids) -> Bytes: ...
 
@@ -56,9 +56,9 @@ class Table:
         return self._read(ids).reshape(len(ids), -1).view(bits_dtype(self._tables))
 
     def look_ahead(self, chunks: Sequence[Chunk]) -> None:
-        if self._rows is not None:
-            runs = [([*c.before, *c.token_ids], c.upcoming) for c in chunks if c.upcoming]
-            self._rows.advise(self._hash.rows(runs))
+        runs = [([*c.before, *c.token_ids], c.upcoming) for c in chunks if c.upcoming]
+        if runs and self._rows is not None and not self.fault:
+            self._rows.read_ahead(self._hash.rows(runs))
 
     def _read(self, ids: Ids) -> Bytes:
         assert self._rows is not None
@@ -81,18 +81,13 @@ class Lookups:
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         self._reading = ThreadPoolExecutor(1, "rows")
-        self._advising = ThreadPoolExecutor(1, "readahead")
         self._seconds_waited = 0.0
 
     def begin(self, chunks: Sequence[Chunk]) -> Future[Inputs]:
-        def read() -> Inputs:
-            found = {table.key: table.look_up(chunks) for table in self._tables}
-            # Only now, or the disk would do these first.
-            for table in self._tables if any(chunk.upcoming for chunk in chunks) else ():
-                self._advising.submit(table.look_ahead, chunks)
-            return found
-
-        return self._reading.submit(read)
+        begun = self._reading.submit(lambda: {t.key: t.look_up(chunks) for t in self._tables})
+        for table in self._tables if any(chunk.upcoming for chunk in chunks) else ():
+            self._reading.submit(table.look_ahead, chunks)  # While this step runs.
+        return begun
 
     def finish(self, begun: Future[Inputs]) -> Inputs:
         """It has no deadline of its own: the controller times the step."""

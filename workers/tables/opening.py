@@ -29,7 +29,7 @@ class MadeUpRows:
         self._levels = np.linspace(-1, 1, 256).astype(STORED_DTYPES[tables.dtype])
         self._columns = scramble(np.arange(tables.width, dtype=np.uint64))
 
-    def advise(self, ids: Ids) -> None:
+    def read_ahead(self, ids: Ids) -> None:
         """There is nothing to wait for."""
 
     def reopen(self) -> None:

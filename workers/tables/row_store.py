@@ -7,7 +7,9 @@ import contextlib
 import ctypes
 import mmap
 import os
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,9 @@ Bytes = NDArray[np.uint8]
 _RESIDENT_BYTES = 128 << 20
 # One row may map a whole huge page, so the growth is looked at after this many.
 _ROWS_AT_ONCE = 256
+# Mapping a page is most of a cached row's cost, so threads share that work.
+_MOST_THREADS, _ROWS_FOR_A_THREAD = 4, 32
+_READS_KEPT = 4  # Of those made ahead.
 _SAMPLES = 4  # Rows of each segment by which a file that is put back is recognized.
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -60,7 +65,7 @@ class _Map:
 
 
 class RowStore:
-    """Raises `FileCutShort` or `OSError`. One thread may read while another advises."""
+    """Raises `FileCutShort` or `OSError`. It is for one thread at a time."""
 
     def __init__(
         self, segments: Sequence[Segment], row_bytes: int, resident_bytes: int = _RESIDENT_BYTES
@@ -76,6 +81,9 @@ class RowStore:
         self._process = psutil.Process()
         self._floor = self._mapped()
         self._is_guarded = _copy(np.array([self._firsts.ctypes.data]), np.empty((1, 1), np.uint8))
+        self._threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._helpers = ThreadPoolExecutor(self._threads, "gather")
+        self._ahead = deque[tuple[Ids, Bytes]](maxlen=_READS_KEPT)
         self.rows_read = 0  # A row that one call wants several times counts once.
         spread = np.linspace(self._firsts[:-1], self._firsts[1:] - 1, _SAMPLES)
         self._sampled = np.unique(spread.astype(np.int64).clip(0, self._firsts[-1] - 1))
@@ -88,14 +96,22 @@ class RowStore:
         if len(changed := self._locate(self._sampled[differs])[0]):
             raise OSError(f"{self._maps[changed[0]].path.name} has other rows than it had")
 
-    def advise(self, ids: Ids) -> None:
-        """Has the disk start on these rows, all at once and without waiting for it."""
-        self._advise(*self._locate(np.unique(ids)))
+    def read_ahead(self, ids: Ids) -> None:
+        """Keeps these rows for a `read` that will follow soon, and that reports any fault."""
+        distinct = np.unique(ids)
+        with contextlib.suppress(FileCutShort, OSError):
+            self._ahead.append((distinct, self._read(distinct)))
 
     def read(self, ids: Ids) -> Bytes:
         """[*ids.shape, row_bytes]"""
         distinct, places = np.unique(ids, return_inverse=True)
-        rows = self._read(distinct)
+        rows = np.empty((len(distinct), self._row_bytes), np.uint8)
+        missing = np.ones(len(distinct), bool)
+        for known, kept in self._ahead:
+            at = np.searchsorted(known, distinct).clip(max=len(known) - 1)
+            here = known[at] == distinct
+            rows[here], missing[here] = kept[at[here]], False
+        rows[missing] = self._read(distinct[missing])
         self.rows_read += len(rows)
         return rows[places.reshape(ids.shape)]
 
@@ -123,7 +139,7 @@ class RowStore:
         return self._map_of[segments], self._offsets[segments] + within
 
     def _advise(self, maps: Ids, offsets: Ids) -> None:
-        """With one call for each run of pages."""
+        """Has the disk start on all of these rows at once, with one call for each run of pages."""
         starts, ends = offsets - offsets % mmap.PAGESIZE, offsets + self._row_bytes
         begins = np.ones(len(maps) + 1, bool)
         begins[1:-1] = (maps[1:] != maps[:-1]) | (starts[1:] > ends[:-1]) | (ends[1:] < ends[:-1])
@@ -135,7 +151,11 @@ class RowStore:
 
     def _gather(self, maps: Ids, offsets: Ids, rows: Bytes) -> bool:
         if self._is_guarded:
-            return _copy(np.array([each.address for each in self._maps])[maps] + offsets, rows)
+            addresses = np.array([each.address for each in self._maps])[maps] + offsets
+            size = max(-(-len(rows) // self._threads), _ROWS_FOR_A_THREAD)
+            own, *others = (slice(top, top + size) for top in range(0, len(rows), size))
+            begun = [self._helpers.submit(_copy, addresses[part], rows[part]) for part in others]
+            return all([_copy(addresses[own], rows[own]), *(each.result() for each in begun)])
         # A sandbox forbids the call. A file that is cut just now, and no sooner, ends the process.
         for number in np.unique(maps):
             self._maps[number].check()

@@ -27,7 +27,7 @@ def test_each_row_is_read_once_and_given_in_its_places(opened):
     store, rows, _ = opened
     ids = np.random.default_rng(1).integers(0, 3000, (500, 4))
     ids[0] = 0, 899, 900, 2999
-    store.advise(ids)
+    store.read_ahead(ids[100:300])
     np.testing.assert_array_equal(store.read(ids), rows[ids])
     assert store.rows_read == len(np.unique(ids)) < ids.size
     with pytest.raises(IndexError):
@@ -41,6 +41,17 @@ def test_a_file_that_is_cut_while_mapped_gives_an_error(opened, lost):
     with pytest.raises(FileCutShort, match="two is cut off: expected 165000 bytes"):
         store.read(np.array([5, 1999]))
     np.testing.assert_array_equal(store.read(np.array([5])), rows[[5]])
+
+
+def test_rows_that_were_read_ahead_are_not_read_again(opened):
+    store, rows, file = opened
+    ids = np.arange(1000, 1100)
+    store.read_ahead(ids)
+    os.truncate(file, 0)
+    store.read_ahead(ids + 100)
+    np.testing.assert_array_equal(store.read(ids[::-3]), rows[ids[::-3]])
+    with pytest.raises(FileCutShort):
+        store.read(ids + 100)
 
 
 def test_only_the_same_rows_are_accepted_back(opened):
