@@ -1,12 +1,13 @@
 """Reads scattered rows of a large matrix that lies in files, through read-only maps.
 
-It knows nothing of what the rows mean.
+Rows in the kernel's cache are read directly. It knows nothing of what the rows mean.
 """
 
 import contextlib
 import ctypes
 import mmap
 import os
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ Bytes = NDArray[np.uint8]
 _RESIDENT_BYTES = 128 << 20
 # One row may map a whole huge page, so the growth is looked at after this many.
 _ROWS_AT_ONCE = 256
-# Mapping a page is most of a cached row's cost, so threads share that work.
+# Mapping its page is most of what a row costs the CPU, so threads share that work.
 _MOST_THREADS, _ROWS_FOR_A_THREAD = 4, 32
 _READS_KEPT = 4  # Of those made ahead.
 _SAMPLES = 4  # Rows of each segment by which a file that is put back is recognized.
@@ -51,11 +52,13 @@ class FileCutShort(Exception):
 class _Map:
     def __init__(self, path: Path, needed: int) -> None:
         self.path, self.needed = path, needed
-        with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) < needed:
-                raise FileCutShort(path, size, needed)
-            self.memory = mmap.mmap(file.fileno(), needed, prot=mmap.PROT_READ)
+        self.file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.file)
+        if (size := os.fstat(self.file).st_size) < needed:
+            raise FileCutShort(path, size, needed)
+        self.memory = mmap.mmap(self.file, needed, prot=mmap.PROT_READ)
         # Or each miss would read megabytes around its row.
+        os.posix_fadvise(self.file, 0, 0, os.POSIX_FADV_RANDOM)
         self.memory.madvise(mmap.MADV_RANDOM)
         self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
 
@@ -117,9 +120,27 @@ class RowStore:
 
     def _read(self, distinct: Ids) -> Bytes:
         maps, offsets = self._locate(distinct)
+        rows = np.empty((len(distinct), self._row_bytes), np.uint8)
+        if (done := self._read_cached(maps, offsets, rows)) < len(rows):
+            self._read_mapped(maps[done:], offsets[done:], rows[done:])
+        return rows
+
+    def _read_cached(self, maps: Ids, offsets: Ids, rows: Bytes) -> int:
+        """Counts the rows before the first that is not in the kernel's cache, and copies them.
+
+        A cached row is cheaper to read than its page is to map and unmap.
+        """
+        done = 0
+        with contextlib.suppress(OSError):  # It would wait, or the file system cannot tell.
+            for number, offset, row in zip(maps.tolist(), offsets.tolist(), rows, strict=True):
+                if os.preadv(self._maps[number].file, [row], offset, os.RWF_NOWAIT) < len(row):
+                    break
+                done += 1
+        return done
+
+    def _read_mapped(self, maps: Ids, offsets: Ids, rows: Bytes) -> None:
         touched = [self._maps[number] for number in np.unique(maps)]
         self._advise(maps, offsets)
-        rows = np.empty((len(distinct), self._row_bytes), np.uint8)
         is_whole = True
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
@@ -129,7 +150,6 @@ class RowStore:
             each.check()
         if not is_whole:
             raise OSError(f"rows of {', '.join(each.path.name for each in touched)} are unreadable")
-        return rows
 
     def _locate(self, ids: Ids) -> tuple[Ids, Ids]:
         if len(ids) and not 0 <= ids[0] <= ids[-1] < self._firsts[-1]:

@@ -1,3 +1,4 @@
+import errno
 import os
 
 import numpy as np
@@ -10,17 +11,28 @@ from workers.tables.row_store import FileCutShort, RowStore, Segment
 WIDTH = 150  # Many rows straddle two pages.
 
 
-@pytest.fixture(params=["guarded", "in a sandbox"])
+def cannot_tell_what_is_cached(*arguments):
+    raise OSError(errno.EOPNOTSUPP, "as some file systems answer")
+
+
+@pytest.fixture(params=["cached", "partly cached", "mapped", "mapped in a sandbox"])
 def opened(request, tmp_path, monkeypatch):
     """A store, the rows that it should give, and one of its files."""
-    if request.param != "guarded":
+    if "mapped" in request.param:
+        monkeypatch.setattr(os, "preadv", cannot_tell_what_is_cached)
+    if "sandbox" in request.param:
         monkeypatch.setattr(row_store._LIBC, "process_vm_readv", lambda *arguments: -1)
     rows = np.random.default_rng(0).integers(0, 256, (3000, WIDTH), np.uint8)
     one, two = tmp_path / "one", tmp_path / "two"
     one.write_bytes(bytes(13) + rows[2000:].tobytes() + rows[:900].tobytes())
     two.write_bytes(rows[900:2000].tobytes())
     segments = [Segment(one, 13 + 1000 * WIDTH, 900), Segment(two, 0, 1100), Segment(one, 13, 1000)]
-    return RowStore(segments, WIDTH), rows, two
+    store = RowStore(segments, WIDTH)
+    if request.param == "partly cached":
+        with two.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return store, rows, two
 
 
 def test_each_row_is_read_once_and_given_in_its_places(opened):
@@ -66,7 +78,8 @@ def test_only_the_same_rows_are_accepted_back(opened):
     np.testing.assert_array_equal(store.read(np.arange(3000)), rows)
 
 
-def test_resident_pages_are_given_up(tmp_path):
+def test_resident_pages_are_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "preadv", cannot_tell_what_is_cached)
     size, limit, file = 96 << 20, 4 << 20, tmp_path / "rows"
     file.write_bytes(b"\7" * size)
     store, before = RowStore([Segment(file, 0, size // 4096)], 4096, limit), psutil.Process()
