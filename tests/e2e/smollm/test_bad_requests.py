@@ -213,4 +213,7 @@ def test_no_grpc_request_gives_internal_or_hangs(channel, request):
     try:
         assert list(call(request[1], timeout=60))
     except grpc.RpcError as error:
-        assert error.code().name in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"), error.details()
+        if error.code().name == "NOT_FOUND":
+            assert error.details().endswith("this server has no adapters")
+        else:
+            assert error.code().name in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"), error.details()
