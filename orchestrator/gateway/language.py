@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from orchestrator.gateway.chat_template import ChatTemplate, read_template
 from orchestrator.gateway.grammars.compiler import GrammarCompiler, load_compiler
-from orchestrator.gateway.tokenizer import Tokenizer, load_pretrained
+from orchestrator.gateway.tokenizer import Tokenizer
+from orchestrator.gateway.tokenizer_files import load_pretrained
 from orchestrator.planning.model import Model
 from orchestrator.settings import Settings
 

@@ -5,20 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.gateway.refusals import invalid
-from workers.checkpoint.headers import refuse_lfs_pointer
-from workers.checkpoint.sources import Source, read_local_start
-from workers.errors import CheckpointError
 
 _PIECE = 1 << 16  # Characters.
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
-_OTHER_FILES = {
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-}
 
 
 class Tokenizer:
@@ -75,25 +63,3 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         # Unlike the backend's `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-
-
-def load_pretrained(source: Source) -> Any:
-    """transformers' tokenizer; None if the checkpoint comes without one."""
-    files = source.files()
-    if not files & _VOCABULARY_FILES:
-        return None
-    paths = [source.fetch(file) for file in sorted(files & (_VOCABULARY_FILES | _OTHER_FILES))]
-    for path in paths:
-        if path.name != "tokenizer.model" or "tokenizer.json" not in files:
-            refuse_lfs_pointer(read_local_start(path, 64)[0], f"{source.name}/{path.name}")
-
-    from transformers import AutoTokenizer  # Slow to import, so it overlaps with starting Ray.
-
-    try:
-        pretrained = AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=False)
-    except Exception as error:
-        cause = "it needs remote code, which is never run" if "remote_code" in str(error) else error
-        raise CheckpointError(f"cannot load the tokenizer of {source.name}: {cause}") from error
-    if not hasattr(pretrained, "backend_tokenizer"):
-        raise CheckpointError(f"cannot load the tokenizer of {source.name}: add a tokenizer.json")
-    return pretrained

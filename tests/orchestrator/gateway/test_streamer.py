@@ -5,7 +5,8 @@ from transformers import AutoTokenizer
 
 from orchestrator.gateway.stop_strings import StopMatcher
 from orchestrator.gateway.streamer import OutputStreamer
-from orchestrator.gateway.tokenizer import Tokenizer, load_pretrained
+from orchestrator.gateway.tokenizer import Tokenizer
+from orchestrator.gateway.tokenizer_files import load_pretrained
 from orchestrator.scheduling.request import Request, Update
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.sources import Folder

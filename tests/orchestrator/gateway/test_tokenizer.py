@@ -4,7 +4,8 @@ from transformers import AutoTokenizer
 
 from orchestrator.gateway import limits
 from orchestrator.gateway.chat_template import ChatTemplate
-from orchestrator.gateway.tokenizer import Tokenizer, load_pretrained
+from orchestrator.gateway.tokenizer import Tokenizer
+from orchestrator.gateway.tokenizer_files import load_pretrained
 from sliceway import SlicewayError
 from sliceway.requests import chat_message
 from tests.support.checkpoints import copy_of, edit_json
