@@ -1000,6 +1000,7 @@ class GetStatusResponse(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    RANDOM_WEIGHTS_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     detail: _builtins.str
     """The phase of start-up; what broke and how far recovery has got; or why the server is stopping."""
@@ -1020,6 +1021,8 @@ class GetStatusResponse(_message.Message):
     """Empty; a preset of --quantization; "rules"; or "fp8" for a checkpoint that is in fp8."""
     kv_cache_dtype: _builtins.str
     """"fp8", or the same as dtype."""
+    random_weights: _builtins.bool
+    """True with --load-format dummy: the weights are made up, so the output means nothing."""
     @_builtins.property
     def kv(self) -> Global___KvStatus: ...
     @_builtins.property
@@ -1051,10 +1054,11 @@ class GetStatusResponse(_message.Message):
         kv_cache_dtype: _builtins.str = ...,
         adapters: _abc.Iterable[Global___AdapterStatus] | None = ...,
         speculation: Global___SpeculationCounts | None = ...,
+        random_weights: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv", b"kv", "requests", b"requests", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "kv_cache_dtype", b"kv_cache_dtype", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "requests", b"requests", "speculation", b"speculation", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "compilations_since_ready", b"compilations_since_ready", "detail", b"detail", "dtype", b"dtype", "kv", b"kv", "kv_cache_dtype", b"kv_cache_dtype", "last_failure", b"last_failure", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "random_weights", b"random_weights", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "requests", b"requests", "speculation", b"speculation", "state", b"state", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
