@@ -89,6 +89,9 @@ class Settings:
     served_model_name: str | None = None
     """The model's name in requests, status and metrics. Default: MODEL."""
 
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. All hosts use one commit. Default: main."""
+
     chat_template: str | None = None
     """A Jinja file to use instead of the model's own chat template."""
 
