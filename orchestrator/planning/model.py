@@ -36,6 +36,9 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+    max_new_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
 
     @property
     def eos_ids(self) -> list[int]:
@@ -62,9 +65,19 @@ class Model:
 
     @property
     def config_digest(self) -> str:
-        """Of what decides the output, apart from the weights and the tokenizer."""
+        """A hash of what decides the tokens, apart from the weights and the tokenizer.
+
+        A stream resumes only where it is the same, also on a later version. So a new field may
+        count only for the checkpoints whose tokens it changes.
+        """
         config = replace(self.config, taps=(), lends_embedding=False)
-        described = msgspec.json.encode((config, self.defaults), order="deterministic")
+        defaults = msgspec.structs.asdict(self.defaults)
+        del defaults["max_new_tokens"]  # It ends a stream, and changes none of its tokens.
+        for penalty in ("presence_penalty", "frequency_penalty"):
+            if not defaults[penalty]:
+                del defaults[penalty]
+        in_field_order = msgspec.Raw(msgspec.json.encode(defaults))
+        described = msgspec.json.encode((config, in_field_order), order="deterministic")
         return hashlib.sha256(described).hexdigest()[:32]
 
 
