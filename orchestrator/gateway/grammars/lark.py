@@ -24,8 +24,7 @@ def write_grammar(
     answer = _answer(options)
     if toolbox is None:
         return answer and f"start: {answer}"
-    free = toolbox.parallel and not toolbox.required and not any(t.strict for t in toolbox.callable)
-    if free and answer is None:
+    if toolbox.is_free and answer is None:
         return None
 
     form = toolbox.format

@@ -16,6 +16,13 @@ HERMES = CallFormat("<tool_call>", "</tool_call>", "\n", "arguments")
 LLAMA3 = CallFormat("", "", "; ", "parameters")
 FORMATS = {"hermes": HERMES, "llama3_json": LLAMA3}  # By vLLM's names.
 
+THINK, END_THINK = "<think>", "</think>"
+
+
+def opens_thought(prompt_tail: str) -> bool:
+    """Whether a prompt that ends in this text has begun a thought for the model to go on with."""
+    return prompt_tail.rstrip().endswith(THINK)
+
 
 def knows_tools(template: str) -> bool:
     """Whether a chat template reads the variable, as opposed to just having the word in it."""

@@ -38,16 +38,18 @@ class CallParser:
     Whitespace around calls is dropped.
     """
 
-    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
+    def __init__(self, form: CallFormat, names: Collection[str], thinking: bool = False) -> None:
         self._form, self._names = form, names
-        self._state: Callable[[str], None] = self._in_text if form.opening else self._before_object
+        self._state: Callable[[str], None] = self._before_object
+        if form.opening or thinking:
+            self._state = self._in_text
         self._held = ""
         self._object: list[str] = []  # Held too, until it is known to be a call.
         self._nesting = _Nesting()
         self._head_tried = self._in_call = False
         self._text: list[str] = []
         self._parts: list[tuple[pb.ToolCall, list[str]]] = []
-        self._recent, self._thinking = "", False
+        self._recent, self._thinking = "", thinking
         self.num_calls = 0
 
     @property

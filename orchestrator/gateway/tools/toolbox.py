@@ -37,6 +37,12 @@ class Toolbox:
     callable: Sequence[Tool]
     required: bool
     parallel: bool
+    thinking: bool = False  # The prompt ends within a thought, so the output begins in one.
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the model may write anything, so that the tools alone need no grammar."""
+        return self.parallel and not self.required and not any(t.strict for t in self.callable)
 
     def loosened(self) -> "Toolbox":
         """Those that are not strict take any arguments."""
