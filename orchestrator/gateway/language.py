@@ -26,14 +26,16 @@ class Language:
 
 def load_language(model: Model, settings: Settings) -> Language | None:
     """None if the checkpoint has no tokenizer. Such a model can still serve token ids."""
-    pretrained = load_pretrained(model.source)
+    pretrained = load_pretrained(model.source, model.hub_config)
     if pretrained is None:
         return None
     if settings.chat_template is not None:
         pretrained.chat_template = read_template(settings.chat_template)
     tokenizer = Tokenizer(pretrained, settings.max_model_len or model.config.max_positions)
-    fallback = [] if pretrained.eos_token_id is None else [pretrained.eos_token_id]
     vocab_size = model.config.vocab_size
-    eos_ids = frozenset(t for t in model.eos_ids or fallback if t < vocab_size)
+    eos_ids = frozenset(model.eos_ids)
+    # A tuned model often ends its turns with the tokenizer's, and keeps its base's config.
+    if pretrained.eos_token_id is not None and pretrained.eos_token_id < vocab_size:
+        eos_ids |= {pretrained.eos_token_id}
     template = ChatTemplate(pretrained, settings.tool_call_parser)
     return Language(tokenizer, template, load_compiler(tokenizer, vocab_size, eos_ids), eos_ids)

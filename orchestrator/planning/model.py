@@ -55,6 +55,7 @@ class Model:
     defaults: GenerationDefaults
     factory: WeightsFactory | None = None
     draft: "Model | None" = None
+    hub_config: Mapping[str, Any] | None = None  # What config.json holds.
 
     def dtype(self, settings: Settings) -> DType:
         return self.natural_dtype if settings.dtype == "auto" else settings.dtype
@@ -110,7 +111,8 @@ def inspect_checkpoint(
     if settings.quantization is not None:
         config = quantized(config, settings.quantization)
     dtype: DType = "float32" if wide else "bfloat16"
-    return Model(source, config, checkpoint, dtype, _read_defaults(source, text), factory)
+    defaults = _read_defaults(source, text)
+    return Model(source, config, checkpoint, dtype, defaults, factory, hub_config=raw)
 
 
 def _own_config(raw: dict[str, Any], settings: Settings) -> ModelConfig | None:

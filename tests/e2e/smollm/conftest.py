@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from sliceway import SlicewayError
 from tests.support import web
@@ -43,4 +43,5 @@ def api(server, client):
 
 @pytest.fixture(scope="package")
 def tokenizer(smollm):
-    return AutoTokenizer.from_pretrained(smollm)
+    """It runs tokenizer.json as it is. AutoTokenizer would leave out the splitting of digits."""
+    return PreTrainedTokenizerFast.from_pretrained(smollm)
