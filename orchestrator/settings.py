@@ -13,6 +13,8 @@ from workers.specs.layout import KvDType
 
 _MAY_BE_ZERO = ("grpc_port", "http_port", "max_recoveries", "drain_timeout")
 
+RANDOM_WEIGHTS = "The weights are random (--load-format dummy), so every answer is noise."
+
 
 class UsageError(Exception):
     """The flags make no sense, whatever the model and the hardware."""
@@ -60,7 +62,8 @@ class Settings:
     api_key: Annotated[
         tuple[str, ...], Parameter(json_list=False, allow_leading_hyphen=True, show_default=False)
     ] = field(default=(), repr=False)
-    """A key that clients must send. May be repeated. SLICEWAY_API_KEY gives one too."""
+    """A key that clients must send. May be repeated. SLICEWAY_API_KEY gives one too. Without any
+    other key, VLLM_API_KEY is taken."""
 
     api_key_file: str | None = None
     """A file of keys, one on each line."""
@@ -142,8 +145,8 @@ class Settings:
     """Where hosts keep the tables of a checkpoint at a URL. Default: ~/.cache/sliceway/tables."""
 
     load_format: Literal["auto", "dummy", "runai_streamer"] = "auto"
-    """`dummy` makes weights up, and needs only config.json. `runai_streamer` reads them with the
-    Run:ai model streamer, which is an extra."""
+    """`dummy` makes random weights, which answer with noise, and needs only config.json.
+    `runai_streamer` reads the weights with the Run:ai model streamer, which is an extra."""
 
     kernels: KernelChoice = "auto"
     """An instruction set for the CPU kernels, or `jax` for plain JAX on any device."""
@@ -253,6 +256,10 @@ class Settings:
     def speculation(self) -> SpeculativeConfig | None:
         text = self.speculative_config
         return None if text is None else parse_speculative_config(text)
+
+    @property
+    def random_weights(self) -> bool:
+        return self.load_format == "dummy"
 
     @property
     def adapter_paths(self) -> dict[str, str]:

@@ -93,6 +93,7 @@ class Status:
     workers: list[WorkerStatus]
     adapters: list[AdapterStatus]
     speculation: SpeculationCounts
+    random_weights: bool = False  # With --load-format dummy, so the output means nothing.
 
 
 def read_status(reply: pb.GetStatusResponse) -> Status:

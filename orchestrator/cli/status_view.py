@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from orchestrator.planning.memory import describe_weights, format_bytes
+from orchestrator.settings import RANDOM_WEIGHTS
 from sliceway import AdapterStatus, SpeculationCounts, Status
 
 
@@ -16,6 +17,8 @@ def show(status: Status, as_json: bool) -> None:
         print(json.dumps(asdict(status), indent=2))
         return
     print(f"{status.model}: {status.state}" + (f" ({status.detail})" if status.detail else ""))
+    if status.random_weights:
+        print(RANDOM_WEIGHTS)
     if not status.weights_fingerprint:
         return
     kv, requests = status.kv, status.requests

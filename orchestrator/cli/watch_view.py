@@ -14,6 +14,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from orchestrator.cli.status_view import describe_guesses
+from orchestrator.settings import RANDOM_WEIGHTS
 from sliceway import Client, SlicewayError, Status, WorkerStatus
 
 _INTERVAL_S = 1.0
@@ -72,6 +73,8 @@ def draw(status: Status, before: Status, seconds: float) -> RenderableType:
         (status.state, _STATE_STYLES.get(status.state, "yellow")),
         f" ({status.detail})" if status.detail else "",
     )
+    if status.random_weights:
+        title.append(f"\n{RANDOM_WEIGHTS}", "bold red")
     if not kv.total_pages:
         return title
     written = max(requests.generated_tokens - before.requests.generated_tokens, 0) / seconds

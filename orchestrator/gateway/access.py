@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import logging
 import os
 import ssl
 from collections.abc import Iterable
@@ -13,6 +14,10 @@ import grpc
 
 from orchestrator.settings import Settings, UsageError
 from sliceway.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, is_api_key
+
+logger = logging.getLogger(__name__)
+
+_VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class ApiKeys:
@@ -50,6 +55,7 @@ class Access:
 
 def load_access(settings: Settings) -> Access:
     keys = _read_keys("--api-key", settings.api_key, API_KEY_VARIABLE, settings.api_key_file)
+    keys = _or_vllm_key(keys)
     given = () if settings.admin_key is None else (settings.admin_key,)
     admin_keys = _read_keys("--admin-key", given, ADMIN_KEY_VARIABLE, settings.admin_key_file)
     if admin_keys and not settings.adapter_slots:
@@ -76,12 +82,35 @@ def _read_keys(flag: str, given: Iterable[str], variable: str, file: str | None)
         if not listed:
             raise UsageError(f"{flag}-file {file} holds no key")
         found += listed
-    for source, key in found:
-        if not is_api_key(key.strip()):
-            raise UsageError(
-                f"{source} is not an API key: one is printable ASCII, without spaces, and not empty"
-            )
-    return [key.strip() for _, key in found]
+    return [_checked(source, key) for source, key in found]
+
+
+def _or_vllm_key(keys: list[str]) -> list[str]:
+    """The keys given, or else the one in vLLM's variable.
+
+    The variable may be meant for another server, so it never adds a key to one that has its own.
+    In vLLM too, a flag overrides it, and an empty one is the same as none.
+    """
+    if _VLLM_KEY_VARIABLE not in os.environ:
+        return keys
+    key = os.environ[_VLLM_KEY_VARIABLE]
+    if keys:
+        if key and key.strip() not in keys:
+            logger.warning("%s is ignored, since the server has other API keys", _VLLM_KEY_VARIABLE)
+        return keys
+    if not key:
+        logger.warning("%s is empty, so the server has no API key", _VLLM_KEY_VARIABLE)
+        return []
+    logger.info("Clients must send the key that is in %s", _VLLM_KEY_VARIABLE)
+    return [_checked(_VLLM_KEY_VARIABLE, key)]
+
+
+def _checked(source: str, key: str) -> str:
+    if not is_api_key(key.strip()):
+        raise UsageError(
+            f"{source} is not an API key: one is printable ASCII, without spaces, and not empty"
+        )
+    return key.strip()
 
 
 def _load_tls(settings: Settings) -> Tls | None:

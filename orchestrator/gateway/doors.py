@@ -10,7 +10,7 @@ from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.grpc_server import open_grpc
 from orchestrator.gateway.http.server import open_http
 from orchestrator.gateway.ports import is_loopback
-from orchestrator.settings import Settings
+from orchestrator.settings import RANDOM_WEIGHTS, Settings
 from sliceway.credentials import API_KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -36,4 +36,6 @@ async def open_gateway(settings: Settings, backend: Backend) -> AsyncIterator[Ga
                 "the model. Set --api-key, --api-key-file or %s.",
                 *(host, API_KEY_VARIABLE),
             )
+        if settings.random_weights:
+            logger.warning(RANDOM_WEIGHTS)
         yield Gateway(port.address, url, port.refresh_health)

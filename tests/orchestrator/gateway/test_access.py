@@ -69,6 +69,56 @@ def test_keys_from_every_source_open_both_ports_and_nothing_else_does(tmp_path, 
     with_gateway(check, api_key=("flag",), api_key_file=str(tmp_path / "keys"))
 
 
+def admitting(*keys, refusing):
+    """A check that both ports take these keys and refuse the others."""
+
+    def check(address, url):
+        for key in (*keys, *refusing):
+            status = web.get(f"{url}/v1/models", {"Authorization": f"Bearer {key}"}).status
+            expected = ("starting", 503) if key in keys else ("UNAUTHENTICATED", 401)
+            assert (answer(address, api_key=key), status) == expected, key
+
+    return check
+
+
+def test_vllms_variable_is_the_key_of_a_server_that_has_no_other(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "from-vllm\n")
+    with_gateway(admitting("from-vllm", refusing=("", "other")), host="0.0.0.0")
+    assert "without an API key" not in caplog.text
+    with pytest.raises(UsageError, match="the admin key is also an API key"):
+        with_gateway(None, enable_lora=True, admin_key="from-vllm")
+    monkeypatch.setenv("VLLM_API_KEY", "two words")
+    with pytest.raises(UsageError, match="VLLM_API_KEY is not an API key"):
+        with_gateway(None)
+
+
+@pytest.mark.parametrize("theirs", ["from-vllm", "not even valid"])
+@pytest.mark.parametrize("source", ["flag", "file", "variable"])
+def test_vllms_variable_changes_nothing_for_a_server_with_keys_of_its_own(
+    monkeypatch, caplog, tmp_path, source, theirs
+):
+    (tmp_path / "keys").write_text("ours\n")
+    flags = {"flag": {"api_key": ("ours",)}, "file": {"api_key_file": str(tmp_path / "keys")}}
+    if source == "variable":
+        monkeypatch.setenv("SLICEWAY_API_KEY", "ours")
+    monkeypatch.setenv("VLLM_API_KEY", theirs)
+    with_gateway(admitting("ours", refusing=("", "from-vllm")), **flags.get(source, {}))
+    assert "VLLM_API_KEY is ignored" in caplog.text
+    assert theirs not in caplog.text
+
+
+def test_an_empty_vllm_variable_is_no_key_as_in_vllm_and_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with_gateway(admitting("", refusing=()))
+    assert "VLLM_API_KEY is empty" in caplog.text
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_the_log_warns_of_random_weights(caplog, load_format):
+    with_gateway(lambda *_: None, load_format=load_format)
+    assert ("The weights are random" in caplog.text) == (load_format == "dummy")
+
+
 def test_only_an_admin_key_opens_the_admin_methods(tmp_path, monkeypatch):
     def expect(**codes):
         def check(address, url):
