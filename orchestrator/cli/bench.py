@@ -66,7 +66,7 @@ class Report:
     output_tokens_per_s: float
     total_tokens_per_s: float
     time_to_first_token_ms: Latency | None
-    time_between_tokens_ms: Latency | None  # None if each request makes only one token.
+    time_between_tokens_ms: Latency | None  # None if each answer comes in one piece.
 
 
 def run(remote: Remote, load: Load) -> Report:
@@ -77,6 +77,7 @@ async def _measure(remote: Remote, load: Load) -> Report:
     count = load.requests or 2 * load.clients
     firsts: list[float] = []
     gaps: list[float] = []
+    written = 0
     async with AsyncClient(**remote.keywords(), resume_timeout=0) as client:
         # This connects, and fails with the reason if the server is not ready.
         for name in (names := load.lora or ("",)):
@@ -86,8 +87,9 @@ async def _measure(remote: Remote, load: Load) -> Report:
         prompts = [random.choices(vocabulary, k=load.prompt_tokens) for _ in range(count)]
 
         async def work() -> None:
+            nonlocal written
             while prompts:
-                last, own = time.perf_counter(), []
+                last, is_first = time.perf_counter(), True
                 async for chunk in client.stream(
                     prompts.pop(),
                     max_tokens=load.max_tokens,
@@ -96,18 +98,21 @@ async def _measure(remote: Remote, load: Load) -> Report:
                     ignore_eos=True,
                     lora=next(adapters),
                 ):
-                    # Tokens that come in one chunk reach the reader with no time between them.
+                    if not (tokens := len(chunk.token_ids)):
+                        continue
                     now = time.perf_counter()
-                    own += [now - last, *[0.0] * (len(chunk.token_ids) - 1)]
-                    last = now
-                firsts.append(own[0])
-                gaps.extend(own[1:])
+                    if is_first:
+                        firsts.append(now - last)
+                    else:  # As in the server's metric, a chunk's time is spread over its tokens.
+                        gaps.extend([(now - last) / tokens] * tokens)
+                    last, is_first = now, False
+                    written += tokens
 
         began = time.perf_counter()
         await asyncio.gather(*(work() for _ in range(load.clients)))
         seconds = time.perf_counter() - began
 
-    read, written = count * load.prompt_tokens, len(firsts) + len(gaps)
+    read = count * load.prompt_tokens
     return Report(
         clients=min(load.clients, count),
         requests=count,

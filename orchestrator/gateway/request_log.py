@@ -56,12 +56,8 @@ class Account:
                 metrics.note_draft(update.guessed, len(update.token_ids) - 1)
             if not self._prompt_tokens:
                 self._note_first(update)
-            # Tokens of one step have no time between them.
-            for _ in range(min(len(update.token_ids), before + sent - self._new_tokens)):
-                if self._new_tokens:
-                    metrics.inter_token.observe(update.at - self._last_at)
-                self._last_at = update.at
-                self._new_tokens += 1
+            if count := min(len(update.token_ids), before + sent - self._new_tokens):
+                self._note_tokens(count, update.at)
         metrics.generation_tokens.inc(self._new_tokens - before)
 
     def close(self, reason: "pb.FinishReason.ValueType | None") -> None:
@@ -88,6 +84,15 @@ class Account:
             *(self._id, ending, seconds),
             *(self._prompt_tokens, self._cached_tokens, self._new_tokens),
         )
+
+    def _note_tokens(self, count: int, at: float) -> None:
+        """Spreads a step's time over its tokens. The first step's is the time to a first token."""
+        if self._new_tokens:
+            each = (at - self._last_at) / count
+            for _ in range(count):
+                self._metrics.inter_token.observe(each)
+        self._last_at = at
+        self._new_tokens += count
 
     def _note_first(self, update: Update) -> None:
         metrics, request = self._metrics, update.request

@@ -1,3 +1,5 @@
+import pytest
+
 from orchestrator.gateway.request_log import Account
 from orchestrator.metrics import Metrics
 from orchestrator.scheduling.request import Request, Update
@@ -24,3 +26,24 @@ def test_a_run_of_tokens_counts_as_far_as_it_was_sent():
     assert [value(f"spec_decode_num_{name}_total") for name in names] == [2, 5, 3]
     by_place = [value("spec_decode_num_accepted_tokens_per_pos_total", position=p) for p in "012"]
     assert by_place == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "sent", "gaps"),
+    [
+        ([(1, 1.0), (4, 1.16), (1, 1.2), (2, 1.28)], 8, 7),
+        ([(3, 1.0), (2, 1.08)], 5, 2),  # Nothing is known of the time within a first step.
+        ([(1, 1.0), (5, 1.08)], 3, 2),  # A stop string cuts the step short.
+    ],
+)
+def test_a_steps_time_is_spread_over_its_tokens(steps, sent, gaps):
+    """In each case a token takes 40 ms."""
+    metrics, request = Metrics("m", pb.GetStatusResponse), Request([1, 2], Sampling(), 20)
+    updates = [Update(request, [7] * count, [], at=at) for count, at in steps]
+    Account(metrics, "id").note(updates, sent)
+
+    def up_to(bound):
+        name = "vllm:inter_token_latency_seconds_bucket"
+        return metrics.registry.get_sample_value(name, {"model_name": "m", "le": bound})
+
+    assert [up_to(bound) for bound in ("0.03", "0.05", "+Inf")] == [0, gaps, gaps]
