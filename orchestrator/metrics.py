@@ -1,6 +1,8 @@
 """The Prometheus metrics. Those that mean the same as one of vLLM's have its name."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -21,13 +23,27 @@ _SECONDS = [
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 
-class Metrics:
-    """Requests are counted here as they go. The rest is read from `status` at each scrape."""
+class AdapterLoad(NamedTuple):
+    """The adapters that open requests use, by name."""
 
-    def __init__(self, model_name: str, status: Callable[[], pb.GetStatusResponse]) -> None:
+    slots: int
+    running: Sequence[str]
+    waiting: Sequence[str]
+
+
+class Metrics:
+    """Requests are counted here as they go. The rest is asked for at each scrape."""
+
+    def __init__(
+        self,
+        model_name: str,
+        status: Callable[[], pb.GetStatusResponse],
+        adapter_load: Callable[[], AdapterLoad | None] = lambda: None,
+    ) -> None:
         disable_created_metrics()  # They would double the series, and nothing reads them.
         self.registry, self._model = CollectorRegistry(), model_name
         self.registry.register(_StatusCollector(status))
+        self.registry.register(_AdapterCollector(adapter_load))
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str) -> Counter:
@@ -92,6 +108,31 @@ class Metrics:
 def total(counter: Counter) -> int:
     (family,) = counter.collect()
     return int(family.samples[0].value)
+
+
+class _AdapterCollector(Collector):
+    """What endpoint pickers route adapters' requests by.
+
+    They split the labels at commas, which no adapter's name has, and take the series with the
+    latest time as its value. vLLM keeps every series that it has had; here there is only one.
+    """
+
+    def __init__(self, adapter_load: Callable[[], AdapterLoad | None]) -> None:
+        self._adapter_load = adapter_load
+
+    def collect(self) -> Iterator[Metric]:
+        if (load := self._adapter_load()) is None:
+            return
+        labels = {
+            "max_lora": str(load.slots),
+            "running_lora_adapters": ",".join(sorted(load.running)),
+            "waiting_lora_adapters": ",".join(sorted(load.waiting)),
+        }
+        info = GaugeMetricFamily(
+            "vllm:lora_requests_info", "The adapters of open requests.", labels=list(labels)
+        )
+        info.add_metric(list(labels.values()), time.time())
+        yield info
 
 
 class _StatusCollector(Collector):

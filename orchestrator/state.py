@@ -11,7 +11,7 @@ from orchestrator.engine import Engine
 from orchestrator.gateway import limits
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.refusals import invalid, unavailable, unsupported
-from orchestrator.metrics import Metrics, total
+from orchestrator.metrics import AdapterLoad, Metrics, total
 from orchestrator.replica import Replica
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
@@ -32,7 +32,7 @@ class ServerState:
         self.serving: Serving | None = None  # Set once the server has been ready.
         self.stop_reason: str | None = None
         self.model_name = model_name
-        self.metrics = Metrics(model_name, self._snapshot)
+        self.metrics = Metrics(model_name, self._snapshot, self._adapter_load)
         self._phase = ""
         self._profiling = False
 
@@ -107,12 +107,29 @@ class ServerState:
             _describe_load(self.serving, len(self.replicas), status)
             status.recoveries = sum(replica.recoveries for replica in self.replicas)
             status.last_failure = max(self.replicas, key=lambda r: r.failed_at).failure
+        status.random_weights = any(r.deployment.settings.random_weights for r in self.replicas)
         for replica in self.replicas:
             _describe_workers(replica, status)
         if self.healthy:
             status.ready_replicas = sum(replica.takes_requests for replica in self.replicas)
         status.state, status.detail = self._state(), self.detail
         return status
+
+    def _adapter_load(self) -> AdapterLoad | None:
+        """None without adapter slots. An adapter that has lost its name is left out."""
+        serving = self.serving
+        if serving is None or not (slots := serving.deployment.settings.adapter_slots):
+            return None
+        # A request holds its adapter's slot for as long as it holds pages.
+        requests = [request for request in serving.engine._tickets if not request.finished]
+        running = {request.adapter for request in requests if request.pages}
+        waiting = {request.adapter for request in requests if not request.pages}
+        named = serving.generator.adapters.by_name.items()
+        return AdapterLoad(
+            slots,
+            running=[name for name, adapter in named if adapter in running],
+            waiting=[name for name, adapter in named if adapter in waiting],
+        )
 
     def _state(self) -> "pb.State.ValueType":
         if self.stop_reason is not None:
