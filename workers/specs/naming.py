@@ -22,10 +22,12 @@ _STACKS = {
     "output_linear.weight": slice(2, 3),
 }
 # Old checkpoints saved rotary buffers, which follow from the config. Fixed scales for activations
-# are not needed either, since those are scaled token by token.
+# are not needed either, since those are scaled token by token. compressed-tensors may save zero
+# points even for the symmetric schemes that we take, where they are zero.
 _UNUSED = re.compile(
     r"rotary_emb\..*(inv_freq|cos_cached|sin_cached)$"
     r"|\.((input|activation|q|prob)_scale|input_scale_ub)$"
+    r"|\.([qkv]|weight|input|output)_zero_point$"
 )
 _BESIDE_THE_TEXT_MODEL = ("model.visual.", "visual.", "mtp.", "model.mtp.")
 _SCALES = re.compile(r"(.*)\.(weight_scale(_inv)?|[kv]_scale|kv_scale|output_scale)")

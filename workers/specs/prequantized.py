@@ -11,6 +11,8 @@ from workers.specs.quantization import StoredFp8
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _PER_CHANNEL, _PER_TENSOR = (1, None), (None, None)
+# As tools spell it. e4m3fnuz is another format, with other values for the same bits.
+_E4M3 = re.compile(r"(torch\.)?((float8|fp8|f8)_)?e4m3(fn)?", re.IGNORECASE)
 
 
 class _Weights(msgspec.Struct, frozen=True):
@@ -26,12 +28,17 @@ class _Group(msgspec.Struct):
     targets: list[str] = []
 
 
+class _KvCache(msgspec.Struct):
+    symmetric: bool = True
+
+
 class _Described(msgspec.Struct):
     quant_method: str | None = None
     quant_algo: str | None = None  # All that ModelOpt says.
-    fmt: str = "e4m3"
+    fmt: str | None = None
     weight_block_size: tuple[_Size, _Size] | None = None
     config_groups: dict[str, _Group] | None = None
+    kv_cache_scheme: _KvCache | str | None = None  # ModelOpt gives a name.
     # Each tool has its own name for the modules that it left alone.
     ignore: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -46,7 +53,7 @@ def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
     method = described.quant_method
     if method == "fbgemm_fp8":
         return StoredFp8("weight_scale", _PER_CHANNEL)
-    if method == "fp8" and described.fmt != "e4m3":
+    if method == "fp8" and described.fmt and not _E4M3.fullmatch(described.fmt):
         raise _refusal(f"fp8 in the format {described.fmt}")
     if method == "fp8" and described.weight_block_size:
         return StoredFp8("weight_scale_inv", described.weight_block_size)
@@ -55,6 +62,8 @@ def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
     if method != "compressed-tensors":
         raise _refusal(method or ("modelopt" if described.quant_algo else "unnamed"))
 
+    if isinstance(described.kv_cache_scheme, _KvCache) and not described.kv_cache_scheme.symmetric:
+        raise _refusal("compressed-tensors with an asymmetric KV cache")
     kinds = {group.weights for group in (described.config_groups or {}).values() if group.weights}
     if not kinds:
         return None  # It has only scales for the KV cache.

@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 import qwix
+import torch
 
-from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.checkpoints import copy_of, edit_json, edit_tensors
 from tests.support.fp8 import FORMATS, write_fp8
 from tests.support.kernels import LLAMA
 from tests.support.plans import fingerprint, plan
@@ -89,6 +90,11 @@ def compressed(**weights):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["a.*"]}, "mxfp4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 in the format e5m2"),
+        ({"quant_method": "fp8", "fmt": "float8_e4m3fnuz"}, "fp8 in the format float8_e4m3fnuz"),
+        (
+            {"quant_method": "compressed-tensors", "kv_cache_scheme": {"symmetric": False}},
+            "compressed-tensors with an asymmetric KV cache",
+        ),
         (compressed(type="int", strategy="channel"), "compressed-tensors, int8 by channel"),
         (compressed(type="float", num_bits=4, strategy="tensor_group"), ".*float4 by tensor_group"),
     ],
@@ -139,6 +145,32 @@ def test_the_variants_of_other_tools_are_read(tiny, tmp_path):
     edit_json(wide / "config.json", quantization_config=described)
     config = plan(wide, quantization="int8")[0].layout.config
     assert set(schemes(config).values()) == {Scheme("int8")}
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "E4M3", "fp8_e4m3", None])
+def test_each_name_of_e4m3_means_the_same(name):
+    def translated(fmt):
+        described = FORMATS["blocks"][0] | {"fmt": fmt}
+        return translate_config(LLAMA | {"quantization_config": described})
+
+    assert translated(name) == translated("e4m3")
+
+
+def test_the_zero_points_of_a_symmetric_scheme_change_nothing(tiny, tmp_path):
+    def add_to_each_layer(folder, names, tensor):
+        added = {f"model.layers.{n}.self_attn.{name}" for n in range(4) for name in names}
+        tensors = {name: tensor.clone() for name in added}
+        edit_tensors(folder / "model.safetensors", lambda stored: stored.update(tensors))
+
+    plain, _ = write_fp8(tiny("llama"), tmp_path, "channels")
+    add_to_each_layer(plain, ["q_scale", "k_scale", "v_scale"], torch.tensor([0.5]))
+    folder = copy_of(plain, tmp_path)
+    owners = ["q", "k", "v", "q_proj.weight", "q_proj.input", "k_proj.output"]
+    zero = torch.zeros(1, dtype=torch.float8_e4m3fn)
+    add_to_each_layer(folder, [f"{owner}_zero_point" for owner in owners], zero)
+    with_them, without = (plan(each, kv_cache_dtype="fp8") for each in (folder, plain))
+    assert with_them[0].layout.config == without[0].layout.config
+    assert fingerprint(with_them) == fingerprint(without)
 
 
 def test_faults_of_an_fp8_checkpoint_are_named(tiny, tmp_path):
