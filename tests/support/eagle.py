@@ -6,7 +6,16 @@ import torch
 from safetensors.torch import save_file
 
 
-def write_eagle(folder, target, speculators=False, draft_vocab=None, embedding=False, **options):
+def write_eagle(
+    folder,
+    target,
+    speculators=False,
+    draft_vocab=None,
+    embedding=False,
+    qkv_bias=False,
+    of_its_layer=(),
+    **options,
+):
     base = json.loads((target / "config.json").read_text())
     hidden, vocab, heads, kv_heads, size, mlp = (
         base["hidden_size"],
@@ -28,6 +37,7 @@ def write_eagle(folder, target, speculators=False, draft_vocab=None, embedding=F
         "max_position_embeddings": 256,
         "rms_norm_eps": 1e-5,
         "rope_theta": 5e4,
+        **dict(of_its_layer),
     }
     own = {"draft_vocab_size": draft_vocab or vocab, **options}
     config = {"architectures": ["LlamaForCausalLMEagle3"], **layer, **own}
@@ -58,8 +68,14 @@ def write_eagle(folder, target, speculators=False, draft_vocab=None, embedding=F
         f"{name}.weight": 0.12 * torch.randn(shape) if shape[1:] else 1 + 0.3 * torch.randn(shape)
         for name, shape in shapes.items()
     }
+    for name in ("q_proj", "k_proj", "v_proj") if qkv_bias else ():
+        module = f"{prefix}.self_attn.{name}"
+        tensors[f"{module}.bias"] = 0.3 * torch.randn(shapes[module][0])
     if draft_vocab:
-        kept = torch.randperm(vocab)[:draft_vocab].sort().values
+        # Half keep their ids. They get the target's noise, so a hot guess of one is often right.
+        same = draft_vocab // 2
+        moved = same + torch.randperm(vocab - same)[: draft_vocab - same].sort().values
+        kept = torch.cat([torch.arange(same), moved])
         tensors["d2t"] = kept - torch.arange(draft_vocab)
         tensors["t2d"] = torch.isin(torch.arange(vocab), kept)
     folder.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.nn.functional import linear
 from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 
 from orchestrator.scheduling.request import Request
@@ -19,6 +20,8 @@ from workers.messages import Sampling
 from workers.vllm_backend import internals
 
 GUESSES = 3
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention"]}
 
 
 class _Unset(SimpleNamespace):
@@ -29,20 +32,22 @@ class _Unset(SimpleNamespace):
 class TheirHead:
     """It has no cache: each guess runs the whole sequence again."""
 
-    def __init__(self, target, folder):
+    def __init__(self, target, folder, taps):
         raw = json.loads((folder / "config.json").read_text())
         if layer := raw.pop("transformer_layer_config", None):
             raw = {"norm_before_residual": True, **raw, **layer}
         self.target = transformers.AutoModelForCausalLM.from_pretrained(target)
-        layers = self.target.config.num_hidden_layers
-        self.taps = raw.get("eagle_aux_hidden_state_layer_ids", (2, layers // 2, layers - 3))
+        self.taps = taps
+        tensors = load_file(folder / "model.safetensors")
+        if raw.pop("model_type") == "qwen2":  # To vLLM, Llama's layer with a bias of zero more.
+            raw["attention_bias"] = True
+            tensors["midlayer.self_attn.o_proj.bias"] = torch.zeros(raw["hidden_size"])
         self.built = internals.Built(
             internals.read_config(json.loads((target / "config.json").read_text()))
         )
         config = self.built._config
         draft = SimpleNamespace(hf_config=transformers.LlamaConfig(**raw), quantization=None)
         config.speculative_config = _Unset(draft_model_config=draft)
-        tensors = load_file(folder / "model.safetensors")
         tensors.setdefault("embed_tokens.weight", self.target.get_input_embeddings().weight.data)
         with self.built.running():
             self.model = Eagle3LlamaForCausalLM(vllm_config=config)
@@ -51,15 +56,18 @@ class TheirHead:
 
         def attend(*qkv):
             q, k, v = (x.view(len(x), -1, attention.head_dim).transpose(0, 1) for x in qkv)
+            seen = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).tril()
+            if window := attention.attn.sliding_window:
+                seen = seen.triu(1 - window)
             mixed = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=True, scale=attention.scaling, enable_gqa=True
+                q, k, v, seen, scale=attention.scaling, enable_gqa=True
             )
             return mixed.transpose(0, 1).flatten(1)
 
         attention.attn.forward = attend
         for module in self.model.modules():
             if (method := getattr(module, "quant_method", None)) and hasattr(module, "weight"):
-                method.apply = lambda layer, x, bias=None: x @ layer.weight.T
+                method.apply = lambda layer, x, bias=None: linear(x, layer.weight, bias)
 
     def logits(self, known, guesses):
         """For each of `guesses`, over the target's vocabulary."""
@@ -95,21 +103,31 @@ def watch_draft(pipeline):
 
 
 @pytest.mark.parametrize(
-    ("name", "stages", "width", "form", "flags"),
+    ("name", "stages", "width", "form", "taps", "flags"),
     [
-        ("llama", 1, 1, {"draft_vocab": 120}, {}),
-        ("llama", 3, 2, {"draft_vocab": 120, "eagle_aux_hidden_state_layer_ids": [0, 3, 6]}, {}),
+        ("llama", 1, 1, {"draft_vocab": 120}, (2, 4, 5), {}),
+        ("llama", 3, 2, {"draft_vocab": 120, LAYER_IDS: [0, 3, 6]}, (0, 3, 6), {}),
         (
             "qwen3",
             2,
             1,
             {"speculators": True, "embedding": True, "norm_before_fc": True, "norm_output": True},
+            (2, 4, 5),
             {"platform": "tpu", "kernels": "jax"},  # The taps lie within a scan.
         ),
+        ("llama", 1, 1, {"speculators": True, "of_its_layer": WINDOW}, (2, 4, 5), {}),
+        (
+            "llama",
+            1,
+            1,
+            {"model_type": "qwen2", "qkv_bias": True, "eagle_config": {LAYER_IDS: [1, 2, 6]}},
+            (2, 3, 7),
+            {},
+        ),
     ],
-    ids=["published", "taps on three stages", "speculators"],
+    ids=["published", "taps on three stages", "speculators", "window", "qwen2 from SpecForge"],
 )
-def test_the_heads_logits_match(tiny, tmp_path, name, stages, width, form, flags):
+def test_the_heads_logits_match(tiny, tmp_path, name, stages, width, form, taps, flags):
     target = tiny(name, num_hidden_layers=8, tie_word_embeddings=stages == 1)
     folder = write_eagle(tmp_path, target, **form)
     pipeline = LocalPipeline(target, stages, width, **speculating(folder), **flags)
@@ -117,9 +135,11 @@ def test_the_heads_logits_match(tiny, tmp_path, name, stages, width, form, flags
     (known,) = reference.prompts([27])  # Two chunks.
     # So hot that the head is often right, and goes on from the middle of its guesses.
     (answer,) = pipeline.run([Request(known, Sampling(30.0, seed=1), 30)])
-    assert answer.steps < 30 or "draft_vocab" in form
+    accepted = [len(outcome.token_ids) - 1 for outcome in outcomes]
+    assert any(0 < count < GUESSES for count in accepted)
+    assert [token for outcome in outcomes for token in outcome.token_ids][:30] == answer.token_ids
 
-    theirs, ours = TheirHead(target, folder), iter(logits)
+    theirs, ours = TheirHead(target, folder, taps), iter(logits)
     for outcome in outcomes:
         known = known + outcome.token_ids
         for expected in theirs.logits(known, outcome.drafted):

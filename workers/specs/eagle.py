@@ -1,9 +1,11 @@
 """EAGLE-3 heads: one decoder layer that drafts from the hidden states of another model.
 
-They are published in two forms: that of EAGLE's authors and SpecForge, which is Llama's config with
-a few more keys, and that of the speculators library, which holds such a config within its own.
+They are published in two forms: that of EAGLE's authors, SpecForge and NVIDIA's ModelOpt, which is
+Llama's config with a few more keys, and that of the speculators library, which holds such a config
+within its own.
 """
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -14,7 +16,13 @@ from workers.errors import CheckpointError
 from workers.specs.architectures import translate_config
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Eagle, ModelConfig
 
+logger = logging.getLogger(__name__)
+
 _Count = Annotated[int, msgspec.Meta(gt=0)]
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_TYPES = ("llama", "qwen2", "qwen3")
+# Of the tools that write an `eagle_config`, only ModelOpt puts these there.
+_MODELOPT_KEYS = {"use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm"}
 
 
 class _Options(msgspec.Struct):
@@ -43,7 +51,7 @@ def translate_eagle(
             f"EAGLE-3 needs hidden states that only Sliceway's own models give, and "
             f"{target.architecture} runs as vLLM's. Use n-gram lookup or a draft model."
         )
-    base, own = _read(raw)
+    base, own = _read(raw, names)
     if base.num_layers != 1 or own.fc_norm or not own.use_aux_hidden_state:
         raise CheckpointError(
             "only EAGLE-3 heads of one layer, with use_aux_hidden_state and without fc_norm, are "
@@ -58,7 +66,7 @@ def translate_eagle(
             f"has {target.hidden_size} and {target.vocab_size}"
         )
     layers = target.num_layers
-    taps = sorted(own.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3))
+    taps = _taps(raw, sorted(own.eagle_aux_hidden_state_layer_ids or ()), layers)
     if not 0 <= taps[0] <= taps[-1] <= layers:
         raise CheckpointError(f"it reads the layers {taps}, and the model has {layers}")
     vocab_size = own.draft_vocab_size or base.vocab_size
@@ -83,17 +91,83 @@ def translate_eagle(
     )
 
 
-def _read(raw: Mapping[str, Any]) -> tuple[ModelConfig, _Options]:
-    layer, nested = raw.get("transformer_layer_config"), raw.get("eagle_config")
-    options = {**raw, **(nested if isinstance(nested, dict) else {})}
+def _taps(raw: Mapping[str, Any], ids: list[int], layers: int) -> list[int]:
+    """The target's layers whose inputs the head was trained on, given the config's sorted `ids`.
+
+    speculators and vLLM name a hidden state by the layer that takes it, at the top of the config.
+    SpecForge names it by the layer that gives it, in `eagle_config`; but others, NVIDIA among them,
+    put ids of the first kind there too.
+    """
+    usual = [2, layers // 2, layers - 3]
+    if not ids:
+        return sorted(usual)
+    shifted = [each + 1 for each in ids]
+    nested = _nested(raw)
+    if sorted(nested.get(_LAYER_IDS) or ()) != ids or nested.keys() & _MODELOPT_KEYS:
+        taps, is_certain = ids, shifted != usual
+    elif ids == usual or ids[-1] == layers:  # No layer has that number, so it is no output.
+        taps, is_certain = ids, True
+    else:  # Nearly every head reads the input of layer 2, which is the output of layer 1.
+        taps, is_certain = ids if ids[0] == 2 else shifted, ids[0] == 1
+    if not is_certain:
+        logger.warning(
+            "The EAGLE-3 head's %s, %s, may mean those layers' inputs or their outputs. It gets "
+            "the inputs of the layers %s. If few of its guesses are right, move that key to the "
+            "top level of its config.json, as %s.",
+            _LAYER_IDS,
+            ids,
+            taps,
+            shifted if taps == ids else ids,
+        )
+    return taps
+
+
+def _nested(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = raw.get("eagle_config")
+    return nested if isinstance(nested, dict) else {}
+
+
+def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, _Options]:
+    """The head's layer, and the keys that only heads have."""
+    options = {**raw, **_nested(raw)}
+    if raw.get(_LAYER_IDS):
+        options[_LAYER_IDS] = raw[_LAYER_IDS]
+    layer = raw.get("transformer_layer_config")
     if isinstance(layer, dict):
         options.setdefault("norm_before_residual", True)
     else:
         layer = raw
-    if layer.get("model_type", "llama") not in ("llama", "qwen3"):
-        raise CheckpointError(f"its layer is of type {layer['model_type']!r}, not llama or qwen3")
+    layer_type = layer.get("model_type", "llama")
+    if layer_type not in _LAYER_TYPES:
+        raise CheckpointError(f"its layer is of type {layer_type!r}, not {', '.join(_LAYER_TYPES)}")
     try:
         own = msgspec.convert(options, _Options)
+        msgspec.convert(_nested(raw), _Options)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: {error}") from error
-    return translate_config({"model_type": "llama", **layer, "architectures": None}), own
+
+    base = translate_config({**layer, "model_type": layer_type, "architectures": None})
+    # Llama has no window, but a head of its type may. Only Qwen's types have a switch for it.
+    is_switched_on = layer_type == "llama" or layer.get("use_sliding_window", True)
+    if layer.get("layer_types") == ["sliding_attention"] and is_switched_on:
+        window = layer.get("sliding_window")
+        if window is not None and window <= 0:
+            raise CheckpointError(f"config.json: sliding_window {window} is not positive")
+        base = replace(base, windows=(window,))
+    if names and (layer is raw or layer_type == "qwen2"):
+        base = _with_stored_parts(base, names)
+    return base, own
+
+
+def _with_stored_parts(base: ModelConfig, names: Collection[str]) -> ModelConfig:
+    """Trainers copy the target's type and keys into a head's config, whatever layer they build."""
+
+    def has(tensor: str) -> bool:
+        return any(name.endswith(tensor) for name in names)
+
+    return replace(
+        base,
+        qkv_bias=has("q_proj.bias"),
+        out_bias=has("o_proj.bias"),
+        qk_norm=has("q_norm.weight"),
+    )
