@@ -21,7 +21,7 @@ def inspect_model(
     name: str, settings: Settings | None = None, factory: WeightsFactory | None = None
 ) -> Model:
     settings = settings or Settings()
-    target = inspect_checkpoint(open_source(name), settings, factory)
+    target = inspect_checkpoint(open_source(name, revision=settings.revision), settings, factory)
     if (
         (config := settings.speculation) is None
         or config.draft_name is None

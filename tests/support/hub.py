@@ -3,10 +3,15 @@
 import contextlib
 import hashlib
 import json
+import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
+
+from tests.support.range_server import Request
 
 NAME, COMMIT, TOKEN = "acme/gated", "c0ffee" + "0" * 34, "hf_test_token"
 
@@ -18,39 +23,62 @@ def point_at(url, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
 
 
 @contextlib.contextmanager
-def gated_hub(folder, host="127.0.0.1", link=None):
+def gated_hub(folder, host="127.0.0.1", link=None, refs=None, intercept=None):
     """Yields its URL, and a list of (file, revision, whether by range) for each download.
 
     With `link`, it redirects each request for weights to `link(file)`, as the hub does to its CDN.
+    `refs` has the (commit, folder) of each revision but main. `intercept(request)` may give a
+    `Reply` to send instead, or "reset".
     """
     downloads = []
 
+    def find(revision):
+        known = {"main": (COMMIT, folder), **(refs or {})}
+        commits = {commit: (commit, files) for commit, files in known.values()}
+        return (known | commits).get(unquote(revision))
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path = self.path.partition("?")[0]
-            if path == f"/api/models/{NAME}":
-                files = [{"rfilename": file.name} for file in folder.iterdir()]
-                self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
-            elif not path.startswith(f"/{NAME}/resolve/"):
+            path, _, query = self.path.partition("?")
+            headers = {name.lower(): value for name, value in self.headers.items()}
+            fault = intercept and intercept(Request(self.command, path, query, headers))
+            if fault == "reset":
+                self.connection.shutdown(socket.SHUT_RDWR)
+            elif fault:
+                self.reply(fault.status, fault.body, dict(fault.headers))
+            elif lookup := re.fullmatch(f"/api/models/{NAME}(?:/revision/(.+))?", path):
+                self.send_listing(find(lookup[1] or "main"))
+            elif not (wanted := re.fullmatch(f"/{NAME}/resolve/([^/]+)/(.+)", path)):
                 self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
             elif self.headers["Authorization"] != f"Bearer {TOKEN}":
                 self.reply(401, headers={"X-Error-Code": "GatedRepo"})
             elif link and path.endswith(".safetensors"):
-                revision, file = path.split("/")[-2:]
-                downloads.append((file, revision, bool(self.headers["Range"])))
-                self.reply(302, headers={"Location": link(file)})
+                downloads.append((wanted[2], wanted[1], bool(self.headers["Range"])))
+                self.reply(302, headers={"Location": link(wanted[2])})
             else:
-                self.send_file(*path.split("/")[-2:])
+                self.send_file(wanted[1], unquote(wanted[2]))
 
         do_HEAD = do_GET
 
+        def send_listing(self, found):
+            if found is None:
+                return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+            commit, root = found
+            paths = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
+            files = [{"rfilename": str(path)} for path in paths]
+            self.reply(200, json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
+
         def send_file(self, revision, file):
-            data, wanted = (folder / file).read_bytes(), self.headers["Range"]
-            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            if (found := find(revision)) is None:
+                return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+            commit, root = found
+            data, wanted = (root / file).read_bytes(), self.headers["Range"]
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
             if self.command == "GET":
                 downloads.append((file, revision, bool(wanted)))
             if not wanted:

@@ -72,8 +72,8 @@ class S3:
         _DIRECT.open(Request(url, data, headers, method="PUT"), timeout=30).close()
 
     def upload(self, folder, prefix):
-        for path in folder.iterdir():
-            self.put(f"{prefix}/{path.name}", path.read_bytes())
+        for path in filter(Path.is_file, folder.rglob("*")):
+            self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
         return f"s3://{BUCKET}/{prefix}"
 
 

@@ -1,23 +1,36 @@
-"""Checkpoints on the Hugging Face hub, pinned to one revision."""
+"""Checkpoints on the Hugging Face hub, pinned to one commit."""
 
 import io
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urljoin, urlsplit
+from uuid import uuid4
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils.tqdm import tqdm
 
-from workers.checkpoint.sources import MODEL, OnProgress, ignore_progress, read_local_start
+from workers.checkpoint.remote.failures import Kind, RequestFailed, of_status, without_urls
+from workers.checkpoint.remote.retries import Backoff, Patience, told_wait
+from workers.checkpoint.sources import Folder, OnProgress, ignore_progress, read_local_start
 from workers.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT_S = 30
+_T = TypeVar("_T")
+
+_TIMEOUT_S = 30
+_MAX_REDIRECTS = 5
+_DEFAULT_REVISION = "main"
+# What git allows in no branch or tag. The name becomes a path in the cache.
+_NO_REVISION = re.compile(r"(^|/)(\.|/|$)|[\x00-\x20\\]")
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,14 @@ class HubRevision:
     name: str
     commit: str
     listing: frozenset[str]
-    token: str | None = field(default=None, repr=False)
+    patience: Patience
+    token: str | None = field(default=None, repr=False, compare=False)  # The controller's.
+    outage: str | None = None  # If only cached files are listed: why the hub gave no listing.
     streams = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is sent to a host, which may join long after the token was rotated."""
+        return vars(self) | {"token": _own_token() or self.token}
 
     def files(self) -> frozenset[str]:
         return self.listing
@@ -36,25 +55,27 @@ class HubRevision:
     def read_start(self, file: str, length: int) -> tuple[bytes, int]:
         if cached := self.cached(file):
             return read_local_start(cached, length)
-        url = hub.hf_hub_url(self.name, file, revision=self.commit)
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        headers |= {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
-        session = hub.get_session()
-        with (
-            _explained(self.name),
-            session.stream(
-                "GET", url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True
-            ) as response,
-        ):
-            hub.hf_raise_for_status(response)
-            # A mirror may ignore the range and send the whole file.
-            size = response.headers.get("Content-Range") or response.headers["Content-Length"]
-            data = bytearray()
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= length:
-                    break
-            return bytes(data[:length]), int(size.rpartition("/")[2])
+
+        def read(token: str | None) -> tuple[bytes, int]:
+            headers = {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
+            with hub.get_session().stream(
+                "GET",
+                self._url(file),
+                headers=headers | _authorization(token),
+                timeout=_TIMEOUT_S,
+                follow_redirects=True,
+            ) as response:
+                hub.hf_raise_for_status(response)
+                # A mirror may ignore the range and send the whole file.
+                size = response.headers.get("Content-Range") or response.headers["Content-Length"]
+                data = bytearray()
+                for piece in response.iter_bytes():
+                    data += piece
+                    if len(data) >= length:
+                        break
+                return bytes(data[:length]), int(size.rpartition("/")[2])
+
+        return self._ask(file, read)
 
     def fetch(self, file: str, on_progress: OnProgress = ignore_progress) -> Path:
         if cached := self.cached(file):
@@ -68,60 +89,205 @@ class HubRevision:
             def display(self, *args: Any, **options: Any) -> None:
                 on_progress(f"downloading {file}", int(self.n), int(self.total or 0))
 
-        with _explained(self.name):
-            path = hub.hf_hub_download(
-                self.name, file, revision=self.commit, token=self.token, tqdm_class=Reporter
+        def download(token: str | None) -> str:
+            # Asked first, because the download would wait for as long as it is told to.
+            hub.get_hf_file_metadata(self._url(file), token=token, timeout=_TIMEOUT_S)
+            return hub.hf_hub_download(
+                self.name, file, revision=self.commit, token=token, tqdm_class=Reporter
             )
-        return Path(path)
+
+        return Path(self._ask(file, download))
 
     def cached(self, file: str) -> Path | None:
         path = hub.try_to_load_from_cache(self.name, file, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 
+    def link(self, file: str) -> tuple[str, dict[str, str]]:
+        """The URL that has the bytes of `file`, and the headers to send there. One attempt."""
 
-def resolve(name: str, config_file: str = MODEL.config) -> HubRevision:
-    """Pins `name` to its latest commit, or to the cached one if the hub cannot be reached."""
-    token = hub.get_token()
-    with _explained(name):
+        def follow(token: str | None) -> tuple[str, dict[str, str]]:
+            url, headers = self._url(file), _authorization(token)
+            for _ in range(_MAX_REDIRECTS):
+                reply = hub.get_session().head(
+                    url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=False
+                )
+                hub.hf_raise_for_status(reply)
+                if not reply.has_redirect_location:
+                    return url, headers
+                target = urljoin(url, reply.headers["Location"])
+                if urlsplit(target)[:2] != urlsplit(url)[:2]:
+                    return target, {}  # The token is for the hub alone.
+                url = target
+            raise RequestFailed("it redirects in a circle")
+
         try:
-            info = hub.HfApi().model_info(name, token=token, timeout=TIMEOUT_S)
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise
-        except Exception as error:  # The HTTP client's errors share no base with the hub's.
-            config = hub.try_to_load_from_cache(name, config_file)
-            if not isinstance(config, str):
-                raise
-            cause = "HF_HUB_OFFLINE" if isinstance(error, errors.OfflineModeIsEnabled) else error
-            logger.info("Without the hub (%s), only files cached here can be used", cause)
-            snapshot = Path(config).parent
-            listing = frozenset(path.name for path in snapshot.iterdir())
-            return HubRevision(name, snapshot.name, listing, token)
-        if info.sha is None:
-            raise CheckpointError(f"the hub names no revision of {name}")
-        # Fetching by branch records the commit, which is how a later offline start finds it.
-        listing = frozenset(sibling.rfilename for sibling in info.siblings or ())
-        if config_file in listing:
-            hub.hf_hub_download(name, config_file, token=token)
-    return HubRevision(name, info.sha, listing, token)
+            return _with_token(follow, self.token)
+        except errors.OfflineModeIsEnabled:
+            raise RequestFailed("HF_HUB_OFFLINE is set; unset it, or leave out hf://") from None
+        except Exception as error:
+            raise _classify(error) from None
+
+    def _url(self, file: str) -> str:
+        return hub.hf_hub_url(self.name, file, revision=self.commit)
+
+    def _ask(self, file: str, request: Callable[[str | None], _T]) -> _T:
+        try:
+            return _persist(self.name, request, self.token, self.patience, self.patience)
+        except RequestFailed as failure:
+            raise CheckpointError(
+                f"cannot fetch {file} of {self.name} from the hub: {failure}"
+            ) from None
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
+def resolve(
+    name: str, revision: str | None, config: str, patience: Patience, lookup: Patience | None = None
+) -> HubRevision:
+    """Pins a branch, tag or commit to its commit now, or to the cached one if the hub fails.
+
+    `lookup` is the patience with the hub before that, if it is not the same as for files.
+    """
+    cached, lookup = cached_revision(name, revision, config), lookup or patience
+
+    def look_up(token: str | None) -> hub.ModelInfo:
+        return hub.HfApi().model_info(name, revision=revision, token=token, timeout=_TIMEOUT_S)
+
+    # This host may have no network, or the name may be that of a misspelt folder.
+    unanswered = replace(lookup.hasty, deadline_s=min(lookup.deadline_s, 2 * _TIMEOUT_S))
     try:
-        yield
-    except CheckpointError:
-        raise
-    except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN to a token of that "
-            "account."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise CheckpointError(
-            f"{name!r} is neither a folder here nor a model on the hub. Check the spelling; for a "
-            "private model, set HF_TOKEN."
-        ) from error
+        info = _persist(name, look_up, _own_token(), lookup, unanswered, revision)
+    except RequestFailed as failure:
+        if cached is None:
+            wanted = f"{name} at revision {revision}" if revision else name
+            raise CheckpointError(
+                f"cannot fetch {wanted} from the hub: {failure}. It is neither cached here nor a "
+                "folder."
+            ) from None
+        logger.info("Without the hub (%s), only files cached here can be used", failure)
+        return replace(cached, patience=patience, outage=str(failure))
+    if info.sha is None:
+        raise CheckpointError(f"the hub names no revision of {name}")
+    listing = frozenset(sibling.rfilename for sibling in info.siblings or ())
+    pinned = HubRevision(name, info.sha, listing, patience, _own_token())
+    if config in listing:
+        _record(revision or _DEFAULT_REVISION, pinned.fetch(config).parent)
+    return pinned
+
+
+def cached_revision(name: str, revision: str | None, config: str) -> HubRevision | None:
+    """What this host's cache has of the commit that `revision` was when the hub was last asked."""
+    if revision and _NO_REVISION.search(revision):
+        raise CheckpointError(f"--revision must be a branch, a tag or a commit, not {revision!r}")
+    try:
+        path = hub.try_to_load_from_cache(name, config, revision=revision)
+    except errors.HFValidationError:
+        raise _unknown(name) from None
+    if not isinstance(path, str):
+        return None
+    snapshot = Path(path).parent
+    return HubRevision(name, snapshot.name, Folder(snapshot).files(), Patience(), _own_token())
+
+
+def _record(revision: str, snapshot: Path) -> None:
+    """Notes the revision's commit in the cache, which is how a start without the hub finds it."""
+    if revision == snapshot.name:
+        return
+    path = snapshot.parents[1] / "refs" / revision
+    partial = snapshot.parents[1] / f".{uuid4().hex}"
+    with suppress(OSError):  # The cache may be read-only.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(snapshot.name)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _own_token() -> str | None:
+    """This host's token as it is now."""
+    try:
+        return hub.get_token()
+    except (OSError, errors.OIDCError, httpx.HTTPError) as error:
+        logger.warning("Cannot get a token for the hub: %s", error)
+        return None
+
+
+def _authorization(token: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _with_token(request: Callable[[str | None], _T], token: str | None) -> _T:
+    """Makes the request with `token`, and if that is refused, with the one this host has now."""
+    try:
+        return request(token)
     except Exception as error:
-        raise CheckpointError(
-            f"cannot fetch {name} from the hub, and there is no folder of that name: {error}"
-        ) from error
+        # To a stranger, the hub says that a private model is missing.
+        is_refused = _classify(error).kind in (Kind.DENIED, Kind.MISSING)
+        if not is_refused or (own := _own_token()) in (None, token):
+            raise
+    return request(own)
+
+
+def _persist(
+    name: str,
+    request: Callable[[str | None], _T],
+    token: str | None,
+    patience: Patience,
+    unanswered: Patience,
+    revision: str | None = None,
+) -> _T:
+    """The request's result. Raises `RequestFailed`, unless the hub's answer is a clear no.
+
+    `unanswered` takes the place of `patience` after an attempt that brings no reply at all.
+    """
+    backoff = Backoff(name)
+    while True:
+        try:
+            return _with_token(request, token)
+        except errors.GatedRepoError:
+            raise CheckpointError(
+                f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN to a token of "
+                "that account."
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise _unknown(name) from None
+        except errors.RevisionNotFoundError:
+            wanted = repr(revision) if revision else "that was asked for"
+            raise CheckpointError(
+                f"{name} has no branch, tag or commit {wanted} on the hub. Check --revision."
+            ) from None
+        except Exception as error:
+            failure = _classify(error)
+        if failure.kind is not Kind.PASSING:
+            raise failure
+        pause = backoff.pause_after(failure, patience if failure.status else unanswered)
+        if pause is None:
+            raise RequestFailed(f"{failure}, after {backoff.attempts} attempt(s)")
+        time.sleep(pause)
+
+
+def _classify(error: BaseException) -> RequestFailed:
+    """The cause of an error of the hub's client, without the CDN's signed links."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HfHubHTTPError):
+        reply = error.response
+        code = re.fullmatch(r"\w{1,64}", reply.headers.get("X-Error-Code", ""))
+        failure = of_status(reply.status_code, code[0] if code else None)
+        if failure.status == 401:
+            return RequestFailed(f"{failure}; check HF_TOKEN", failure.kind, failure.status)
+        return failure.told(told_wait(reply.headers))
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return RequestFailed("HF_HUB_OFFLINE is set")
+    if isinstance(error, httpx.LocalProtocolError):  # Its message quotes the header.
+        return RequestFailed("the token holds a stray character; copy it again")
+    if isinstance(error, httpx.TransportError):
+        cause = without_urls(str(error)) or type(error).__name__
+        return RequestFailed(f"the hub did not answer ({cause})", Kind.PASSING)
+    return RequestFailed(without_urls(str(error)))
+
+
+def _unknown(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name!r} is neither a folder here nor a model on the hub. Check the spelling; for a "
+        "private model, set HF_TOKEN."
+    )

@@ -9,9 +9,10 @@ from typing import Any
 from workers.checkpoint import hub
 from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
 from workers.checkpoint.reader import FileReader, Reader
-from workers.checkpoint.remote.objects import Objects, Patience
-from workers.checkpoint.remote.opening import open_url, pin
+from workers.checkpoint.remote.objects import Objects
+from workers.checkpoint.remote.opening import open_url, pin, refuse_revision
 from workers.checkpoint.remote.reader import RangeReader
+from workers.checkpoint.remote.retries import Patience
 from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder
 from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
@@ -19,26 +20,34 @@ from workers.errors import CheckpointError
 
 SINGLE_FILE = MODEL.weights
 SHARD_INDEX = "model.safetensors.index.json"
+_PATIENCE = Patience()
+_WITH_A_CACHED_COPY = Patience(attempts=3, deadline_s=10)  # That copy is better than a long wait.
 
 
-def open_source(model: str, contents: Contents = MODEL) -> Source:
+def open_source(model: str, contents: Contents = MODEL, revision: str | None = None) -> Source:
     """What is at a URL; else the folder of that name if there is one; else the hub's model."""
+    revision = revision or None
     if "://" in model:
-        return open_remote(model, Patience(), contents)
+        return open_remote(model, _PATIENCE, contents, revision)
     path = os.path.expanduser(model)
     if not model:
         raise CheckpointError("MODEL is empty; give a folder, a hub name or a URL")
     if os.path.isdir(path):
+        refuse_revision(model, revision)
         return Folder(Path(path).absolute())
     if os.path.exists(path):
         raise CheckpointError(f"{model} is a file; give the folder that holds {contents.config}")
     if model.startswith(("/", ".", "~")):
         raise CheckpointError(f"the folder {model} does not exist")
-    return hub.resolve(model, contents.config)
+    cached = hub.cached_revision(model, revision, contents.config)
+    lookup = _WITH_A_CACHED_COPY if cached and _has_weights(cached, contents) else None
+    return hub.resolve(model, revision, contents.config, _PATIENCE, lookup)
 
 
-def open_remote(url: str, patience: Patience, contents: Contents = MODEL) -> RemoteSource:
-    source = open_url(url, patience, contents)
+def open_remote(
+    url: str, patience: Patience, contents: Contents = MODEL, revision: str | None = None
+) -> RemoteSource:
+    source = open_url(url, patience, contents, revision)
     if SINGLE_FILE in source.files() or SHARD_INDEX not in source.files():
         return source
     return pin(source, _read_index(source).values())
@@ -48,7 +57,7 @@ def without_download(source: Source, file: str) -> Source:
     """A source from which a little of that file can be read without fetching all of it."""
     if not isinstance(source, hub.HubRevision) or source.cached(file):
         return source
-    return pin(RemoteSource(Objects(HubFolder(source), Patience()), {}, source), [file])
+    return pin(RemoteSource(Objects(HubFolder(source), source.patience), {}, source), [file])
 
 
 def open_reader(source: Source, on_progress: OnProgress) -> Reader:
@@ -59,7 +68,7 @@ def open_reader(source: Source, on_progress: OnProgress) -> Reader:
 
 def read_json(source: Source, file: str) -> dict[str, Any]:
     if file not in source.files():
-        raise CheckpointError(f"{source.name} has no {file}")
+        raise missing_file(source, file, f"{source.name} has no {file}")
     where = f"{source.name}/{file}"
     data, _ = read_local_start(source.fetch(file), -1)
     refuse_lfs_pointer(data, where)
@@ -81,7 +90,29 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
         return _follow_index(source, files)
     pickled = sorted(file for file in files if file.endswith((".bin", ".pt", ".pth")))
     hint = f" {pickled[0]} is a pickle, which is never loaded; convert it." if pickled else ""
-    raise CheckpointError(f"{source.name} has neither {SINGLE_FILE} nor {SHARD_INDEX}.{hint}")
+    message = f"{source.name} has neither {SINGLE_FILE} nor {SHARD_INDEX}.{hint}"
+    raise missing_file(source, "the weights", message)
+
+
+def missing_file(source: Source, what: str, message: str) -> CheckpointError:
+    """An error with `message`, or with the real cause if it is only the cache that lacks `what`."""
+    revision = source.revision if isinstance(source, RemoteSource) else source
+    if isinstance(revision, hub.HubRevision) and revision.outage:
+        return CheckpointError(
+            f"cannot fetch {source.name} from the hub: {revision.outage}. This host's cache lacks "
+            f"{what}."
+        )
+    return CheckpointError(message)
+
+
+def _has_weights(source: Source, contents: Contents) -> bool:
+    files = source.files()
+    if contents.weights in files:
+        return True
+    try:
+        return set(_read_index(source).values()) <= files
+    except CheckpointError:
+        return False
 
 
 def _read_index(source: Source) -> dict[str, str]:
@@ -96,7 +127,8 @@ def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTens
     where, homes = f"{source.name}/{SHARD_INDEX}", _read_index(source)
     shards = sorted(set(homes.values()))
     if missing := [shard for shard in shards if shard not in files]:
-        raise CheckpointError(f"{where} names shards that are missing: {', '.join(missing)}")
+        names = ", ".join(missing)
+        raise missing_file(source, names, f"{where} names shards that are missing: {names}")
 
     with ThreadPoolExecutor(8) as pool:
         headers = dict(zip(shards, pool.map(lambda s: read_header(source, s), shards), strict=True))

@@ -16,6 +16,10 @@ class Contents(NamedTuple):
     # A web server cannot be listed, and a bucket only with a second permission. So there, a file
     # that is neither here nor named by the index is never seen.
     others: tuple[str, ...]
+    has_templates: bool = False  # Whether it may have the folder `TEMPLATES`.
+
+
+TEMPLATES = "additional_chat_templates"  # It has a NAME.jinja for each named chat template.
 
 
 MODEL = Contents(
@@ -28,6 +32,7 @@ MODEL = Contents(
         *("tekken.json", "chat_template.json"),
         "pytorch_model.bin",  # Only to say why it is not loaded.
     ),
+    has_templates=True,
 )
 ADAPTER = Contents("adapter_config.json", "adapter_model.safetensors", ("adapter_model.bin",))
 

@@ -3,19 +3,16 @@
 import configparser
 import os
 import re
-import urllib.error
-import urllib.request
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from obstore.exceptions import BaseError
 from obstore.store import GCSStore, S3Store
 
+from workers.checkpoint.remote.retries import peek_headers
 from workers.errors import CheckpointError
 
-_TIMEOUT_S = 10
 _AWS_FILES = {
     "AWS_CONFIG_FILE": "~/.aws/config",
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
@@ -83,15 +80,8 @@ class S3Folder:
     def ask_region(self) -> str | None:
         """S3 tells anyone where a bucket is, in a header that the library does not pass on."""
         endpoint = _aws_endpoint(_aws_profile()) or "https://s3.amazonaws.com"
-        request = urllib.request.Request(f"{endpoint}/{self.bucket}", method="HEAD")
-        try:
-            reply = urllib.request.urlopen(request, timeout=_TIMEOUT_S)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        except (OSError, HTTPException):
-            return None
-        with reply:
-            region: str = reply.headers.get("x-amz-bucket-region", "")
+        headers = peek_headers(f"{endpoint}/{self.bucket}", "HEAD", {})
+        region = headers.get("x-amz-bucket-region", "")
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None
 
 

@@ -26,9 +26,20 @@ class Kind(Enum):
 
 
 class RequestFailed(CheckpointError):
-    def __init__(self, message: str, kind: Kind = Kind.OTHER) -> None:
+    def __init__(
+        self, message: str, kind: Kind = Kind.OTHER, status: int | None = None, wait_s: float = 0
+    ) -> None:
         super().__init__(message)
         self.kind = kind
+        self.status = status  # Of the reply, if there was one.
+        self.wait_s = wait_s  # As the server asks.
+
+    def told(self, wait_s: float) -> "RequestFailed":
+        """The same failure, with the wait that its server asks for if waiting can help."""
+        if not wait_s or self.kind is not Kind.PASSING:
+            return self
+        message = f"{self}, with a request to wait {wait_s:g} s"
+        return RequestFailed(message, self.kind, self.status, wait_s)
 
 
 _BY_STATUS = {
@@ -67,7 +78,12 @@ _BY_FRAGMENT = {
 
 def of_status(status: int, code: str | None = None) -> RequestFailed:
     kind = _BY_CODE.get(code or "") or _BY_STATUS.get(status, Kind.OTHER)
-    return RequestFailed(f"HTTP {status} {code or ''}".strip(), kind)
+    return RequestFailed(f"HTTP {status} {code or ''}".strip(), kind, status)
+
+
+def without_urls(text: str) -> str:
+    """The start of a library's message."""
+    return re.sub(r"\w+://\S+", "its URL", text.partition("\n")[0])[:200]
 
 
 def classify(error: Exception, path: str) -> RequestFailed:
@@ -94,4 +110,4 @@ def _cause(error: Exception, text: str) -> RequestFailed:
             return RequestFailed(cause, kind)
     if "HTTP error: " in text.partition(": ")[2]:
         return RequestFailed("the connection broke", Kind.PASSING)
-    return RequestFailed(re.sub(r"\w+://\S+", "its URL", text.partition("\n")[0])[:200])
+    return RequestFailed(without_urls(text))

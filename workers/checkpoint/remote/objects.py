@@ -1,17 +1,17 @@
 """Range requests to one location: retried, resumed, and checked against a pinned version."""
 
-import random
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import quote
 
 import obstore
 from obstore.exceptions import BaseError
 from obstore.store import GCSStore, HTTPStore, S3Store
 
 from workers.checkpoint.remote.failures import Kind, RequestFailed, classify
+from workers.checkpoint.remote.retries import Backoff, Patience, peek_headers, told_wait
 from workers.errors import CheckpointError
 
 Store = S3Store | GCSStore | HTTPStore
@@ -20,14 +20,7 @@ _T = TypeVar("_T")
 _CHUNK = 1 << 18  # What a request holds in the library's buffers, and what a broken one loses.
 _CONNECT_TIMEOUT_S = 30
 _REQUEST_TIMEOUT_S = 120
-_LONGEST_PAUSE_S = 10
-
-
-@dataclass(frozen=True)
-class Patience:
-    attempts: int = 12  # In a row that bring nothing. Their pauses add up to 25-50 s.
-    first_pause_s: float = 0.1
-    silence_s: float = 20
+_THROTTLED = (429, 503)
 
 
 class Version(NamedTuple):
@@ -91,6 +84,14 @@ class Objects:
                 raise
             return found
 
+    def names_in(self, folder: str) -> list[str]:
+        """The paths of the objects that are directly in a bucket's `folder`."""
+
+        def ask(store: Store, _: str) -> list[str]:
+            return [each["path"] for each in obstore.list_with_delimiter(store, folder)["objects"]]
+
+        return self._persist("", ask)
+
     def read_into(self, file: str, version: Version, start: int, buffer: memoryview) -> None:
         filled = 0
 
@@ -129,7 +130,8 @@ class Objects:
     ) -> _T:
         linked = self.location.linked
         key, path = (file, "") if linked else ("", file)
-        failures, done, renewed = 0, progress(), False
+        backoff, done, renewed = Backoff(self.location.name), progress(), False
+        may_tell = True  # Whether the server may be saying how long to wait.
         while True:
             store = None
             try:
@@ -140,19 +142,19 @@ class Objects:
             except (BaseError, OSError, ValueError) as error:
                 failure = classify(error, path)
             if progress() > done:
-                failures, done, renewed = 0, progress(), False
-            failures += 1
+                backoff, done, renewed = Backoff(self.location.name), progress(), False
+                may_tell = True
+            if may_tell and failure.status in _THROTTLED and isinstance(store, HTTPStore):
+                failure = failure.told(_ask_wait(store, path))
+                may_tell = bool(failure.wait_s)
 
             passing = failure.kind in (Kind.PASSING, Kind.NO_CREDENTIALS)
             if linked and store is not None and not passing and not renewed:
                 self._forget(key, store)  # Servers refuse an expired link in many ways.
-                renewed = True
-            elif not passing or failures >= self.patience.attempts:
-                raise self._explained(file, failure, failures)
-            pause = min(self.patience.first_pause_s * 2 ** (failures - 1), _LONGEST_PAUSE_S)
-            # Hosts that were throttled together must not come back together.
-            if self._abandoned.wait(pause * random.uniform(0.5, 1)):
-                raise self._explained(file, failure, failures)
+                renewed = passing = True
+            pause = backoff.pause_after(failure, self.patience) if passing else None
+            if pause is None or self._abandoned.wait(pause):
+                raise self._explained(file, failure, backoff.attempts)
 
     def _check_wanted(self) -> None:
         if self._abandoned.is_set():
@@ -213,3 +215,11 @@ class Objects:
             ),
         }.get(failure.kind, f"cannot read {where}: {failure}")
         return RequestFailed(message, failure.kind)
+
+
+def _ask_wait(store: HTTPStore, path: str) -> float:
+    """Asks a web server that throttles once more, for the headers of its refusal."""
+    url = f"{store.url.rstrip('/')}/{quote(path)}" if path else store.url
+    own: Any = (store.client_options or {}).get("default_headers", {})
+    headers = {name: value.decode() for name, value in own.items()}
+    return told_wait(peek_headers(url, "GET", headers | {"Range": "bytes=0-0"}))

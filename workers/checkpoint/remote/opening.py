@@ -9,14 +9,15 @@ from urllib.parse import urlsplit
 from workers.checkpoint import hub
 from workers.checkpoint.remote.buckets import GcsFolder, S3Folder
 from workers.checkpoint.remote.failures import Kind, RequestFailed
-from workers.checkpoint.remote.objects import Location, Objects, Patience, Version
+from workers.checkpoint.remote.objects import Location, Objects, Version
+from workers.checkpoint.remote.retries import Patience
 from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder, WebFolder
-from workers.checkpoint.sources import MODEL, Contents
+from workers.checkpoint.sources import MODEL, TEMPLATES, Contents
 from workers.errors import CheckpointError
 
-_FIRST_ATTEMPTS = 5  # A server that has never answered is more likely misspelt than busy.
 _PROBES = 16
+_USED_TEMPLATES = (f"{TEMPLATES}/default.jinja", f"{TEMPLATES}/tool_use.jinja")
 
 
 def public_name(model: str) -> str:
@@ -31,16 +32,29 @@ def public_name(model: str) -> str:
     return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 
-def open_url(url: str, patience: Patience, contents: Contents = MODEL) -> RemoteSource:
+def open_url(
+    url: str, patience: Patience, contents: Contents = MODEL, revision: str | None = None
+) -> RemoteSource:
     """The source, with all but its shards pinned."""
     location = _parse(url, contents.config)
-    if isinstance(location, HubFolder):
-        source = RemoteSource(Objects(location, patience), {}, location.revision)
+    if isinstance(location, str):
+        commit = hub.resolve(location, revision, contents.config, patience)
+        source = RemoteSource(Objects(HubFolder(commit), patience), {}, commit)
         return pin(source, source.files() & {contents.weights})
-    hasty = replace(patience, attempts=min(patience.attempts, _FIRST_ATTEMPTS))
-    location, config = _reach(location, hasty, contents.config)
+    refuse_revision(url, revision)
+    location, config = _reach(location, patience.hasty, contents.config)
     source = RemoteSource(Objects(location, patience), {contents.config: config})
-    return pin(source, (contents.weights, *contents.others), guessed=True)
+    source = pin(source, (contents.weights, *contents.others), guessed=True)
+    return _pin_templates(source) if contents.has_templates else source
+
+
+def refuse_revision(place: str, revision: str | None) -> None:
+    """Raises if a revision is given for a place that is not on the hub."""
+    if revision:
+        raise CheckpointError(
+            f"--revision {revision} is for a model on the hub, but {place} is a folder. Leave the "
+            "flag out, or give the model as hf://ORG/NAME."
+        )
 
 
 def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> RemoteSource:
@@ -66,7 +80,22 @@ def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> Re
     return replace(source, versions={**source.versions, **found})
 
 
-def _parse(url: str, config: str) -> Location:
+def _pin_templates(source: RemoteSource) -> RemoteSource:
+    """The source with its named chat templates: all if it can be listed, else those we use."""
+    location, patience = source.objects.location, source.objects.patience
+    if isinstance(location, S3Folder | GcsFolder):
+        try:
+            listed = Objects(location, patience.hasty).names_in(TEMPLATES)
+        except RequestFailed:  # Listing takes a permission of its own.
+            pass
+        else:
+            return pin(source, [file for file in listed if file.endswith(".jinja")])
+    # Apart from the other guesses: a server may deny a whole folder that it lacks.
+    return pin(source, _USED_TEMPLATES, guessed=True)
+
+
+def _parse(url: str, config: str) -> Location | str:
+    """Where the URL points, or for `hf://` the model's name on the hub."""
     name = public_name(url)
     if name != url:
         raise CheckpointError(
@@ -78,7 +107,7 @@ def _parse(url: str, config: str) -> Location:
     if path.endswith((".safetensors", ".json")):
         raise CheckpointError(f"{url} is a file; give the folder that holds {config}")
     if scheme == "hf" and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", rest):
-        return HubFolder(hub.resolve(rest, config))
+        return rest
     if scheme in ("http", "https") and _has_host(url):
         return WebFolder(url.rstrip("/"))
     is_key = not path or not {"", ".", ".."} & set(path.split("/"))

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from workers.checkpoint.index import list_tensors, open_reader, open_remote
 from workers.checkpoint.reader import Read, Region
-from workers.checkpoint.remote.objects import Patience
+from workers.checkpoint.remote.retries import Patience
 from workers.checkpoint.sources import ignore_progress
 from workers.errors import CheckpointError
 
@@ -20,11 +20,14 @@ BRISK = Patience(attempts=6, first_pause_s=0.001)
 def opened(url, patience=BRISK):
     """The source, and a read of each whole tensor."""
     source = open_remote(url, patience)
-    reads = [
+    return source, whole_reads(source)
+
+
+def whole_reads(source):
+    return [
         Read(name, tensor, Region(0, prod(tensor.shape[:1]), 0, prod(tensor.shape[1:])))
         for name, tensor in sorted(list_tensors(source).items())
     ]
-    return source, reads
 
 
 def host_reader(source):

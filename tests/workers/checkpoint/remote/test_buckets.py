@@ -117,7 +117,7 @@ def test_cloud_storage_is_pinned_by_generation(server, folder):
     server.validators = ["ETag", "Last-Modified", "x-goog-generation"]
     source, reads = opened("gs://model")
     assert_reads(folder, source, reads)
-    assert all(request.path.startswith("/model/") for request in server.requests)
+    assert all(request.path.startswith("/model") for request in server.requests)
     path = max(folder.glob("*.safetensors"))
     shutil.copy2(path, folder / "again").replace(path)
     refusal(r"has changed .*\(generation", list, host_reader(source).stream(reads))

@@ -19,7 +19,7 @@ from tests.workers.checkpoint.remote.reading import (
     refusal,
 )
 from workers.checkpoint.reader import Region
-from workers.checkpoint.remote.objects import Patience
+from workers.checkpoint.remote.retries import Patience
 from workers.checkpoint.remote.spans import Window
 
 MB = 1 << 20
@@ -125,7 +125,8 @@ def test_a_silent_server_is_asked_again(publish, server, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message", "requests"),
     [
-        (xml_error(503, "SlowDown"), "safetensors after 6 attempts: HTTP 503 SlowDown", 6),
+        # One more request looks for a Retry-After.
+        (xml_error(503, "SlowDown"), "safetensors after 6 attempts: HTTP 503 SlowDown", 7),
         ("reset", "after 6 attempts: the connection broke", 6),
         (Reply(403), r"access to .*safetensors was refused \(HTTP 403\)", 1),
         ("whole", "ignores Range", 1),
@@ -142,7 +143,7 @@ def test_a_lasting_fault_is_named(publish, server, fault, message, requests):
 def test_closing_the_stream_ends_requests_that_are_backing_off(publish, server):
     source, reads = publish(noise(8, (250,)), Patience(attempts=1000, first_pause_s=10))
     first = f"bytes={reads[0].tensor.offset}-"
-    server.intercept = lambda r: None if r.headers["range"].startswith(first) else Reply(503)
+    server.intercept = lambda r: None if r.headers["range"].startswith(first) else Reply(500)
     stream = host_reader(replace(source, window=Window(8000, 3, 1000))).stream(reads)
     next(stream)
     wait_until(lambda: len(server.requests) == 4)

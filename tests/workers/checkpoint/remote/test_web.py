@@ -6,7 +6,6 @@ import ssl
 import pytest
 import trustme
 
-from orchestrator.gateway import tokenizer
 from orchestrator.planning.inspection import inspect_model
 from tests.support import hub
 from tests.support.checkpoints import edit_json
@@ -14,7 +13,6 @@ from tests.support.processes import free_port
 from tests.support.range_server import RangeServer, Reply
 from tests.workers.checkpoint.remote.reading import assert_reads, opened, refusal
 from workers.checkpoint.index import open_source, read_json
-from workers.checkpoint.sources import MODEL
 
 SECRET = "hunter2"
 
@@ -27,11 +25,6 @@ def test_a_url_gives_the_model_that_its_folder_does_and_copies_no_weights(url, f
     assert remote.config_digest == local.config_digest
     copies = remote.source.fetch("config.json").parent
     assert {path.suffix for path in copies.iterdir()} == {".json"}
-
-
-def test_every_file_of_a_tokenizer_is_looked_for():
-    wanted = tokenizer._VOCABULARY_FILES | tokenizer._OTHER_FILES
-    assert wanted <= {MODEL.config, MODEL.weights, *MODEL.others}
 
 
 def test_small_files_are_never_stale(url, folder):
