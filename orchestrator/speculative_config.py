@@ -50,8 +50,10 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
         raw: Any = msgspec.json.decode(text.encode(errors="replace"))
     except msgspec.DecodeError as error:
         raise ValueError(f"it is not JSON ({error})") from None
+    if isinstance(raw, dict) and isinstance(raw.get("method"), str):
+        raw["method"] = raw["method"].strip().lower()
     try:
-        config = msgspec.convert(raw, SpeculativeConfig)
+        config = msgspec.convert(raw, SpeculativeConfig, strict=False)
     except msgspec.ValidationError as error:
         known = ", ".join(SpeculativeConfig.__struct_fields__)
         hint = f". The keys are {known}" if "unknown field" in str(error) else ""

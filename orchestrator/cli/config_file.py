@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -25,6 +26,12 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _LISTS = {"api-key", "lora-modules"}
 # Left empty by a slip, these would leave the server open.
 _GUARDS = {"api-key", "api-key-file", "ssl-certfile", "ssl-ca-certs"}
+# What editors and pasting leave, and YAML's own messages do not name.
+_SLIPS = {
+    rb"^ *\t+[^\s#]": "is indented with a tab; use spaces",
+    rb"(^ *-?|:)\xc2\xa0": "has a no-break space; type a plain one",
+    rb"^```": "is a Markdown fence; remove it",
+}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Only this one allows tabs as spaces.
 
 
@@ -62,20 +69,32 @@ def read_config(path: str) -> dict[str, list[str]]:
 
 def _entries(path: str) -> Iterator[tuple[Any, Any]]:
     try:
-        documents = list(yaml.compose_all(Path(os.path.expanduser(path)).read_bytes(), _LOADER))
+        content = Path(os.path.expanduser(path)).read_bytes()
+        documents = list(yaml.compose_all(content, _LOADER))
     except OSError as error:
         raise UsageError(f"cannot read --config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         # Its own message would quote the line, which may hold a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}") from None
+        raise UsageError(
+            f"{path}{line} is not valid YAML: {error.problem}{_slip(content)}"
+        ) from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
     documents = [document for document in documents if not _is_null(document)]
     if len(documents) > 1 or not all(isinstance(d, yaml.MappingNode) for d in documents):
-        raise UsageError(f"{path} must hold one list of `flag: value` lines")
+        raise UsageError(f"{path} must hold one list of `flag: value` lines{_slip(content)}")
     for document in documents:
         yield from document.value
+
+
+def _slip(content: bytes) -> str:
+    """A sentence on the likely cause of a file's being refused, if there is one."""
+    for pattern, cause in _SLIPS.items():
+        if found := re.search(pattern, content, re.MULTILINE):
+            line = content.count(b"\n", 0, found.start()) + 1
+            return f". Line {line} {cause}"
+    return ""
 
 
 def _values(where: str, key: str, node: Any) -> list[str]:

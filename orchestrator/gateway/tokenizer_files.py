@@ -116,21 +116,46 @@ def _build(folder: Path) -> Any:
     return exact
 
 
-def _chat_templates(source: Source, inline: str | dict[str, str] | None) -> Any:
+def _chat_templates(source: Source, inline: object) -> Any:
     """The one template, or several by name, or None. Files win over tokenizer_config.json."""
     files = source.files()
-    templates = {"default": inline} if isinstance(inline, str) else dict(inline or {})
+    templates: dict[str, Any] = {}
+    if inline:
+        templates = dict(inline) if isinstance(inline, dict) else {"default": inline}
     if "chat_template.jinja" in files:
-        templates = {"default": _read_text(source, "chat_template.jinja")}
-    elif not templates and "chat_template.json" in files:
-        template = read_json(source, "chat_template.json").get("chat_template")
-        if not isinstance(template, str):
-            raise CheckpointError(f"{source.name}/chat_template.json has no text in chat_template")
-        templates = {"default": template}
+        if (template := _read_text(source, "chat_template.jinja")).strip():
+            templates = {"default": template}
+        else:
+            logger.warning("%s/chat_template.jinja is empty, so it is ignored", source.name)
+    if not templates and "chat_template.json" in files:
+        templates = {"default": read_json(source, "chat_template.json").get("chat_template")}
     for path in map(PurePosixPath, sorted(files)):
         if str(path.parent) == "additional_chat_templates" and path.suffix == ".jinja":
             templates[path.stem] = _read_text(source, str(path))
+    for name, template in templates.items():
+        if not isinstance(template, str):
+            raise CheckpointError(
+                f"{source.name}: the chat_template in tokenizer_config.json or chat_template.json "
+                f"must be text, not {template!r:.40}"
+            )
+        if ending := _blank_ending(template):
+            logger.warning(
+                "%s: the chat template %r ends every prompt with the blank space %.40r. If an "
+                "editor left that after the last tag, remove it.",
+                source.name,
+                name,
+                ending,
+            )
     return templates["default"] if set(templates) == {"default"} else templates or None
+
+
+def _blank_ending(template: str) -> str:
+    """What Jinja writes of the blank space after a final block tag. It may be meant."""
+    body = template.rstrip()
+    if not body.endswith("%}") or body.endswith("-%}"):
+        return ""
+    # Jinja drops the line end after a block tag, and the template's last.
+    return template[len(body) :].removeprefix("\n").removesuffix("\n")
 
 
 def _warn_of_disagreements(source: Source, settings: Mapping[str, Any], pretrained: Any) -> None:

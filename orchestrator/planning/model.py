@@ -31,11 +31,11 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     """What the model's authors chose, for requests that do not say."""
 
     eos_token_id: int | list[int] | None = None
-    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 1.0
     top_k: int = 0
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 1.0
     presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
     max_new_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
@@ -143,6 +143,6 @@ def _read_defaults(source: Source, config: Mapping[str, Any]) -> GenerationDefau
     merged = {"eos_token_id": config.get("eos_token_id")}
     merged |= {key: value for key, value in given.items() if value is not None}
     try:
-        return msgspec.convert(merged, GenerationDefaults)
+        return msgspec.convert(merged, GenerationDefaults, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{source.name}/{_GENERATION_CONFIG}: {error}") from error

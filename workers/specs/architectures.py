@@ -29,7 +29,7 @@ class _HubConfig(msgspec.Struct):
     num_key_value_heads: _Count | None = None
     head_dim: _Count | None = None
     hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -167,7 +167,7 @@ def translate_config(raw: Mapping[str, Any]) -> ModelConfig:
             return qwen4_exp.translate_qwen4_exp(name, raw)
         architecture = ARCHITECTURES[name]
         raw = {**architecture.defaults, **raw}
-        hub = msgspec.convert(raw, _HubConfig)
+        hub = msgspec.convert(raw, _HubConfig, strict=False)  # Tools write 4096.0 and "4096" too.
         return architecture.translate(_shared(name, hub, raw), hub)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: {error}") from error
@@ -192,7 +192,7 @@ def _architecture_name(raw: Mapping[str, Any]) -> str:
 def _shared(name: str, hub: _HubConfig, raw: Mapping[str, Any]) -> ModelConfig:
     kv_heads = hub.num_key_value_heads or hub.num_attention_heads
     head_dim = hub.head_dim or hub.hidden_size // hub.num_attention_heads
-    if hub.hidden_act not in ("silu", "swish"):
+    if hub.hidden_act.strip().lower() not in ("silu", "swish"):
         raise CheckpointError(f"config.json: hidden_act {hub.hidden_act!r} is not supported")
     if hub.num_attention_heads % kv_heads:
         raise CheckpointError(

@@ -8,7 +8,7 @@ within its own.
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -19,16 +19,23 @@ from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Eagle, ModelConf
 logger = logging.getLogger(__name__)
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
-_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_Keys = TypeVar("_Keys", bound=msgspec.Struct)
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")
 # Of the tools that write an `eagle_config`, only ModelOpt puts these there.
 _MODELOPT_KEYS = {"use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm"}
 
 
+class _LayerIds(msgspec.Struct):
+    eagle_aux_hidden_state_layer_ids: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
+
+
+class _Window(msgspec.Struct):
+    sliding_window: _Count | None = None
+
+
 class _Options(msgspec.Struct):
     draft_vocab_size: _Count | None = None
     target_hidden_size: _Count | None = None
-    eagle_aux_hidden_state_layer_ids: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     norm_output: bool = False
@@ -66,7 +73,7 @@ def translate_eagle(
             f"has {target.hidden_size} and {target.vocab_size}"
         )
     layers = target.num_layers
-    taps = _taps(raw, sorted(own.eagle_aux_hidden_state_layer_ids or ()), layers)
+    taps = _taps(raw, layers)
     if not 0 <= taps[0] <= taps[-1] <= layers:
         raise CheckpointError(f"it reads the layers {taps}, and the model has {layers}")
     vocab_size = own.draft_vocab_size or base.vocab_size
@@ -91,19 +98,24 @@ def translate_eagle(
     )
 
 
-def _taps(raw: Mapping[str, Any], ids: list[int], layers: int) -> list[int]:
-    """The target's layers whose inputs the head was trained on, given the config's sorted `ids`.
+def _taps(raw: Mapping[str, Any], layers: int) -> list[int]:
+    """The target's layers whose inputs the head was trained on.
 
     speculators and vLLM name a hidden state by the layer that takes it, at the top of the config.
     SpecForge names it by the layer that gives it, in `eagle_config`; but others, NVIDIA among them,
     put ids of the first kind there too.
     """
+    nested = _nested(raw)
+    top_ids, nested_ids = (
+        sorted(_convert(keys, _LayerIds).eagle_aux_hidden_state_layer_ids or ())
+        for keys in (raw, nested)
+    )
+    ids = top_ids or nested_ids
     usual = [2, layers // 2, layers - 3]
     if not ids:
         return sorted(usual)
     shifted = [each + 1 for each in ids]
-    nested = _nested(raw)
-    if sorted(nested.get(_LAYER_IDS) or ()) != ids or nested.keys() & _MODELOPT_KEYS:
+    if ids != nested_ids or nested.keys() & _MODELOPT_KEYS:
         taps, is_certain = ids, shifted != usual
     elif ids == usual or ids[-1] == layers:  # No layer has that number, so it is no output.
         taps, is_certain = ids, True
@@ -111,10 +123,9 @@ def _taps(raw: Mapping[str, Any], ids: list[int], layers: int) -> list[int]:
         taps, is_certain = ids if ids[0] == 2 else shifted, ids[0] == 1
     if not is_certain:
         logger.warning(
-            "The EAGLE-3 head's %s, %s, may mean those layers' inputs or their outputs. It gets "
-            "the inputs of the layers %s. If few of its guesses are right, move that key to the "
-            "top level of its config.json, as %s.",
-            _LAYER_IDS,
+            "The EAGLE-3 head's eagle_aux_hidden_state_layer_ids, %s, may mean those layers' "
+            "inputs or their outputs. It gets the inputs of the layers %s. If few of its guesses "
+            "are right, have that key only at the top level of its config.json, as %s.",
             ids,
             taps,
             shifted if taps == ids else ids,
@@ -130,8 +141,6 @@ def _nested(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, _Options]:
     """The head's layer, and the keys that only heads have."""
     options = {**raw, **_nested(raw)}
-    if raw.get(_LAYER_IDS):
-        options[_LAYER_IDS] = raw[_LAYER_IDS]
     layer = raw.get("transformer_layer_config")
     if isinstance(layer, dict):
         options.setdefault("norm_before_residual", True)
@@ -140,23 +149,22 @@ def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, 
     layer_type = layer.get("model_type", "llama")
     if layer_type not in _LAYER_TYPES:
         raise CheckpointError(f"its layer is of type {layer_type!r}, not {', '.join(_LAYER_TYPES)}")
-    try:
-        own = msgspec.convert(options, _Options)
-        msgspec.convert(_nested(raw), _Options)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: {error}") from error
 
     base = translate_config({**layer, "model_type": layer_type, "architectures": None})
     # Llama has no window, but a head of its type may. Only Qwen's types have a switch for it.
     is_switched_on = layer_type == "llama" or layer.get("use_sliding_window", True)
     if layer.get("layer_types") == ["sliding_attention"] and is_switched_on:
-        window = layer.get("sliding_window")
-        if window is not None and window <= 0:
-            raise CheckpointError(f"config.json: sliding_window {window} is not positive")
-        base = replace(base, windows=(window,))
+        base = replace(base, windows=(_convert(layer, _Window).sliding_window,))
     if names and (layer is raw or layer_type == "qwen2"):
         base = _with_stored_parts(base, names)
-    return base, own
+    return base, _convert(options, _Options)
+
+
+def _convert(keys: Mapping[str, Any], kind: type[_Keys]) -> _Keys:
+    try:
+        return msgspec.convert(keys, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"config.json: {error}") from error
 
 
 def _with_stored_parts(base: ModelConfig, names: Collection[str]) -> ModelConfig:

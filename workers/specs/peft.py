@@ -118,7 +118,8 @@ def match_adapter(
 
 
 def _read_config(raw: Mapping[str, Any]) -> _Config:
-    if (kind := raw.get("peft_type", "LORA")) != "LORA":
+    kind = raw.get("peft_type", "LORA")
+    if str(kind).strip().upper() != "LORA":
         raise CheckpointError(f"its peft_type is {kind!r}, and only LORA is supported")
     for key, what in _UNSUPPORTED.items():
         if raw.get(key):
@@ -131,7 +132,7 @@ def _read_config(raw: Mapping[str, Any]) -> _Config:
             "plain LoRA"
         )
     try:
-        return msgspec.convert(raw, _Config)
+        return msgspec.convert(raw, _Config, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"adapter_config.json: {error}") from error
 

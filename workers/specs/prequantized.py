@@ -119,7 +119,7 @@ def _described(raw: Mapping[str, Any]) -> _Described | None:
     if not (given := raw.get("quantization_config") or raw.get("compression_config")):
         return None
     try:
-        return msgspec.convert(given, _Described)
+        return msgspec.convert(given, _Described, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: quantization_config: {error}") from error
 

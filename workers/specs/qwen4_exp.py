@@ -84,7 +84,7 @@ def text_config(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def translate_qwen4_exp(name: str, raw: Mapping[str, Any]) -> ModelConfig:
-    hub = msgspec.convert(text_config(raw), _TextConfig)
+    hub = msgspec.convert(text_config(raw), _TextConfig, strict=False)
     count = hub.num_hidden_layers
     recurrent = [kind == "linear_attention" for kind in hub.layer_types or ()]
     recurrent = recurrent or [(n + 1) % hub.full_attention_interval > 0 for n in range(count)]

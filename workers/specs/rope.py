@@ -47,7 +47,8 @@ def read_rope(
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise CheckpointError(f"config.json: unsupported rope parameters {given!r}")
     kind = given.get("rope_type") or given.get("type") or "default"
-    if not isinstance(kind, str) or kind not in _SCALINGS:
+    kind = str(kind).strip().lower()
+    if kind not in _SCALINGS:
         raise CheckpointError(
             f"config.json: rope scaling {kind!r} is not supported; "
             f"the supported kinds are {', '.join(_SCALINGS)}"
@@ -57,12 +58,13 @@ def read_rope(
         "partial_rotary_factor": raw.get("partial_rotary_factor") or 1.0,
         "original_max_position_embeddings": max_positions,
     }
-    parameters = msgspec.convert(inherited | given, _Parameters)
+    parameters = msgspec.convert(inherited | given, _Parameters, strict=False)
     newer = raw.get("rope_parameters")
-    if isinstance(newer, dict) and newer.get("rope_theta") not in (None, parameters.rope_theta):
+    theta = newer.get("rope_theta") if isinstance(newer, dict) else None
+    if theta is not None and msgspec.convert(theta, float, strict=False) != parameters.rope_theta:
         raise CheckpointError(
             f"config.json: rope_scaling would replace rope_parameters and lose its rope_theta of "
-            f"{newer['rope_theta']}. Put the scaling into rope_parameters instead."
+            f"{theta}. Put the scaling into rope_parameters instead."
         )
     head_dim = int(head_dim * parameters.partial_rotary_factor)
     if parameters.partial_rotary_factor != 1 and not (partial and head_dim > 0 == head_dim % 2):

@@ -72,6 +72,8 @@ def test_adapters_and_speculation_may_be_written_as_yaml(tmp_path):
         3,
         False,
     )
+    typed = "speculative-config: {method: NGRAM, num_speculative_tokens: '3', back_off: 'false'}"
+    assert parse(tmp_path, typed, "m")[1].speculation == settings.speculation
     flags = ["--lora-modules", '{"name": "b", "path": "x"}', "c=y", "--lora-modules", "d=z"]
     assert parse(tmp_path, content, "m", *flags)[1].adapter_paths == {"b": "x", "c": "y", "d": "z"}
 
@@ -95,6 +97,10 @@ def test_adapters_and_speculation_may_be_written_as_yaml(tmp_path):
         ("api-key:", "api-key has no value"),
         ("api-key: 'hunter2", "is not valid YAML"),
         ("api-key:hunter2", "flag: value"),
+        ("api-key:\n\t- hunter2", "Line 2 is indented with a tab"),
+        ("dtype: auto\napi-key:\xa0hunter2\nhost: a", "Line 2 has a no-break space"),
+        ("api-key:\xa0hunter2", "Line 1 has a no-break space"),
+        ("```yaml\ndtype: auto\n```", "Line 1 is a Markdown fence"),
         ("host: é".encode("latin-1"), "save it as UTF-8"),
     ],
 )

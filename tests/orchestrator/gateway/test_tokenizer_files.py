@@ -209,6 +209,7 @@ def test_tekken_json_alone_is_a_tokenizer(tmp_path):
         ("inline", {"chat_template.jinja": "file"}, "file"),
         (None, {"chat_template.json": json.dumps({"chat_template": "json"})}, "json"),
         ("inline", {"chat_template.json": json.dumps({"chat_template": "json"})}, "inline"),
+        ("inline", {"chat_template.jinja": "\n"}, "inline"),
         ([{"name": "default", "template": "listed"}], {}, "listed"),
         (
             "inline",
@@ -225,8 +226,24 @@ def test_chat_templates_are_gathered_from_every_place(tmp_path, inline, files, e
     assert load(tmp_path).chat_template == expected
 
 
-def test_a_template_that_is_not_utf8_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize("tag", ["{% endif %}", "{% endif -%}"])
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n\n\n", " \n", "\n  \n"])
+def test_blank_space_after_a_template_is_logged_if_it_reaches_prompts(
+    tmp_path, caplog, tag, ending
+):
     write_tokenizer(tmp_path, byte_level())
+    (tmp_path / "chat_template.jinja").write_text("{% if messages %}ab" + tag + ending)
+    prompt = load(tmp_path).apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    if prompt == "ab":
+        assert "blank space" not in caplog.text
+    else:
+        assert f"ends every prompt with the blank space {prompt[2:]!r}" in caplog.text
+
+
+def test_a_template_that_is_not_utf8_text_is_refused_by_name(tmp_path):
+    write_tokenizer(tmp_path, byte_level(), chat_template=5)
+    with pytest.raises(CheckpointError, match="must be text, not 5"):
+        load(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages }} é", "cp1252")
     with pytest.raises(CheckpointError, match=r"chat_template\.jinja is not UTF-8"):
         load(tmp_path)

@@ -36,11 +36,23 @@ def test_penalties_and_max_new_tokens_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "key, value", [("presence_penalty", 2.5), ("frequency_penalty", -3), ("max_new_tokens", 0)]
+    "key, value",
+    [
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", -3),
+        ("max_new_tokens", 0),
+        ("top_k", 2.5),
+        ("temperature", float("inf")),
+    ],
 )
 def test_a_default_that_no_request_may_ask_for_is_refused_by_name(tmp_path, key, value):
     with pytest.raises(CheckpointError, match=f"generation_config.json.*{key}"):
         inspected(tmp_path, **{key: value})
+
+
+def test_numbers_may_be_written_with_a_point_or_as_text(tmp_path):
+    defaults = inspected(tmp_path, eos_token_id=[2.0, "3"], top_k=20.0, temperature="0.6").defaults
+    assert (defaults.eos_ids, defaults.top_k, defaults.temperature) == ([2, 3], 20, 0.6)
 
 
 def test_the_digest_changes_only_with_keys_that_change_the_tokens(tmp_path):

@@ -1,5 +1,7 @@
 """What cannot be served as PEFT would run it is refused by name."""
 
+import json
+
 import pytest
 import torch
 
@@ -92,6 +94,14 @@ def test_a_saved_table_must_be_the_models_own(tiny, lora, tmp_path, table):
 def test_the_digest_follows_the_content_and_not_the_place(tiny, lora, tmp_path):
     original = lora(tiny(), **QUERIES)
     folder = copy_of(original, tmp_path)
+    assert read(folder, tiny()).digest == read(original, tiny()).digest
+    saved = json.loads((folder / "adapter_config.json").read_text())
+    respelled = {
+        "peft_type": "lora",
+        "r": float(saved["r"]),
+        "lora_alpha": str(saved["lora_alpha"]),
+    }
+    edit_json(folder / "adapter_config.json", **respelled)
     assert read(folder, tiny()).digest == read(original, tiny()).digest
     edit_json(folder / "adapter_config.json", lora_alpha=9)
     assert read(folder, tiny()).digest != read(original, tiny()).digest

@@ -52,6 +52,18 @@ def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra)
     assert ours.norm_eps == theirs.rms_norm_eps
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_a_config_means_the_same_however_its_numbers_and_names_are_spelled(spell):
+    def respelled(keys):
+        return {key: spell(v) if type(v) in (int, float) else v for key, v in keys.items()}
+
+    rope = YARN | {"rope_theta": 70_000}
+    typed = {"hidden_act": " SiLU", "rope_parameters": respelled(rope) | {"rope_type": "YaRN"}}
+    assert translate_config(respelled(LLAMA) | typed) == translate_config(
+        LLAMA | {"rope_parameters": rope}
+    )
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
