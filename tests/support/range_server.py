@@ -16,6 +16,7 @@ class Request(NamedTuple):
     path: str
     query: str
     headers: dict[str, str]  # The names are in lower case.
+    body: bytes = b""
 
 
 class Reply(NamedTuple):
@@ -72,8 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         url, headers = urlsplit(self.path), {k.lower(): v for k, v in self.headers.items()}
-        request = Request(self.command, unquote(url.path), url.query, headers)
-        self.rfile.read(int(headers.get("content-length", 0)))
+        body = self.rfile.read(int(headers.get("content-length", 0)))
+        request = Request(self.command, unquote(url.path), url.query, headers, body)
         self.server.requests.append(request)
         time.sleep(self.server.latency_s)
         action = self.server.intercept(request)

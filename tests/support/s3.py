@@ -29,12 +29,16 @@ _IDENTITIES = [
 
 def cloudless(home, nowhere):
     """Variables that hide the user's own credentials, and send every cloud's calls to `nowhere`."""
-    theirs = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]
+    theirs = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "RUNAI_"))]
     address = nowhere.partition("://")[2]
     return dict.fromkeys(theirs) | {
         "AWS_CONFIG_FILE": str(home / "config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(home / "credentials"),
+        "AWS_EC2_METADATA_SERVICE_ENDPOINT": nowhere,
         "AWS_ENDPOINT_URL": nowhere,
+        "AWS_ENDPOINT_URL_SSO": nowhere,
+        "AWS_ENDPOINT_URL_SSO_OIDC": nowhere,
+        "AWS_ENDPOINT_URL_STS": nowhere,
         "AWS_METADATA_ENDPOINT": nowhere,
         "CLOUDSDK_CONFIG": str(home),
         "GCE_METADATA_HOST": address,
@@ -42,8 +46,8 @@ def cloudless(home, nowhere):
         "GCE_METADATA_ROOT": address,
         "GOOGLE_BASE_URL": nowhere,
         "NETRC": str(home / "netrc"),
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
+        "NO_PROXY": "127.0.0.1,localhost",
+        "no_proxy": "127.0.0.1,localhost",
     }
 
 

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from workers.checkpoint.remote.failures import Kind, RequestFailed, of_status, without_urls

@@ -1,7 +1,6 @@
-"""S3 and Cloud Storage, and where a host finds its credentials for them."""
+"""Folders in S3 and Cloud Storage, and the settings with which a host reaches them."""
 
-import configparser
-import os
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,28 +9,37 @@ from typing import Any
 from obstore.exceptions import BaseError
 from obstore.store import GCSStore, S3Store
 
+from workers.checkpoint.remote import credentials
+from workers.checkpoint.remote.credentials import variable
 from workers.checkpoint.remote.retries import peek_headers
 from workers.errors import CheckpointError
 
-_AWS_FILES = {
-    "AWS_CONFIG_FILE": "~/.aws/config",
-    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
-}
-_AWS_KEYS = ("access_key_id", "secret_access_key", "session_token")
-# The storage library exchanges these for keys itself, and renews those.
-_AWS_ROLES = (
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+# The storage library's own names for a service account's key.
+_GOOGLE_KEY_FILES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH")
+_GOOGLE_KEYS = (*_GOOGLE_KEY_FILES, "GOOGLE_SERVICE_ACCOUNT_KEY")
+# Given no key, it parses the login that it will not use, and fails on the kinds that it lacks.
+_NO_GOOGLE_KEY = json.dumps(
+    {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
 )
-_PROFILES_FOR_THE_CLI = {"sso_session", "sso_start_url", "role_arn", "credential_process"}
-_GOOGLE_KEYS = (
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "GOOGLE_BEARER_TOKEN",
-    "GOOGLE_SERVICE_ACCOUNT",
-    "GOOGLE_SERVICE_ACCOUNT_KEY",
-    "GOOGLE_SERVICE_ACCOUNT_PATH",
-)
+
+
+@dataclass(frozen=True)
+class S3Access:
+    """How this host reaches a bucket in S3."""
+
+    region: str
+    endpoint: str  # Empty for AWS itself.
+    ca_bundle: str
+    keys: credentials.Provider | None  # None if requests are not signed.
+
+
+@dataclass(frozen=True)
+class GcsAccess:
+    """How this host reaches a bucket in Cloud Storage."""
+
+    endpoint: str  # Empty for Google itself.
+    is_signed: bool
+    key_file: str  # Of the credentials that count. Empty if they are in no file.
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,8 @@ class S3Folder:
     linked = False
     cure = (
         "Every host needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, an AWS_PROFILE or a role, "
-        "with s3:GetObject there. Without s3:ListBucket, a wrong path is refused in the same way."
+        "with s3:GetObject there. Without s3:ListBucket, a wrong path is refused in the same way. "
+        "An SSO profile needs `aws sso login`; a public bucket needs only AWS_SKIP_SIGNATURE=true."
     )
 
     @property
@@ -52,23 +61,27 @@ class S3Folder:
 
     def is_set_up(self) -> bool:
         """Whether this host has been told which credentials to use, or to use none."""
-        told = _is_on("AWS_SKIP_SIGNATURE") or any(map(_variable, _AWS_ROLES))
-        return told or bool(_aws_keys(_aws_profile()))
+        return _is_on("AWS_SKIP_SIGNATURE") or credentials.has_aws_credentials()
+
+    def access(self) -> S3Access:
+        profile = credentials.aws_profile()
+        region, endpoint = self.region or _aws_region(profile), _aws_endpoint(profile)
+        bundle = variable("AWS_CA_BUNDLE") or profile.get("ca_bundle", "")
+        is_signed = not (self.public or _is_on("AWS_SKIP_SIGNATURE"))
+        keys = credentials.aws_provider(region) if is_signed else None
+        return S3Access(region, endpoint, bundle, keys)
 
     def connect(self, file: str, **options: Any) -> S3Store:
-        profile = _aws_profile()
-        config: Any = {"region": self.region or _aws_region(profile)}
-        if endpoint := _aws_endpoint(profile):
-            config["endpoint"] = endpoint
-        if self.public or _is_on("AWS_SKIP_SIGNATURE"):
-            config["skip_signature"] = True
-        else:
-            config |= _aws_keys(profile)
-        if bundle := _variable("AWS_CA_BUNDLE") or profile.get("ca_bundle"):
+        access = self.access()
+        config: Any = {"region": access.region, "skip_signature": access.keys is None}
+        if access.endpoint:
+            config["endpoint"] = access.endpoint
+        if bundle := access.ca_bundle:
             try:
                 options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
             except OSError as error:
                 raise CheckpointError(f"cannot read the CA bundle {bundle}: {error}") from None
+        options["credential_provider"] = access.keys
         try:
             return S3Store(self.bucket, prefix=self.prefix or None, config=config, **options)
         except (BaseError, ValueError):
@@ -79,7 +92,7 @@ class S3Folder:
 
     def ask_region(self) -> str | None:
         """S3 tells anyone where a bucket is, in a header that the library does not pass on."""
-        endpoint = _aws_endpoint(_aws_profile()) or "https://s3.amazonaws.com"
+        endpoint = _aws_endpoint(credentials.aws_profile()) or "https://s3.amazonaws.com"
         headers = peek_headers(f"{endpoint}/{self.bucket}", "HEAD", {})
         region = headers.get("x-amz-bucket-region", "")
         return region if re.fullmatch(r"[a-z0-9-]+", region) else None
@@ -102,83 +115,49 @@ class GcsFolder:
 
     def is_set_up(self) -> bool:
         """Whether this host has been told which credentials to use, or to use none."""
-        told = _is_on("GOOGLE_SKIP_SIGNATURE") or any(map(_variable, _GOOGLE_KEYS))
-        return told or _gcloud_login().is_file()
+        has_key = any(map(variable, ("GOOGLE_BEARER_TOKEN", *_GOOGLE_KEYS)))
+        return _is_on("GOOGLE_SKIP_SIGNATURE") or has_key or bool(credentials.google_login())
+
+    def access(self) -> GcsAccess:
+        endpoint = _checked_endpoint(variable("GOOGLE_BASE_URL"), "GOOGLE_BASE_URL")
+        key_file = next(filter(None, map(variable, _GOOGLE_KEY_FILES)), credentials.google_login())
+        is_signed = not (self.public or _is_on("GOOGLE_SKIP_SIGNATURE"))
+        return GcsAccess(endpoint, is_signed, str(key_file or ""))
 
     def connect(self, file: str, **options: Any) -> GCSStore:
-        config: Any = {}
-        if endpoint := _checked_endpoint(_variable("GOOGLE_BASE_URL"), "GOOGLE_BASE_URL"):
-            config["base_url"] = endpoint
-        if self.public:
+        access, login = self.access(), credentials.google_login()
+        config: Any = {"base_url": access.endpoint} if access.endpoint else {}
+        token, has_key = variable("GOOGLE_BEARER_TOKEN"), any(map(variable, _GOOGLE_KEYS))
+        if not access.is_signed:
             config["skip_signature"] = True
-        elif token := _variable("GOOGLE_BEARER_TOKEN"):
+        elif token:
             config["bearer_token"] = token
-        elif not any(map(_variable, _GOOGLE_KEYS)) and _gcloud_login().is_file():
-            config["application_credentials"] = str(_gcloud_login())
+        elif login and not has_key:
+            options["credential_provider"] = credentials.google_provider(login)
+        # Otherwise the storage library uses that key, or the machine's own service account.
+        if not has_key and (login or token or not access.is_signed):
+            config["service_account_key"] = _NO_GOOGLE_KEY
         try:
             return GCSStore(self.bucket, prefix=self.prefix or None, config=config, **options)
         except (BaseError, ValueError):  # Its message may quote the key.
             raise CheckpointError(
-                f"this host's Google credentials cannot be used for {self.name}. They must be a "
-                "readable JSON key of a service account, or an application-default login."
+                f"this host's Google credentials cannot be used for {self.name}. Check its "
+                "GOOGLE_* variables: a key must be the readable JSON key of a service account."
             ) from None
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()  # A Secret made from a file ends in a newline.
-
-
 def _is_on(name: str) -> bool:
-    return _variable(name).lower() in ("1", "true", "on", "yes", "y")
-
-
-def _gcloud_login() -> Path:
-    folder = os.path.expanduser(_variable("CLOUDSDK_CONFIG") or "~/.config/gcloud")
-    return Path(folder, "application_default_credentials.json")
-
-
-def _aws_profile() -> dict[str, str]:
-    """The chosen profile's settings from both of the AWS CLI's files, which the library ignores."""
-    name = _variable("AWS_PROFILE") or "default"
-    sections = []
-    for variable, usual in _AWS_FILES.items():
-        path = os.path.expanduser(_variable(variable) or usual)
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path, encoding="utf-8-sig")
-        except (configparser.Error, UnicodeDecodeError):  # Its message quotes the line.
-            raise CheckpointError(f"{path} is not a valid INI file; mend or remove it") from None
-        sections += [parser[each] for each in (f"profile {name}", name) if each in parser]
-    if not sections and name != "default" and not _variable("AWS_ACCESS_KEY_ID"):
-        raise CheckpointError(f"AWS_PROFILE is {name!r}, but this host has no such profile")
-    return {key: value for section in sections for key, value in section.items()}
-
-
-def _aws_keys(profile: dict[str, str]) -> dict[str, str]:
-    keys = {key: value for key in _AWS_KEYS if (value := _variable(f"AWS_{key.upper()}"))}
-    if not keys and (_variable("AWS_PROFILE") or not any(map(_variable, _AWS_ROLES))):
-        if indirect := sorted(_PROFILES_FOR_THE_CLI & profile.keys()):
-            raise CheckpointError(
-                f"the AWS profile uses {indirect[0]}, which only the AWS CLI can follow. Run "
-                '`eval "$(aws configure export-credentials --format env)"` first, or set '
-                "AWS_SKIP_SIGNATURE=true for a public bucket."
-            )
-        keys = {key: value for key in _AWS_KEYS if (value := profile.get(f"aws_{key}", ""))}
-    if keys and not {"access_key_id", "secret_access_key"} <= keys.keys():
-        raise CheckpointError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
-    if not all(value.isascii() and value.isprintable() for value in keys.values()):
-        raise CheckpointError("an AWS key on this host holds a stray character; copy it again")
-    return keys
+    return variable(name).lower() in ("1", "true", "on", "yes", "y")
 
 
 def _aws_region(profile: dict[str, str]) -> str:
-    given = _variable("AWS_REGION") or _variable("AWS_DEFAULT_REGION") or profile.get("region")
+    given = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or profile.get("region")
     return given or "us-east-1"
 
 
 def _aws_endpoint(profile: dict[str, str]) -> str:
     for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
-        if value := _variable(name):
+        if value := variable(name):
             return _checked_endpoint(value, name)
     return _checked_endpoint(profile.get("endpoint_url", ""), "the AWS profile's endpoint_url")
 

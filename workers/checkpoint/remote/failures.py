@@ -89,6 +89,8 @@ def without_urls(text: str) -> str:
 def classify(error: Exception, path: str) -> RequestFailed:
     """`error` is what the library raised when asked for `path`. It has one type for most causes."""
     text = str(error)
+    if renewal := re.match(r".*External \w+ credential provider: \w+: (.*)", text):
+        return RequestFailed(renewal[1], Kind.NO_CREDENTIALS)  # In our own words.
     failure = _cause(error, text)
     request = re.search(r"Error performing [A-Z]+ (\S+)", text)
     elsewhere = request and not unquote(urlsplit(request[1]).path).endswith(path)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from workers.checkpoint import hub
@@ -15,6 +16,8 @@ from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder, WebFolder
 from workers.checkpoint.sources import MODEL, TEMPLATES, Contents
 from workers.errors import CheckpointError
+
+_L = TypeVar("_L", bound=Location)
 
 _PROBES = 16
 _USED_TEMPLATES = (f"{TEMPLATES}/default.jinja", f"{TEMPLATES}/tool_use.jinja")
@@ -46,6 +49,14 @@ def open_url(
     source = RemoteSource(Objects(location, patience), {contents.config: config})
     source = pin(source, (contents.weights, *contents.others), guessed=True)
     return _pin_templates(source) if contents.has_templates else source
+
+
+def reach_bucket(url: str) -> S3Folder | GcsFolder:
+    """A model's folder, with what opening it finds out: its region, and whether it is public."""
+    location = _parse(url, MODEL.config)
+    if isinstance(location, S3Folder | GcsFolder):
+        return _reach(location, Patience(), MODEL.config)[0]
+    raise CheckpointError(f"{url} is not in a bucket")
 
 
 def refuse_revision(place: str, revision: str | None) -> None:
@@ -127,7 +138,7 @@ def _has_host(url: str) -> bool:
         return False
 
 
-def _reach(location: Location, patience: Patience, config: str) -> tuple[Location, Version]:
+def _reach(location: _L, patience: Patience, config: str) -> tuple[_L, Version]:
     """The location as every host should use it, and the version of its config."""
     if isinstance(location, S3Folder | GcsFolder) and not location.is_set_up():
         # Before the machine's own identity: off a cloud, asking for that only times out.
@@ -140,7 +151,7 @@ def _reach(location: Location, patience: Patience, config: str) -> tuple[Locatio
     return _find_region(location, patience, config)
 
 
-def _find_region(location: Location, patience: Patience, config: str) -> tuple[Location, Version]:
+def _find_region(location: _L, patience: Patience, config: str) -> tuple[_L, Version]:
     try:
         return location, Objects(location, patience).version(config)
     except RequestFailed as failure:

@@ -20,6 +20,12 @@ def folder(tiny, tmp_path):
 
 
 @pytest.fixture
+def two_shards(tiny, tmp_path):
+    """What `folder` is in modules whose tests open it many times."""
+    return copy_of(tiny("qwen3", shard_size="1MB"), tmp_path)
+
+
+@pytest.fixture
 def url(server, folder):
     return f"{server.url}/model"
 

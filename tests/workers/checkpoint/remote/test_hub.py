@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.settings import Settings
 from tests.support import hub
-from tests.support.checkpoints import copy_of, edit_json, edit_tensors
+from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.range_server import Reply
 from tests.workers.checkpoint.remote.reading import assert_reads, opened, refusal, whole_reads
 from workers.checkpoint.index import open_reader, open_source
@@ -50,8 +50,8 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def folder(tiny, tmp_path):
-    return copy_of(tiny("qwen3", shard_size="1MB"), tmp_path)
+def folder(two_shards):
+    return two_shards
 
 
 @pytest.fixture
