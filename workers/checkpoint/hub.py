@@ -3,7 +3,6 @@
 import io
 import logging
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -259,10 +258,8 @@ def _persist(
             failure = _classify(error)
         if failure.kind is not Kind.PASSING:
             raise failure
-        pause = backoff.pause_after(failure, patience if failure.status else unanswered)
-        if pause is None:
+        if not backoff.pause(failure, patience if failure.status else unanswered):
             raise RequestFailed(f"{failure}, after {backoff.attempts} attempt(s)")
-        time.sleep(pause)
 
 
 def _classify(error: BaseException) -> RequestFailed:

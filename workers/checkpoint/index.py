@@ -2,7 +2,7 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from workers.checkpoint.reader import FileReader, Reader
 from workers.checkpoint.remote.objects import Objects
 from workers.checkpoint.remote.opening import open_url, pin, refuse_revision
 from workers.checkpoint.remote.reader import RangeReader
-from workers.checkpoint.remote.retries import Patience
+from workers.checkpoint.remote.retries import Patience, for_each_file
 from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder
 from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
@@ -130,8 +130,7 @@ def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTens
         names = ", ".join(missing)
         raise missing_file(source, names, f"{where} names shards that are missing: {names}")
 
-    with ThreadPoolExecutor(8) as pool:
-        headers = dict(zip(shards, pool.map(lambda s: read_header(source, s), shards), strict=True))
+    headers = for_each_file(partial(read_header, source), shards, threads=8)
     # The index decides: another shard may hold a stale tensor of the same name.
     for name, shard in homes.items():
         if name not in headers[shard]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -130,7 +131,8 @@ class Objects:
     ) -> _T:
         linked = self.location.linked
         key, path = (file, "") if linked else ("", file)
-        backoff, done, renewed = Backoff(self.location.name), progress(), False
+        begin = partial(Backoff, self.location.name, self._abandoned)
+        backoff, done, renewed = begin(), progress(), False
         may_tell = True  # Whether the server may be saying how long to wait.
         while True:
             store = None
@@ -142,7 +144,7 @@ class Objects:
             except (BaseError, OSError, ValueError) as error:
                 failure = classify(error, path)
             if progress() > done:
-                backoff, done, renewed = Backoff(self.location.name), progress(), False
+                backoff, done, renewed = begin(), progress(), False
                 may_tell = True
             if may_tell and failure.status in _THROTTLED and isinstance(store, HTTPStore):
                 failure = failure.told(_ask_wait(store, path))
@@ -152,8 +154,7 @@ class Objects:
             if linked and store is not None and not passing and not renewed:
                 self._forget(key, store)  # Servers refuse an expired link in many ways.
                 renewed = passing = True
-            pause = backoff.pause_after(failure, self.patience) if passing else None
-            if pause is None or self._abandoned.wait(pause):
+            if not (passing and backoff.pause(failure, self.patience)):
                 raise self._explained(file, failure, backoff.attempts)
 
     def _check_wanted(self) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -11,7 +10,7 @@ from workers.checkpoint import hub
 from workers.checkpoint.remote.buckets import GcsFolder, S3Folder
 from workers.checkpoint.remote.failures import Kind, RequestFailed
 from workers.checkpoint.remote.objects import Location, Objects, Version
-from workers.checkpoint.remote.retries import Patience
+from workers.checkpoint.remote.retries import Patience, for_each_file
 from workers.checkpoint.remote.source import RemoteSource
 from workers.checkpoint.remote.web import HubFolder, WebFolder
 from workers.checkpoint.sources import MODEL, TEMPLATES, Contents
@@ -80,8 +79,7 @@ def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> Re
             return failure
 
     names = sorted(set(files) - source.versions.keys())
-    with ThreadPoolExecutor(_PROBES) as pool:
-        answers = dict(zip(names, pool.map(probe, names), strict=True))
+    answers = for_each_file(probe, names, _PROBES)
     failures = {each.kind: each for each in answers.values() if isinstance(each, RequestFailed)}
     # To someone who may not list it, a bucket denies the files that it lacks. But a server that
     # admits to lacking one means what it says of the others.

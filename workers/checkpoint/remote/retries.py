@@ -3,21 +3,28 @@
 import logging
 import random
 import re
+import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException
+from typing import TypeVar
 
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from workers.checkpoint.remote.failures import RequestFailed
+from workers.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 _LONGEST_PAUSE_S = 10
+_POLL_S = 0.05
 _FIRST_ATTEMPTS = 5
 _PEEK_TIMEOUT_S = 10
 
@@ -38,28 +45,59 @@ class Patience:
 
 
 class Backoff:
-    """Counts one request's failures in a row, and says how long to pause after each."""
+    """Counts one request's failures in a row, and pauses after each."""
 
-    def __init__(self, name: str) -> None:
+    stops = 0  # How often `end_pauses` has been called.
+
+    def __init__(self, name: str, abandoned: threading.Event | None = None) -> None:
         self._name = name
+        self._abandoned = abandoned or threading.Event()
         self._began = time.monotonic()
+        self._stops_before = Backoff.stops
         self._untold = 0
         self.attempts = 0
 
-    def pause_after(self, failure: RequestFailed, patience: Patience) -> float | None:
-        """Seconds until the next attempt, or None if there is to be none."""
+    def pause(self, failure: RequestFailed, patience: Patience) -> bool:
+        """Waits for the next attempt. False, at once, if there is to be none."""
         self.attempts += 1
         if not failure.wait_s:
             self._untold += 1
         doubled = patience.first_pause_s * 2 ** min(self.attempts - 1, 30)
         # Hosts that were throttled together must not come back together.
         pause = failure.wait_s + min(doubled, _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
-        is_late = time.monotonic() + pause > self._began + patience.deadline_s
-        if is_late or self._untold >= patience.attempts:
-            return None
+        end = time.monotonic() + pause
+        if end > self._began + patience.deadline_s or self._untold >= patience.attempts:
+            return False
         if failure.wait_s:
             logger.warning("Waiting to read %s: %s", self._name, failure)
-        return pause
+        while (left := end - time.monotonic()) > 0:
+            if self._abandoned.is_set() or Backoff.stops != self._stops_before:
+                raise CheckpointError(f"reading {self._name} was abandoned, after {failure}")
+            time.sleep(min(left, _POLL_S))
+        return True
+
+
+def end_pauses() -> None:
+    """Fails the requests that are being retried. Their threads would hold up an exit."""
+    Backoff.stops += 1
+
+
+def for_each_file(ask: Callable[[str], _T], files: Sequence[str], threads: int) -> dict[str, _T]:
+    """The answers by file. After a failure no more are begun: each might wait out its deadline."""
+    answers: dict[str, _T] = {}
+    failed = threading.Event()
+
+    def run(file: str) -> None:
+        try:
+            if not failed.is_set():
+                answers[file] = ask(file)
+        except Exception:
+            failed.set()
+            raise
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(run, files))
+    return {file: answers[file] for file in files}
 
 
 def told_wait(headers: Mapping[str, str]) -> float:

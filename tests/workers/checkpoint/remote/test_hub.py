@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import threading
 import time
 from collections import Counter
 from dataclasses import replace
@@ -31,21 +30,12 @@ NAMES = pytest.mark.parametrize("name", [hub.NAME, URL])
 def clock(monkeypatch):
     """A pause between attempts takes no time, but moves `now` on."""
     state = SimpleNamespace(now=0.0)
-    own = threading.local()
 
     def sleep(seconds):
-        state.now = max(state.now, getattr(own, "now", 0) + seconds)
+        state.now += max(seconds, 1e-6)
 
-    def monotonic():
-        own.now = state.now
-        return own.now
-
-    fake = SimpleNamespace(sleep=sleep, monotonic=monotonic, time=time.time)
-    monkeypatch.setattr("workers.checkpoint.hub.time", fake)
+    fake = SimpleNamespace(sleep=sleep, monotonic=lambda: state.now, time=time.time)
     monkeypatch.setattr(retries, "time", fake)
-    event = SimpleNamespace(wait=sleep, is_set=bool, set=bool)
-    patched = SimpleNamespace(Event=lambda: event, Lock=threading.Lock)
-    monkeypatch.setattr("workers.checkpoint.remote.objects.threading", patched)
     return state
 
 
@@ -158,6 +148,29 @@ def test_no_wait_goes_past_the_deadline(the_hub, clock, step, wait, waited):
     the_hub.intercept = lambda request: told if STEPS[step](request) else None
     refusal(f"HTTP 429, with a request to wait {wait} s", open_source, URL)
     assert waited - 1 <= clock.now <= min(waited + 10, 600)
+
+
+@pytest.mark.parametrize("name", [hub.NAME, URL])
+def test_a_server_that_stops_need_not_wait_for_the_hub(the_hub, folder, clock, name):
+    def stop_meanwhile(request):
+        if request.path.endswith(".safetensors"):
+            retries.end_pauses()
+            return Reply(429, headers=(("Retry-After", "300"),))
+        return None
+
+    the_hub.intercept = stop_meanwhile
+    refusal("was abandoned, after HTTP 429", inspect_model, name)
+    assert clock.now == 0
+    faults = iter([Reply(503)])
+    the_hub.intercept = lambda request: next(faults, None)
+    assert_loads(folder, name)
+
+
+def test_no_further_file_is_asked_for_after_a_failure():
+    asked = []
+    with pytest.raises(ValueError, match="two"):
+        retries.for_each_file(lambda file: asked.append(file) or int(file), ["1", "two", "3"], 1)
+    assert asked == ["1", "two"]
 
 
 @pytest.mark.parametrize(
