@@ -2,7 +2,13 @@
 
 import pytest
 from huggingface_hub import constants
+from tokenizers import Tokenizer, models
 
+from orchestrator.gateway.language import load_language
+from orchestrator.gateway.tools.toolbox import read_tools
+from orchestrator.planning.inspection import inspect_model
+from orchestrator.settings import Settings
+from sliceway.v1 import inference_pb2 as pb
 from tests.support import hub
 from tests.support.range_server import Reply, xml_error
 from tests.support.s3 import BUCKET, PUBLIC, set_variables
@@ -12,6 +18,11 @@ from workers.checkpoint.index import open_source
 FOLDER = "additional_chat_templates"
 USED = {f"{FOLDER}/tool_use.jinja", f"{FOLDER}/default.jinja"}
 ALL = {*USED, f"{FOLDER}/rag 100%.jinja"}
+
+
+@pytest.fixture
+def folder(two_shards):
+    return two_shards
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +79,23 @@ def test_every_file_of_a_tokenizer_is_looked_for_at_a_url(url, folder):
     for file in files:
         (folder / file).write_text("{}")
     assert files <= open_source(url).files()
+
+
+@pytest.mark.parametrize("place", ["folder", "hub", "offline", "hf", "bucket", "web"])
+def test_a_chat_is_rendered_by_the_template_for_its_use(place, url, folder, tmp_path, monkeypatch):
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(folder / "tokenizer.json"))
+    (folder / FOLDER / "tool_use.jinja").write_text(
+        "{{ tools[0].function.name }} for {{ messages[0].content }}"
+    )
+    name = {"folder": str(folder), "hf": f"hf://{hub.NAME}", "bucket": "s3://model", "web": url}
+    with hub.gated_hub(folder) as (address, _):
+        hub.point_at(address, tmp_path, monkeypatch)
+        settings = Settings(load_format="dummy")
+        if place == "offline":
+            load_language(inspect_model(hub.NAME, settings), settings)
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        model = inspect_model(name.get(place, hub.NAME), settings)
+        template = load_language(model, settings).template
+    chat = pb.Chat(messages=[pb.ChatMessage(role="user", content="Hello")])
+    assert template.render(chat) == f"{FOLDER}/default.jinja: Hello"
+    assert template.render(chat, read_tools([pb.Tool(name="search")])) == "search for Hello"
