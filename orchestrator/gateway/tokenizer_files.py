@@ -16,7 +16,7 @@ from typing import Any
 from orchestrator.gateway.tokenizer_equivalence import are_equivalent
 from workers.checkpoint.headers import refuse_lfs_pointer
 from workers.checkpoint.index import read_json
-from workers.checkpoint.sources import Source, read_local_start
+from workers.checkpoint.sources import TEMPLATES, Source, read_local_start
 from workers.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def load_pretrained(source: Source, hub_config: Mapping[str, Any] | None = None)
     try:
         with tempfile.TemporaryDirectory(prefix="sliceway-tokenizer-") as name:
             folder = Path(name)
-            for file in sorted(vocabulary | files & _OLD_SETTINGS):
+            for file in sorted(vocabulary | (files & _OLD_SETTINGS)):
                 _copy(source, file, folder / file)
             (folder / _SETTINGS).write_text(json.dumps(settings))
             if hints:
@@ -111,7 +111,8 @@ def _build(folder: Path) -> Any:
         return rebuilt
     for role in rebuilt.SPECIAL_TOKENS_ATTRIBUTES:  # Where the files are silent, the class knows.
         token = getattr(rebuilt, role)
-        if getattr(exact, role) is None and token in exact.added_tokens_encoder:
+        is_known = token and exact.backend_tokenizer.token_to_id(token) is not None
+        if is_known and getattr(exact, role) is None:
             setattr(exact, role, token)
     return exact
 
@@ -130,7 +131,7 @@ def _chat_templates(source: Source, inline: object) -> Any:
     if not templates and "chat_template.json" in files:
         templates = {"default": read_json(source, "chat_template.json").get("chat_template")}
     for path in map(PurePosixPath, sorted(files)):
-        if str(path.parent) == "additional_chat_templates" and path.suffix == ".jinja":
+        if str(path.parent) == TEMPLATES and path.suffix == ".jinja":
             templates[path.stem] = _read_text(source, str(path))
     for name, template in templates.items():
         if not isinstance(template, str):
