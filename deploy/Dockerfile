@@ -1,6 +1,7 @@
 # From the repository's root, with BuildKit:
 #   docker build -f deploy/Dockerfile --target cpu -t sliceway:0.1.0-cpu .
 #   docker build -f deploy/Dockerfile --target tpu -t sliceway:0.1.0-tpu .
+#   docker build -f deploy/Dockerfile --target gpu -t sliceway:0.1.0-gpu .
 
 # Its bash, 5.2, hands its process over to the last command of `bash -c "ulimit ...; ray start"`.
 # That is how KubeRay starts a pod, and otherwise SIGTERM would never reach Ray.
@@ -33,6 +34,15 @@ CMD ["sliceway", "--help"]
 FROM base AS tpu
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[tpu]"
+USER 1000:1000
+
+FROM base AS gpu
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir --constraint /wheel/constraints.txt "$(echo /wheel/*.whl)[cuda]"
+# The wheels bring CUDA, and the node its driver, which GKE mounts at /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# The planner runs nvidia-smi, and a login shell would reset a longer PATH.
+RUN ln --symbolic /usr/local/nvidia/bin/nvidia-smi /usr/local/bin/nvidia-smi
 USER 1000:1000
 
 FROM base AS cpu

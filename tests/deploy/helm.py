@@ -1,7 +1,9 @@
 """Renders the chart with real Helm."""
 
 import json
+import shutil
 import tempfile
+from pathlib import Path
 
 import yaml
 
@@ -17,14 +19,41 @@ class Refused(Exception):
 
 def render(*values_files, release="llm", **overrides) -> list[dict]:
     """The chart's objects. Overrides are merged over the files, as in `tpu={"slices": 2}`."""
+    text = _helm(["template", release, CHART], values_files, overrides)
+    return [found for found in yaml.safe_load_all(text) if found]
+
+
+def notes(*values_files, **overrides) -> str:
+    """What `helm install` tells the user."""
+    text = _helm(["install", "llm", CHART, "--dry-run=client"], values_files, overrides)
+    return text.partition("\nNOTES:\n")[2]
+
+
+def evaluate(templates, cases) -> list[list[str]]:
+    """The text of the chart's named templates for each of many sets of values, in one run."""
+    includes = " ".join(f'(include "{name}" $root)' for name in templates)
+    loop = (
+        "{{ $results := list }}{{ range .Values.cases }}"
+        '{{ $root := dict "Values" (mergeOverwrite (deepCopy $.Values.defaults) .) }}'
+        f"{{{{ $results = append $results (list {includes}) }}}}"
+        "{{ end }}results: {{ toJson $results }}"
+    )
+    values = {"defaults": yaml.safe_load((CHART / "values.yaml").read_text()), "cases": cases}
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(CHART / "Chart.yaml", folder)
+        own = Path(folder, "templates")
+        shutil.copytree(CHART / "templates", own, ignore=shutil.ignore_patterns("[!_]*"))
+        (own / "loop.yaml").write_text(loop)
+        return json.loads(_helm(["template", folder], (), values).partition("results: ")[2])
+
+
+def _helm(command, values_files, overrides):
     files = [f"--values={path}" for path in (*values_files, "-")]
     with tempfile.TemporaryDirectory() as home:
-        done = call(
-            "helm", "template", release, CHART, *files, home=home, stdin=json.dumps(overrides)
-        )
+        done = call("helm", *command, *files, home=home, stdin=json.dumps(overrides))
     if done.returncode:
         raise Refused(done.stderr)
-    return [found for found in yaml.safe_load_all(done.stdout) if found]
+    return done.stdout
 
 
 def one(objects, *kinds):

@@ -18,6 +18,7 @@ from tests.deploy.helm import (
     EXAMPLES,
     Refused,
     cluster_spec,
+    notes,
     one,
     pod_templates,
     render,
@@ -53,6 +54,10 @@ def example(name, kind="RayJob"):
 def on_tpu(generation, topology, hosts, **values):
     tpu = {"generation": generation, "topology": topology, "hostsPerSlice": hosts}
     return render(model="m", tpu=tpu, **values)
+
+
+def with_gpus(part, count, name="nvidia.com/gpu"):
+    return {"resources": {part: {name: count}}}
 
 
 def container(template):
@@ -128,6 +133,7 @@ def test_the_api_server_accepts_every_example(kubernetes, name, kind):
 
 def test_the_api_server_accepts_the_options(kubernetes):
     assert_accepted(kubernetes, render(LLAMA, **OPTIONS))
+    assert_accepted(kubernetes, render(TRIAL, worker=with_gpus("requests", 2)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -163,6 +169,86 @@ def test_an_upgrade_replaces_the_job_and_keeps_the_secrets(kubernetes):
     second_job, second_secrets = install("--set", "server.max-model-len=1024")
     assert first_job != second_job
     assert first_secrets == second_secrets and len(first_secrets) == 2
+
+
+@pytest.mark.slow
+def test_an_upgrade_replaces_the_job_when_a_secret_that_it_has_read_has_changed(kubernetes):
+    mounts = {"tls": "/etc/tls", "unread": "/etc/t"}
+    values = {
+        "model": "m",
+        "server": {"ssl-certfile": "/etc/tls/k", "chat-template": "/etc/chat.jinja"},
+        "secrets": {"hubToken": {"existingSecret": "hub"}},
+        "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "bucket", "key": "k"}}}],
+        "volumes": [
+            *({"name": name, "secret": {"secretName": name}} for name in mounts),
+            {"name": "chat", "projected": {"sources": [{"configMap": {"name": "chat"}}]}},
+        ],
+        "volumeMounts": [
+            *({"name": name, "mountPath": path} for name, path in mounts.items()),
+            {"name": "chat", "mountPath": "/etc/chat.jinja", "subPath": "k"},
+        ],
+    }
+    held = {name: {"k": "old", "token": "old"} for name in ("hub", "bucket", "chat", *mounts)}
+
+    def store():
+        items = [
+            {"apiVersion": "v1", "metadata": {"name": name}}
+            | (
+                {"kind": "ConfigMap", "data": data}
+                if name == "chat"
+                else {"kind": "Secret", "stringData": data}
+            )
+            for name, data in held.items()
+        ]
+        listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        kubernetes.run("kubectl", "apply", "--filename=-", stdin=listing)
+
+    def upgrade():
+        command = ["upgrade", "--install", "rolled", CHART, "--values=-", "--output=json"]
+        release = json.loads(kubernetes.run("helm", *command, stdin=json.dumps(values)))
+        return one(filter(None, yaml.safe_load_all(release["manifest"])), "RayJob")["metadata"]
+
+    store()
+    jobs = [upgrade()]
+    for name, key in (("hub", "token"), ("bucket", "k"), ("tls", "k"), ("chat", "k")):
+        held[name][key] = "new"
+        store()
+        jobs.append(upgrade())
+        assert jobs[-1] not in jobs[:-1], name
+    # Without its Secret, a random key is made anew.
+    kubernetes.run("kubectl", "delete", "secret", "rolled-api-key")
+    job = upgrade()
+    assert job not in jobs
+    held["unread"]["k"] = held["bucket"]["token"] = "new"
+    store()
+    assert upgrade() == job
+
+
+@pytest.mark.parametrize(
+    ("kind", "which"),
+    [
+        *(("RayJob", which) for which in ("apiKey", "adminKey", "rayToken", "hubToken")),
+        ("RayCluster", "apiKey"),
+    ],
+)
+def test_a_new_value_of_a_secret_replaces_the_pods(kind, which):
+    def deployed(value):
+        secrets = {which: {"value": value}}
+        return render(TRIAL, kind=kind, server={"enable-lora": True}, secrets=secrets)
+
+    old, new = deployed("old"), deployed("new")
+    # KubeRay acts on a RayJob's name, and on a RayCluster's pod templates.
+    assert pod_templates(old)["head"] != pod_templates(new)["head"]
+    assert (one(old, kind)["metadata"] != one(new, kind)["metadata"]) == (kind == "RayJob")
+
+
+def test_the_mark_of_a_secret_is_stable_short_and_of_one_release():
+    def mark(release):
+        objects = render(TRIAL, release=release, secrets={"apiKey": {"value": "key"}})
+        return pod_templates(objects)["head"]["metadata"]["annotations"]["sliceway/secrets-mark"]
+
+    assert (first := mark("a")) == mark("a") != mark("b")
+    assert len(first) == 6
 
 
 def test_a_change_outside_the_pods_keeps_the_job():
@@ -228,6 +314,8 @@ def test_a_worker_asks_for_one_host_of_the_slice(generation, topology, hosts, ch
         ("v5p", "4x4x12", 12, "a 4x4x12 slice has 48 hosts"),
         ("v6e", "2x2x2", 2, "schema.*topology"),
         ("v5p", "4x4x6", 24, "schema.*topology"),
+        ("v5p", "4x20x4", 80, "a v5p slice is at most 16x16x24"),
+        ("tpu7x", "4x4x28", 112, "a tpu7x slice is at most 16x24x24"),
         ("", "4x4", 4, "schema.*topology"),
     ],
 )
@@ -246,6 +334,9 @@ def test_a_slice_that_cannot_exist_is_refused(generation, topology, hosts, compl
         ({"server": {"admin-key": "k"}}, "use secrets.adminKey"),
         ({"secrets": {"adminKey": {"value": "k"}}}, "needs server.enable-lora"),
         ({"server": {"device": "tpu"}}, "server.device is tpu"),
+        ({"server": {"device": "gpu"}}, "server.device is gpu.*worker.resources"),
+        ({"worker": with_gpus("limits", 0.5)}, "nvidia.com/gpu must be a whole number"),
+        ({"server": {"revision": 1.10}}, "revision"),
         ({"server": {"http-port": 8265}}, "http-port"),
         ({"server": {"http-port": 9000}}, "cannot both be 9000"),
         ({"server": {"data-parallel-size": 2}}, "needs 4 workers, but cpu.workers is 2"),
@@ -266,10 +357,62 @@ def test_a_layout_must_fit_the_devices():
         on_tpu("v5p", "2x2x1", 1, server=layout)
 
 
+def test_a_width_that_cuts_a_slice_in_an_unsupported_way_is_refused():
+    with pytest.raises(Refused, match=r"tensor-parallel-size is 8.*16 or 4"):
+        on_tpu("v6e", "4x4", 4, server={"tensor-parallel-size": 8})
+
+
+@pytest.mark.parametrize(
+    ("part", "count", "name"),
+    [
+        ("limits", 4, "nvidia.com/gpu"),
+        ("requests", "2", "nvidia.com/gpu"),
+        ("limits", 1, "nvidia.com/mig-3g.40gb"),
+    ],
+)
+def test_the_workers_gpus_are_used(parse, part, count, name):
+    objects = render(TRIAL, worker=with_gpus(part, count, name))
+    assert parse(objects)[1].device == "gpu"
+    cluster, worker = cluster_spec(objects), pod_templates(objects)["worker"]
+    assert cluster["workerGroupSpecs"][0]["rayStartParams"] == {"num-gpus": str(count)}
+    assert cluster["headGroupSpec"]["rayStartParams"]["num-gpus"] == "0"
+    assert container(worker)["resources"]["limits"][name] == int(count)
+    assert [each["key"] for each in worker["spec"]["tolerations"]] == ["nvidia.com/gpu"]
+    target = container(worker)["image"].rpartition("-")[2]
+    assert target == "gpu" and f" AS {target}\n" in (ROOT / "deploy" / "Dockerfile").read_text()
+
+
+def test_gpus_are_left_alone_if_there_are_none_or_the_cpu_is_asked_for(parse):
+    assert parse(render(TRIAL, worker=with_gpus("limits", 0)))[1].device == "cpu"
+    objects = render(TRIAL, worker=with_gpus("limits", 1), server={"device": "cpu"})
+    assert parse(objects)[1].device == "cpu"
+    assert container(pod_templates(objects)["worker"])["image"].endswith("-cpu")
+    with pytest.raises(Refused, match="both GPUs and TPUs"):
+        render(LLAMA, worker=with_gpus("limits", 1))
+
+
+@pytest.mark.parametrize(
+    ("values", "warning"),
+    [
+        ({"server": {"load-format": "dummy"}}, "the weights are random"),
+        ({"env": [{"name": "VLLM_API_KEY", "value": "k"}]}, "give it as secrets.apiKey"),
+        ({"head": with_gpus("limits", 1)}, "GPUs of head.resources stay idle"),
+        ({"worker": with_gpus("limits", 4, "google.com/tpu")}, "TPUs of worker.resources stay"),
+        ({"server": {"load-format": "auto"}, "worker": with_gpus("limits", 1)}, None),
+    ],
+)
+def test_the_notes_warn_of_values_that_seldom_do_what_was_meant(values, warning):
+    text = notes(TRIAL, **values)
+    assert "sliceway status" in text
+    assert text.count("WARNING") == bool(warning)
+    assert warning is None or warning in text
+
+
 def test_values_reach_the_server_as_they_were_written(parse):
     text = "a b'\"; echo $(id) `id` {{ .Values }} #: é\nhttp-port: 1"
     server = {
         "served-model-name": text,
+        "revision": "1234e56",
         "kv-cache-tokens": 12_000_000,
         "gpu-memory-utilization": 0.85,
         "enable-prefix-caching": False,

@@ -6,7 +6,8 @@ model: ""
 kind: RayJob
 
 tpu:
-  # v5e, v5p, v6e or tpu7x. Without one, the cluster is of CPUs.
+  # v5e, v5p, v6e or tpu7x. Without one, the cluster is of CPUs, or of the GPUs in
+  # worker.resources.
   generation: ""
   # Such as 4x4 or 2x2x4. It needs hostsPerSlice beside it.
   topology: ""
@@ -15,6 +16,7 @@ tpu:
   placementPolicy: ""
 
 cpu:
+  # Worker pods, on CPUs and on GPUs.
   workers: 2
 
 # Keys of `sliceway serve --config`, with dashes. The grace periods follow from drain-timeout.
@@ -22,19 +24,21 @@ server:
   drain-timeout: 25
   http-port: 8000
   grpc-port: 9000
+  # revision: "0123abc"
   # lora-modules: [sql=s3://bucket/adapters/sql]
   # speculative-config: {method: ngram, num_speculative_tokens: 5}
 
 image:
   repository: sliceway
-  # Default: the chart's appVersion, then -tpu or -cpu.
+  # Default: the chart's appVersion, then -tpu, -gpu or -cpu.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
   # The version of Ray in the image.
   rayVersion: 2.61.0
 
-# Give each a value, or the name of a Secret that has the key shown.
+# Give each a value, or the name of a Secret that has the key shown. After a change of
+# either, `helm upgrade` replaces the pods.
 secrets:
   # Key `api-key`. Default: a random one.
   apiKey: {value: "", existingSecret: ""}
@@ -107,7 +111,8 @@ head:
 
 worker:
   # Default: 4 cores and 8Gi on CPU; on TPU, requests of 4 cores and 24Gi for each chip.
-  # The chart adds the chips and the model cache.
+  # The chart adds the chips and the model cache. With `limits: {nvidia.com/gpu: N}`, the model
+  # runs on those GPUs.
   resources: {}
   nodeSelector: {}
   tolerations: []

@@ -17,7 +17,7 @@ imagePullSecrets:
 
 {{/* What every container has. */}}
 {{- define "sliceway.container" -}}
-{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (ternary "cpu" "tpu" (empty .Values.tpu.generation))) -}}
+{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (include "sliceway.device" .)) -}}
 image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
@@ -61,6 +61,10 @@ once this pod is ready. The controller inherits this container's environment.
 metadata:
   labels: {{- include "sliceway.headLabels" . | nindent 4 }}
   annotations: {{- include "sliceway.annotations" .Values.head | nindent 4 }}
+    {{- /* A change of this replaces all pods, of a RayJob and of a RayCluster alike. */}}
+    {{- with include "sliceway.secretsMark" . }}
+    sliceway/secrets-mark: {{ quote . }}
+    {{- end }}
 spec:
   {{- include "sliceway.pod" . | nindent 2 }}
   {{- include "sliceway.besideHead" . | nindent 2 }}
@@ -126,6 +130,10 @@ spec:
   {{- $_ := set $requests "google.com/tpu" $chips -}}
   {{- $_ = set $limits "google.com/tpu" $chips -}}
 {{- end -}}
+{{- /* Kubernetes takes a GPU only as a limit. */ -}}
+{{- with include "sliceway.gpus" .Values.worker | fromJson -}}
+  {{- if not (hasKey $limits .name) }}{{ $_ := set $limits .name (int .count) }}{{ end -}}
+{{- end -}}
 {{- /* Without the request, a pod would land on a small disk and be evicted mid-download. */ -}}
 {{- $cache := .Values.modelCache -}}
 {{- if and $cache.size (not (or $cache.storageClassName $cache.existingClaim (hasKey $requests "ephemeral-storage"))) -}}
@@ -144,6 +152,9 @@ spec:
   {{- $_ = set $selector "cloud.google.com/gke-tpu-topology" $tpu.topology -}}
   {{- with $tpu.placementPolicy }}{{ $_ = set $selector "cloud.google.com/placement-policy-name" . }}{{ end -}}
   {{- $tolerations = append $tolerations (dict "key" "google.com/tpu" "operator" "Exists" "effect" "NoSchedule") -}}
+{{- else if eq (include "sliceway.device" .) "gpu" -}}
+  {{- $vendor := (include "sliceway.gpus" .Values.worker | fromJson).name | dir -}}
+  {{- $tolerations = append $tolerations (dict "key" (printf "%s/gpu" $vendor) "operator" "Exists" "effect" "NoSchedule") -}}
 {{- end -}}
 metadata:
   labels:
@@ -223,20 +234,25 @@ spec:
 {{- define "sliceway.cluster" -}}
 {{- $tpu := .Values.tpu -}}
 {{- $replicas := ternary .Values.cpu.workers $tpu.slices (empty $tpu.generation) | int -}}
+{{- $device := include "sliceway.device" . -}}
 rayVersion: {{ quote .Values.image.rayVersion }}
 authOptions:
   mode: token
   secretName: {{ include "sliceway.secretName" (list . "rayToken") | quote }}
 headGroupSpec:
-  {{- /* With no CPUs to offer, the head is never given a stage. */}}
-  rayStartParams: {num-cpus: "0"}
+  {{- /* With no devices to offer, the head is never given a stage. */}}
+  rayStartParams: {num-cpus: "0"{{ if eq $device "gpu" }}, num-gpus: "0"{{ end }}}
   template: {{- include "sliceway.head" . | nindent 4 }}
 workerGroupSpecs:
-  - groupName: {{ ternary "cpu" "tpu" (empty $tpu.generation) }}
+  - groupName: {{ $device }}
     replicas: {{ $replicas }}
     minReplicas: {{ $replicas }}
     maxReplicas: {{ $replicas }}
     numOfHosts: {{ ternary 1 $tpu.hostsPerSlice (empty $tpu.generation) | int }}
+    {{- if eq $device "gpu" }}
+    rayStartParams: {num-gpus: {{ (include "sliceway.gpus" .Values.worker | fromJson).count | quote }}}
+    {{- else }}
     rayStartParams: {}
+    {{- end }}
     template: {{- include "sliceway.worker" . | nindent 6 }}
 {{- end -}}

@@ -1,15 +1,5 @@
 {{/* What follows from the values. Helm reads numbers as floats, so each goes through `int`. */}}
 
-{{- define "sliceway.chipsPerSlice" -}}
-{{- $chips := 1 -}}
-{{- range splitList "x" .Values.tpu.topology }}{{ $chips = mul $chips (atoi .) }}{{ end -}}
-{{- $chips -}}
-{{- end -}}
-
-{{- define "sliceway.chipsPerHost" -}}
-{{- div (include "sliceway.chipsPerSlice" .) (int .Values.tpu.hostsPerSlice) -}}
-{{- end -}}
-
 {{/* The server drains first, then Ray gives up on it, and only then does Kubernetes kill. */}}
 {{- define "sliceway.rayGrace" -}}
 {{- add (int (ceil (get .Values.server "drain-timeout"))) 10 -}}
@@ -24,10 +14,9 @@
 {{- $tpu := .Values.tpu -}}
 {{- $config := dict "host" "0.0.0.0" "compile-cache-dir" "/cache/programs" -}}
 {{- $_ := set $config "table-cache-dir" "/cache/models/tables" -}}
-{{- $fixed := dict "model" .Values.model "device" "cpu" -}}
+{{- $fixed := dict "model" .Values.model "device" (include "sliceway.device" .) -}}
 {{- if $tpu.generation -}}
-  {{- $_ := set $fixed "device" "tpu" -}}
-  {{- $_ = set $fixed "tpu" (printf "%s:%s" $tpu.generation $tpu.topology) -}}
+  {{- $_ := set $fixed "tpu" (printf "%s:%s" $tpu.generation $tpu.topology) -}}
   {{- $_ = set $fixed "slices" (int $tpu.slices) -}}
   {{- if eq (include "sliceway.chipsPerHost" .) "8" -}}
     {{- $_ = set $config "devices-per-host" 8 -}}
@@ -36,7 +25,7 @@
 {{- range $key, $value := .Values.server -}}
   {{- if not (kindIs "invalid" $value) -}}
     {{- if and (has $key (list "model" "device" "tpu" "slices")) (ne (toString $value) (toString (get $fixed $key))) -}}
-      {{- fail (printf "server.%s is %v, which contradicts `model` or `tpu`; remove it" $key $value) -}}
+      {{- fail (printf "server.%s is %v, which contradicts `model`, `tpu` or the GPUs in worker.resources; remove it" $key $value) -}}
     {{- end -}}
     {{- $_ := set $config $key $value -}}
   {{- end -}}
@@ -46,7 +35,6 @@
 
 {{/* The checks that a JSON schema cannot make. */}}
 {{- define "sliceway.check" -}}
-{{- $tpu := .Values.tpu -}}
 {{- $server := .Values.server -}}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" .Release.Name) -}}
   {{- fail (printf "KubeRay cannot use the release name %s; give up to 40 letters, digits and dashes, a letter first" .Release.Name) -}}
@@ -75,24 +63,8 @@
     {{- fail (printf "%s follows from server.drain-timeout; set that instead" .name) -}}
   {{- end -}}
 {{- end -}}
-
-{{- $stages := mul (get $server "pipeline-parallel-size" | default 1) (get $server "data-parallel-size" | default 1) -}}
-{{- $width := get $server "tensor-parallel-size" | default 1 | int -}}
-{{- if $tpu.generation -}}
-  {{- $chips := include "sliceway.chipsPerSlice" . | int -}}
-  {{- if and (gt $chips 8) (ne $chips (mul 4 $tpu.hostsPerSlice | int)) -}}
-    {{- fail (printf "tpu.hostsPerSlice is %d, but a %s slice has %d hosts" (int $tpu.hostsPerSlice) $tpu.topology (div $chips 4)) -}}
-  {{- end -}}
-  {{- $devices := mul $chips $tpu.slices (ternary 2 1 (eq $tpu.generation "tpu7x")) -}}
-  {{- if gt (mul $stages $width) $devices -}}
-    {{- fail (printf "the layout in `server` needs %d devices, but `tpu` gives %d" (mul $stages $width) $devices) -}}
-  {{- end -}}
-{{- else -}}
-  {{- $hosts := mul $stages (div $width (get $server "devices-per-host" | default $width)) -}}
-  {{- if gt $hosts (int64 .Values.cpu.workers) -}}
-    {{- fail (printf "the layout in `server` needs %d workers, but cpu.workers is %d" $hosts (int .Values.cpu.workers)) -}}
-  {{- end -}}
-{{- end -}}
+{{- include "sliceway.checkHardware" . -}}
+{{- with include "sliceway.layoutProblem" . }}{{ fail . }}{{ end -}}
 {{- end -}}
 
 {{/*
@@ -107,12 +79,6 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- define "sliceway.headLabels" -}}
 {{ include "sliceway.labels" . }}
 app.kubernetes.io/component: head
-{{- end -}}
-
-{{/* Takes the root and a key of `secrets`. */}}
-{{- define "sliceway.secretName" -}}
-{{- $root := first . -}}
-{{- (get $root.Values.secrets (last .)).existingSecret | default (printf "%s-%s" $root.Release.Name (kebabcase (last .))) -}}
 {{- end -}}
 
 {{- define "sliceway.entrypoint" -}}

@@ -1,4 +1,4 @@
-{{- range $which, $key := dict "apiKey" "api-key" "adminKey" "admin-key" "rayToken" "auth_token" "hubToken" "token" }}
+{{- range $which, $key := include "sliceway.secretKeys" . | fromJson }}
 {{- $given := get $.Values.secrets $which }}
 {{- if and (not $given.existingSecret) (or $given.value (has $which (list "apiKey" "rayToken"))) }}
 {{- $name := include "sliceway.secretName" (list $ $which) }}
@@ -10,6 +10,9 @@ kind: Secret
 metadata:
   name: {{ $name }}
   labels: {{- include "sliceway.labels" $ | nindent 4 }}
+  {{- with include "sliceway.remadeIn" (list $ $which) }}
+  annotations: {sliceway/remade-in-revision: {{ quote . }}}
+  {{- end }}
 data:
   {{ $key }}: {{ coalesce $given.value $before (randAlphaNum 48) | b64enc | quote }}
 {{- end }}
