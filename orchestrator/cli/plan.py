@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import yaml
 from cyclopts import Parameter
 
 from orchestrator.adapter_registry import open_registry
@@ -85,7 +84,8 @@ def plan(
     if not report.fits:
         raise LayoutError(report.problem)
     if helm_values is not None:
-        _write_values(report, layout, None if values_to_stdout else Path(helm_values[0]))
+        path = None if values_to_stdout else Path(helm_values[0])
+        _write_values(inspected, report, layout, path)
 
 
 def _check_language(model: Model, settings: Settings) -> None:
@@ -105,20 +105,10 @@ def _live_hardware(settings: Settings) -> Hardware:
     return asyncio.run(look())
 
 
-def _write_values(report: Report, layout: Settings, path: Path | None) -> None:
-    text = yaml.safe_dump(helm.helm_values(report, layout), sort_keys=False, allow_unicode=True)
-    if Path(report.model).is_absolute():
-        console.print("The model is a folder here; in the values, name one that the pods can see.")
-    if layout.chat_template is not None:
-        console.print("Mount the chat template in the head, and name it in server.chat-template.")
-    draft = layout.speculation and layout.speculation.draft_name
-    for place in (*layout.adapter_paths.values(), draft):
-        if place and Path(place).expanduser().is_dir():
-            console.print(
-                f"{place} is a folder here; in the values, name one that the pods can see."
-            )
-    if (layout.admin_key, layout.admin_key_file) != (None, None):
-        console.print("The admin key is not among the values; give it as secrets.adminKey.")
+def _write_values(model: Model, report: Report, layout: Settings, path: Path | None) -> None:
+    text = helm.as_yaml(helm.helm_values(model, report, layout))
+    for note in helm.notes(report, layout):
+        console.print(note, soft_wrap=True)
     if path is None:
         print(text, end="")
         return
