@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +11,7 @@ from grpc import StatusCode
 from orchestrator.lora_modules import check_entry
 from orchestrator.planning.model import Model
 from orchestrator.settings import Settings, UsageError
+from orchestrator.tasks import in_daemon_thread
 from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import CheckpointError
@@ -105,22 +104,18 @@ class AdapterRegistry:
             )
 
     async def _read_aside(self, path: str) -> Adapter:
-        """A read cannot be interrupted. In the loop's own pool, one that is stuck would take a
-        thread from tokenizing, and hold up the exit."""
-        loop, result = asyncio.get_running_loop(), Future[Adapter]()
+        """A read that was given up on keeps its place among the readers until it returns."""
+        loop = asyncio.get_running_loop()
 
-        def work() -> None:
+        def work() -> Adapter:
             try:
-                result.set_result(self._read(path))
-            except Exception as error:
-                result.set_exception(error)
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._readers.release)
+                return self._read(path)
+            finally:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(self._readers.release)
 
         await self._readers.acquire()
-        result.set_running_or_notify_cancel()
-        threading.Thread(target=work, name="adapter-reader", daemon=True).start()
-        return await asyncio.wrap_future(result)
+        return await in_daemon_thread(work, "adapter-reader")
 
 
 async def open_registry(model_name: str, model: Model, settings: Settings) -> AdapterRegistry:

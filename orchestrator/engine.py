@@ -33,6 +33,7 @@ class Ticket:
         self.request = request
         self.lane: Lane | None = None
         self.paused = False
+        self.ended = False  # Its last update has come.
         self.unread: list[Update] = []
         self.changed = asyncio.Event()
 
@@ -52,6 +53,10 @@ class Engine:
     @property
     def open_lanes(self) -> list[Lane]:
         return [lane for lane in self.lanes if not lane.retiring]
+
+    @property
+    def open_requests(self) -> list[Request]:
+        return [request for request in self._tickets if not request.finished]
 
     @property
     def num_waiting(self) -> int:
@@ -121,12 +126,9 @@ class Engine:
 
         `crash` is the cause, if it is of a kind that a request could bring about.
         """
-        self.lanes.remove(lane)
-        lane.close()
-        self._past_preemptions += lane.scheduler.preemptions
         found_culprit = False
-        for ticket in [t for t in self._tickets.values() if t.lane is lane]:
-            request, ticket.lane = ticket.request, None
+        for ticket in self._remove(lane):
+            request = ticket.request
             if request.finished:
                 continue
             request.strikes += bool(crash and request.steps_in_flight)
@@ -140,13 +142,41 @@ class Engine:
                 self._move(ticket)
         return found_culprit
 
+    def abandon(self, lane: Lane, cause: str) -> None:
+        """Fails the requests of a lane whose own code has raised.
+
+        They cannot move, because a request may have gained tokens that its reader never got.
+        """
+        for ticket in self._remove(lane):
+            self.deliver(Update(ticket.request, [], [], error=cause))
+
+    def _remove(self, lane: Lane) -> list[Ticket]:
+        """Returns the tickets that were on it."""
+        self.lanes.remove(lane)
+        lane.close()
+        self._past_preemptions += lane.scheduler.preemptions
+        tickets = [ticket for ticket in self._tickets.values() if ticket.lane is lane]
+        for ticket in tickets:
+            ticket.lane = None
+        return tickets
+
     def deliver(self, update: Update) -> None:
-        ticket = self._tickets[update.request]
+        """An error may come late: after the request has moved or ended, or its reader has left."""
+        ticket = self._tickets.get(update.request) or self._find_moved(update.request)
+        if ticket is None or ticket.ended:
+            return
+        ticket.ended = bool(update.error or update.finish_reason)
         ticket.unread.append(update)
         self._waker.wake(ticket.changed)
-        if len(ticket.unread) >= _MOST_UNREAD and not update.request.finished:
+        if update.error:
+            self.withdraw(ticket)
+        elif len(ticket.unread) >= _MOST_UNREAD and not update.request.finished:
             self.withdraw(ticket)
             ticket.paused = True
+
+    def _find_moved(self, request: Request) -> Ticket | None:
+        """Each time that a request is made anew, it keeps its rank, which no other has."""
+        return next((t for t in self._tickets.values() if t.request.rank == request.rank), None)
 
     def _move(self, ticket: Ticket) -> None:
         del self._tickets[ticket.request]

@@ -2,16 +2,23 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn, Protocol
 
-from orchestrator.scheduling.request import Request, Update
+from orchestrator.faults import report_fault
+from orchestrator.scheduling.request import Guide, Request, Update
 from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.tasks import first_of
 from workers.errors import ServingError
 from workers.loading.adapters import Adapter
 from workers.messages import Sampling, Step, StepResult
 
 # How long the next step waits for grammars' masks. A request whose mask is later sits it out.
 _MASK_WAIT_S = 0.004
+
+
+class LaneFault(ServingError):
+    """The lane's own code raised, so its scheduler and its requests are in an unknown state."""
 
 
 class StepChannel(Protocol):
@@ -33,9 +40,14 @@ class Lane:
         channel: StepChannel,
         replica: int,
         diagnose: Callable[[], Awaitable[str]] | None = None,
+        note_failure: Callable[[str], None] = lambda cause: None,
     ) -> None:
-        """`diagnose` may know better than the last stage why a request has failed."""
+        """`diagnose` may know better than the last stage why a request has failed.
+
+        `note_failure` is told of a fault that costs a request, but not the lane.
+        """
         self._diagnose = diagnose
+        self._note_failure = note_failure
         self.scheduler, self._channel, self.replica = scheduler, channel, replica
         self.attached_at = 0.0
         self.tokens_made = 0
@@ -43,9 +55,29 @@ class Lane:
         self._closed = False
         self._held = False  # Or the first mask to be ready would get a step to itself.
         self._dispatch_due = False
+        self._dispatch_errors: asyncio.Queue[Exception] = asyncio.Queue()
 
     async def probe(self) -> None:
         """Ready means that a token has passed through every link."""
+        await self._supervise(self._probe())
+
+    async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
+        """Raises `ServingError`, which is a `LaneFault` if the controller is to blame."""
+        await self._supervise(self._run(deliver))
+        raise AssertionError("a lane runs until it fails")
+
+    async def _supervise(self, work: Awaitable[None]) -> None:
+        async def raise_dispatch_error() -> None:
+            raise await self._dispatch_errors.get()
+
+        try:
+            await first_of(raise_dispatch_error(), work)
+        except ServingError:
+            raise
+        except Exception as error:
+            raise LaneFault(report_fault("scheduling", error)) from error
+
+    async def _probe(self) -> None:
         self.scheduler.add(Request([0], Sampling(), max_tokens=1))
         self._dispatch()
         (update,) = self.scheduler.record(await self._receive())
@@ -54,16 +86,14 @@ class Lane:
                 f"the first step failed: {update.error}. The weights may be damaged."
             )
 
-    async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
+    async def _run(self, deliver: Callable[[Update], None]) -> NoReturn:
         while True:
             result = await self._receive()
             if self._closed:
                 continue
             updates = self.scheduler.record(result)
             masks = [
-                asyncio.ensure_future(
-                    update.request.guide.advance(update.token_ids, update.guesses)
-                )
+                self._advance(update.request.guide, update, deliver)
                 for update in updates
                 if update.request.guide is not None and not update.request.finished
             ]
@@ -92,6 +122,29 @@ class Lane:
     def close(self) -> None:
         self._closed = True
 
+    def _advance(
+        self, guide: Guide, update: Update, deliver: Callable[[Update], None]
+    ) -> asyncio.Future[None]:
+        """Starts on a request's next masks. If they never come, only that request fails."""
+        masks: asyncio.Future[None]
+        try:
+            masks = asyncio.ensure_future(guide.advance(update.token_ids, update.guesses))
+        except Exception as error:
+            masks = asyncio.get_running_loop().create_future()
+            masks.set_exception(error)
+        masks.add_done_callback(partial(self._check_masks, update.request, deliver))
+        return masks
+
+    def _check_masks(
+        self, request: Request, deliver: Callable[[Update], None], masks: asyncio.Future[None]
+    ) -> None:
+        if masks.cancelled():
+            deliver(Update(request, [], [], error="the work on the grammar was cancelled"))
+        elif error := masks.exception():
+            cause = report_fault("following a grammar", error)
+            self._note_failure(cause)
+            deliver(Update(request, [], [], error=cause))
+
     async def _receive(self) -> StepResult:
         result = await self._channel.receive()
         if self._diagnose and (failed := [each for each in result.outcomes if each.error]):
@@ -107,8 +160,13 @@ class Lane:
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
+        """It is often a callback of the event loop, so `run` raises its exceptions for it."""
         self._dispatch_due = False
-        while not (self._closed or self._held) and (step := self.scheduler.schedule()):
-            for slot, adapter in self.scheduler.adapters.take_fills().items():
-                self._channel.fill(slot, adapter)
-            self._channel.send(step)
+        try:
+            while not (self._closed or self._held) and (step := self.scheduler.schedule()):
+                for slot, adapter in self.scheduler.adapters.take_fills().items():
+                    self._channel.fill(slot, adapter)
+                self._channel.send(step)
+        except Exception as error:
+            self.close()
+            self._dispatch_errors.put_nowait(error)

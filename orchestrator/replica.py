@@ -14,7 +14,7 @@ from orchestrator.cluster.members import HostLost, NodeDraining, PipelineFailure
 from orchestrator.cluster.placement import HostShortage
 from orchestrator.cluster.watch import Watch
 from orchestrator.engine import Engine
-from orchestrator.lane import Lane
+from orchestrator.lane import Lane, LaneFault
 from orchestrator.scheduling.scheduler import Scheduler
 from orchestrator.tasks import first_of
 from workers.errors import ServingError
@@ -81,7 +81,7 @@ class Replica:
         speculation = self.deployment.speculation()
         scheduler = Scheduler(limits, pacing, settings.enable_prefix_caching, speculation)
         diagnose = self._table_fault if limits.tokens_back else None
-        lane = Lane(scheduler, channel, self.pipeline.replica, diagnose)
+        lane = Lane(scheduler, channel, self.pipeline.replica, diagnose, self._note_failure)
 
         async def work() -> None:
             await lane.probe()
@@ -104,27 +104,38 @@ class Replica:
         except ServingError as error:
             if self.lane is not None:
                 self.lane, self._down_since = None, time.monotonic()
-                crashed = isinstance(error, PipelineFailure) and error.stages
-                crash = str(error) if crashed and not isinstance(error, NodeDraining) else None
-                found_culprit = self._engine.detach(lane, crash)
+                found_culprit = self._detach(lane, error)
                 if found_culprit or lane.tokens_made or self._down_since - began > _STABLE_S:
                     self._failures_in_a_row = 0
             raise
         finally:
             lane.close()
 
+    def _detach(self, lane: Lane, error: ServingError) -> bool:
+        """Takes a broken lane out of service. True if a request is found to be the cause."""
+        if isinstance(error, LaneFault):
+            self._engine.abandon(lane, str(error))
+            return False
+        crashed = isinstance(error, PipelineFailure) and error.stages
+        crash = str(error) if crashed and not isinstance(error, NodeDraining) else None
+        return self._engine.detach(lane, crash)
+
+    def _note_failure(self, cause: str) -> None:
+        self.failure = cause
+        self.failed_at = time.monotonic()
+
     async def _table_fault(self) -> str:
         pulses = await take_pulses(self.pipeline.members)
         faults = (f"{m.name}: {p.tables.fault}" for m, p in pulses.items() if p.tables.fault)
         if (fault := next(faults, "")) and fault != self.failure:
             logger.error("%s. Requests that need it fail until it is put back.", fault)
-            self.failure, self.failed_at = fault, time.monotonic()
+            self._note_failure(fault)
         return fault
 
     async def _wind_down(self, lane: Lane, cause: str) -> None:
         """Unless another replica can take them over, open requests get time to finish here."""
         lane.retiring = True
-        self.failure, self.failed_at = cause, time.monotonic()
+        self._note_failure(cause)
         self._enter("finishing open requests")
         deadline, scheduler = self.failed_at + self._settings.drain_timeout, lane.scheduler
         while not self._engine.open_lanes and time.monotonic() < deadline:
@@ -133,7 +144,7 @@ class Replica:
             await asyncio.sleep(_POLL_S)
 
     async def _back_off(self, error: ServingError) -> None:
-        self.failure, self.failed_at = str(error), time.monotonic()
+        self._note_failure(str(error))
         self.pipeline.dismiss(error.stages if isinstance(error, PipelineFailure) else ())
         logger.error("%s", error)
         self._failures_in_a_row += 1

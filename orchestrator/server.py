@@ -3,20 +3,22 @@
 import asyncio
 import gc
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from orchestrator.adapter_registry import AdapterRegistry, open_registry
 from orchestrator.cluster.connection import ray_session
 from orchestrator.cluster.crew import ShowProgress
 from orchestrator.cluster.deployment import Deployment
-from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop
+from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop, watch_own_node
 from orchestrator.cluster.formation import Pipeline
 from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.survey import survey
 from orchestrator.engine import Engine
+from orchestrator.faults import Alarm
 from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.doors import open_gateway
 from orchestrator.gateway.generation import Generator
@@ -59,15 +61,26 @@ async def run_server(
 ) -> None:
     """Serves for as long as `use` runs, which begins once it is ready; then drains.
 
-    Raises `ServingError` if start-up or recovery fails, or after draining because this node is
-    going. Either way, or if it is cancelled, open requests are told why, and all that was taken is
-    released.
+    Raises `ServingError` if start-up, recovery, embedded Ray or any background work fails, or after
+    draining because this node is going. Either way, or if it is cancelled, open requests are told
+    why, and all that was taken is released.
     """
     began = time.monotonic()
     state = ServerState(settings.served_model_name or public_name(model_name))
-    async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack:
+    alarm = Alarm()
+    ray_lost = threading.Event()
+
+    def on_ray_loss(cause: str) -> None:
+        ray_lost.set()
+        alarm.sound(cause)
+
+    def release(pipeline: Pipeline) -> None:
+        if not ray_lost.is_set():  # Or the calls would never return.
+            pipeline.close()
+
+    async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack, alarm.armed():
         model, adapters = await _read(model_name, settings, weights, state)
-        language, hardware = await _open(model_name, model, settings, state, stack)
+        language, hardware = await _open(model_name, model, settings, state, stack, on_ray_loss)
         settings = _lay_out(model, settings, hardware)
         state.enter_phase("placing workers")
         deployment = Deployment(model, settings, open_pool(settings, hardware))
@@ -77,7 +90,8 @@ async def run_server(
             return all(replica.given_up for replica in replicas)
 
         for number in range(settings.data_parallel_size):
-            pipeline = stack.enter_context(closing(Pipeline(number, deployment, show)))
+            pipeline = Pipeline(number, deployment, show)
+            stack.callback(release, pipeline)
             await pipeline.staff(settings.placement_timeout)
             replicas.append(
                 Replica(pipeline, deployment, engine, gateway.refresh_health, all_given_up)
@@ -115,13 +129,18 @@ async def run_server(
 
         reason = _STOPPING
         try:
-            await first_of(*(replica.run() for replica in replicas), serve(), evict())
+            running = (replica.run() for replica in replicas)
+            await first_of(*running, serve(), evict(), watch_own_node())
         except Evicted:
             raise
         except ServingError as error:
             reason = f"the pipeline failed: {error}"
             raise
+        except Exception as error:
+            reason = f"the controller failed with an unexpected {type(error).__name__}"
+            raise
         finally:
+            reason = alarm.cause or reason
             state.stop_reason = reason
             engine.stop(reason)
             gateway.refresh_health()
@@ -145,12 +164,17 @@ async def _read(
 
 
 async def _open(
-    model_name: str, model: Model, settings: Settings, state: ServerState, stack: AsyncExitStack
+    model_name: str,
+    model: Model,
+    settings: Settings,
+    state: ServerState,
+    stack: AsyncExitStack,
+    on_ray_loss: Callable[[str], None],
 ) -> tuple[Language | None, Hardware]:
     """Loads the tokenizer, joins Ray, and sees what there is to run on."""
     with background(asyncio.to_thread(load_language, model, settings)) as loading:
         state.enter_phase("connecting to Ray")
-        await stack.enter_async_context(ray_session(settings))
+        await stack.enter_async_context(ray_session(settings, on_ray_loss))
         hardware = named_hardware(settings) or await survey(settings)
         language = await within(settings.startup_timeout, "loading the tokenizer", loading)
     if language is None:

@@ -1,7 +1,9 @@
 """Ways to run coroutines side by side that leave no task behind."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -45,6 +47,24 @@ async def all_of(*works: Awaitable[_T]) -> list[_T]:
             return [task.result() for task in tasks if task in done]
     finally:
         await asyncio.wait(tasks)
+
+
+def in_daemon_thread(work: Callable[[], _T], name: str) -> asyncio.Future[_T]:
+    """Runs a call that cannot be interrupted and may never return.
+
+    In the loop's own pool, one that is stuck would keep a thread from others, and hold up the exit.
+    """
+    result: Future[_T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return asyncio.wrap_future(result)
 
 
 async def within(seconds: float, doing: str, work: Awaitable[_T]) -> _T:

@@ -7,17 +7,15 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 
-from orchestrator.cluster import quiet
+from orchestrator.cluster import quiet, ray_internals
+from orchestrator.cluster.ray_processes import RayProcesses
 from orchestrator.settings import Settings
 from workers.errors import ServingError
 
@@ -25,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 10
 _SHUTDOWN_TIMEOUT_S = 60
-_EXIT_TIMEOUT_S = 3
 _OBJECT_STORE_BYTES = 100 << 20  # Near Ray's minimum. Nothing large travels through it.
 
 
@@ -39,7 +36,15 @@ def cluster_address(settings: Settings) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def ray_session(settings: Settings) -> AsyncIterator[None]:
+async def ray_session(
+    settings: Settings, on_loss: Callable[[str], None] = lambda cause: None
+) -> AsyncIterator[None]:
+    """Keeps this process connected to Ray for the block.
+
+    If embedded Ray breaks, `on_loss` is called with the cause, on another thread. The block must
+    then be left without calling Ray again. This process is ended if that takes too long.
+    """
+    ray_internals.check_ray()
     address = cluster_address(settings)
     entered: Future[None] = Future()
     entered.set_running_or_notify_cancel()
@@ -47,7 +52,7 @@ async def ray_session(settings: Settings) -> AsyncIterator[None]:
 
     def hold() -> None:
         try:
-            with _joined(address) if address else _embedded(settings.num_hosts):
+            with _joined(address) if address else _embedded(settings, on_loss):
                 entered.set_result(None)
                 over.wait()
         except Exception as error:
@@ -103,51 +108,32 @@ def _check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _embedded(workers: int) -> Iterator[None]:
+def _embedded(settings: Settings, on_loss: Callable[[str], None]) -> Iterator[None]:
     logger.info("Starting embedded Ray")
-    others = set(psutil.Process().children(recursive=True))
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its switch when it was imported.
-    with tempfile.TemporaryDirectory(prefix="sliceway-") as folder:
-        try:
-            with _environment(quiet.SWITCHES | quiet.private_home(Path(folder))), _bare_head():
-                _init(
-                    Path(folder),
-                    "cannot start embedded Ray",
-                    address="local",
-                    num_cpus=workers,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                )
+    ray_internals.stay_on_loopback()
+    with tempfile.TemporaryDirectory(prefix="sliceway-") as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        processes = stack.enter_context(contextlib.closing(RayProcesses(folder)))
+        stack.callback(ray.shutdown)
+        variables = quiet.SWITCHES | quiet.private_home(folder) | processes.variables
+        with _environment(variables), ray_internals.bare_head():
+            _init(
+                folder,
+                "cannot start embedded Ray",
+                address="local",
+                num_cpus=settings.num_hosts,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+            )
+        with processes.watched(settings, on_loss):
+            logger.info("Embedded Ray has started")
             yield
-        finally:
-            ours = set(psutil.Process().children(recursive=True)) - others
-            ray.shutdown()
-            _end(ours)
-
-
-@contextlib.contextmanager
-def _bare_head() -> Iterator[None]:
-    """Leaves out the autoscaler, the dashboard's server and the forwarding of logs.
-
-    Nothing here uses these processes, and they cost seconds at the start and at the end. `ray.init`
-    has no options for that.
-    """
-    unused = {"start_monitor", "start_api_server", "start_log_monitor"}
-    starters = {name: method for name, method in vars(Node).items() if name in unused}
-    for name in starters:
-        setattr(Node, name, lambda *_, **__: None)
-    try:
-        yield
-    finally:
-        for name, method in starters.items():
-            setattr(Node, name, method)
 
 
 def _init(empty_folder: Path, failure: str, **options: Any) -> None:
-    # Ray would answer SIGTERM, which for us is an orderly stop, with a stack trace.
-    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
-    # Ray puts our working directory first on every worker's import path, where any folder called
-    # `workers` would take the place of our package.
+    ray_internals.leave_signals_alone()
+    # Ray puts our working directory first on every worker's import path, where a stray file could
+    # take the place of a library.
     with contextlib.chdir(empty_folder):
         try:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
@@ -167,11 +153,3 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray's agents and workers outlive its shutdown by a moment, or for good if they are frozen."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(list(processes), _EXIT_TIMEOUT_S)

@@ -10,7 +10,8 @@ import ray
 from orchestrator.cluster.channel import Channel, open_channel
 from orchestrator.cluster.crew import Crew, ShowProgress
 from orchestrator.cluster.deployment import Deployment
-from orchestrator.cluster.members import Member, PipelineFailure, await_chips, hire
+from orchestrator.cluster.members import Member, PipelineFailure, hire
+from orchestrator.cluster.ray_internals import await_chips
 from orchestrator.cluster.shelves import Shelves
 from workers.messages import HostSetup
 
@@ -145,7 +146,7 @@ class Pipeline:
             )
 
         if pool.platform == "tpu":
-            await crew.call("waiting for the chips", await_chips)
+            await crew.call("waiting for the chips", lambda m: await_chips(m.actor))
         found = await crew.call("starting JAX", lambda m: m.actor.start.remote(setup(m)))
         for member, facts in found.items():
             member.facts = facts

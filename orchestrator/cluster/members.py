@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -71,12 +70,6 @@ def hire(label: str, stage: int, rank: int, host: Reservation) -> Member:
         scheduling_strategy=PlacementGroupSchedulingStrategy(host.group, host.bundle),
     ).remote()
     return Member(f"{label}stage {stage} host {rank} ({host.address})", stage, rank, host, actor)
-
-
-def await_chips(member: Member) -> Awaitable[None]:
-    """A killed worker's chips stay busy for a few seconds. Ray has no public way to wait."""
-    call: Awaitable[None] = member.actor.__ray_call__.remote(lambda _: wait_for_tpu_vfio_ready())
-    return call
 
 
 async def explained(member: Member, doing: str, call: Awaitable[Any]) -> Any:

@@ -12,9 +12,9 @@ import ray
 from ray.exceptions import RayError
 
 from orchestrator.cluster.connection import cluster_address
-from orchestrator.cluster.eviction import draining_nodes
 from orchestrator.cluster.given_group import find_group, nodes_of
 from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes, live_nodes
+from orchestrator.cluster.ray_internals import draining_nodes
 from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape

@@ -14,6 +14,7 @@ from tests.support import faults, reference
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.clients import health
 from tests.support.faults.sitecustomize import POISON, SLOW, UNHEARD
+from tests.support.installs import ROOT
 from tests.support.processes import Server, wait_until
 from tests.support.streams import JOBS, LONG_CONTEXT, ROOMY, recovered, run_streams, strike
 
@@ -26,8 +27,8 @@ def folder(tiny):
 
 
 def with_faults(tmp_path):
-    here = str(Path(faults.__file__).parent)
-    return {"PYTHONPATH": here, "FAULTS": str(tmp_path), "SLOW_STEP_S": "9"}
+    path = os.pathsep.join([str(Path(faults.__file__).parent), str(ROOT)])
+    return {"PYTHONPATH": path, "FAULTS": str(tmp_path), "SLOW_STEP_S": "9"}
 
 
 def test_a_request_that_kills_workers_fails_alone(folder, tmp_path):

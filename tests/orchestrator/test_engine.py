@@ -15,6 +15,7 @@ from workers.errors import ServingError
 from workers.messages import Outcome, Sampling, StepLimits, StepResult
 
 LIMITS = StepLimits(4096, 8, 64, 16, 512)
+PATIENCE_S = 30
 
 
 class Counting:
@@ -149,5 +150,83 @@ def test_requests_go_to_their_cached_prefix_unless_that_replica_is_much_busier()
             await asyncio.gather(read(engine, first), read(engine, second))
             lanes = [submit([2] * 150).lane for _ in range(4)]
             assert lanes == [second.lane] * 3 + [first.lane]
+
+    asyncio.run(scenario())
+
+
+class Unsendable(Counting):
+    def send(self, step):
+        raise OverflowError("a secret prompt")
+
+
+class Garbled(Counting):
+    async def receive(self):
+        result = await super().receive()
+        return StepResult(result.number, result.outcomes[:1])
+
+
+@pytest.mark.parametrize(
+    ("channel", "kind"), [(Unsendable, "OverflowError"), (Garbled, "ValueError")]
+)
+def test_an_exception_in_a_lane_ends_it_and_fails_each_of_its_requests(channel, kind):
+    async def scenario():
+        engine, lane = Engine(100), Lane(Scheduler(LIMITS, Pacing(), True), channel(), 0)
+        engine.attach(lane)
+        with (
+            engine.submit(Request([0], Sampling(), 1)) as finishing,
+            engine.submit(Request([1], Sampling(), 9)) as running,
+        ):
+            with pytest.raises(ServingError, match=f"scheduling failed .* {kind}") as failure:
+                await asyncio.wait_for(lane.run(engine.deliver), PATIENCE_S)
+            engine.abandon(lane, str(failure.value))
+            for ticket in (finishing, running):
+                (update,) = await engine.take(ticket)
+                assert kind in update.error
+                assert "secret" not in update.error
+        assert engine.open_lanes == []
+
+    asyncio.run(scenario())
+
+
+class SlowGuide:
+    """A grammar whose masks come, or fail to, when the test says so."""
+
+    mask, masks_ahead, error = b"\xff", (), None
+
+    def __init__(self):
+        self.asked = asyncio.Queue()
+
+    def advance(self, token_ids, guesses):
+        self.mask = None
+        masks = asyncio.get_running_loop().create_future()
+        self.asked.put_nowait(masks)
+        return masks
+
+
+@pytest.mark.parametrize("how", ["raises", "is cancelled", "raises after a move", "cannot start"])
+def test_a_request_whose_masks_never_come_fails_alone(how):
+    async def scenario():
+        guided = Request([0], Sampling(), 9)
+        guide = guided.guide = SlowGuide()
+        if how == "cannot start":
+            guide.advance = lambda *_: 1 / 0
+        with (
+            engine_with(lanes=2) as engine,
+            engine.submit(guided) as ticket,
+            engine.submit(Request([0], Sampling(), 30)) as other,
+        ):
+            if how == "is cancelled":
+                (await guide.asked.get()).cancel()
+            elif how != "cannot start":
+                masks = await guide.asked.get()
+                if how == "raises after a move":
+                    engine.detach(ticket.lane, None)
+                masks.set_exception(ZeroDivisionError())
+            async with asyncio.timeout(PATIENCE_S):
+                while not (last := (await engine.take(ticket))[-1]).error:
+                    assert not last.finish_reason
+            assert ("cancelled" if how == "is cancelled" else "ZeroDivisionError") in last.error
+            assert await read(engine, other) == list(range(1, 31))
+            assert not any(lane.scheduler.pages.num_used for lane in engine.lanes)
 
     asyncio.run(scenario())

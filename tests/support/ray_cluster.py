@@ -52,6 +52,10 @@ class RayCluster:
     def kill_node(self, node_id):
         self._ask(f"kill {node_id}")
 
+    def kill_head_raylet(self):
+        """The GCS lives on. A controller that joins from this machine is on that node."""
+        self._ask("behead")
+
     def drain_node(self, node_id):
         self._ask(f"drain {node_id}")
 
@@ -124,6 +128,8 @@ def main():
                 raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
                 for process in [raylet, *raylet.children(recursive=True)]:
                     process.kill()
+            case ["behead"]:
+                cluster.head_node.all_processes["raylet"][0].process.kill()
             case ["drain", node_id]:
                 client = ray._private.worker.global_worker.gcs_client
                 client.drain_node(node_id, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "test", 0)

@@ -22,6 +22,7 @@ from workers.messages import (
     WarmReport,
     Wiring,
 )
+from workers.private_names import JAX_NAMES, require_names
 from workers.runtime.environment import apply_environment
 from workers.runtime.links import Inbox, Link, join_address
 
@@ -58,6 +59,7 @@ class Worker:
     def start(self, setup: HostSetup) -> HostFacts:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
         overridden = apply_environment(setup.environment)
+        require_names("jax", JAX_NAMES)
         from workers.runtime.host import Host
 
         self._host = Host(setup, self._note_progress)

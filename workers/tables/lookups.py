@@ -1,6 +1,7 @@
 """Works out, outside the compiled step, what a step needs of a stage's tables."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
@@ -81,12 +82,17 @@ class Lookups:
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         self._reading = ThreadPoolExecutor(1, "rows")
+        self._ahead: deque[Future[None]] = deque()
         self._seconds_waited = 0.0
 
     def begin(self, chunks: Sequence[Chunk]) -> Future[Inputs]:
+        """Raises what reading ahead for an earlier step has raised."""
+        while self._ahead and self._ahead[0].done():
+            self._ahead.popleft().result()
         begun = self._reading.submit(lambda: {t.key: t.look_up(chunks) for t in self._tables})
         for table in self._tables if any(chunk.upcoming for chunk in chunks) else ():
-            self._reading.submit(table.look_ahead, chunks)  # While this step runs.
+            # While this step runs.
+            self._ahead.append(self._reading.submit(table.look_ahead, chunks))
         return begun
 
     def finish(self, begun: Future[Inputs]) -> Inputs:

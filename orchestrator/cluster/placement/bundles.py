@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Collection
 
-from orchestrator.cluster.eviction import draining_nodes
 from orchestrator.cluster.given_group import find_group
 from orchestrator.cluster.nodes import bundle_nodes, placed_nodes
 from orchestrator.cluster.placement.pool import HostPool, Reservation
+from orchestrator.cluster.ray_internals import draining_nodes
 from orchestrator.cluster.slices import Slice, find_slices
 from orchestrator.planning.hardware import Hardware
 from orchestrator.settings import Settings

@@ -7,13 +7,12 @@ from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import ray._private.state
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.tpu import SlicePlacementGroup
 
-from orchestrator.cluster.eviction import draining_nodes
 from orchestrator.cluster.nodes import NODE_ID_LABEL, SLICE_LABEL, Node, live_nodes, placed_nodes
 from orchestrator.cluster.placement.pool import POLL_S, HostPool, Reservation
+from orchestrator.cluster.ray_internals import draining_nodes, free_resources
 from orchestrator.cluster.slices import UNLABELLED, Slice, find_slices
 from orchestrator.planning.hardware import Hardware
 from orchestrator.settings import Settings
@@ -140,7 +139,7 @@ def _marker(node: Node) -> dict[str, float]:
 
 
 def _is_idle(candidate: Slice) -> bool:
-    free = ray._private.state.available_resources_per_node()  # Ray's own slice API asks this too.
+    free = free_resources()
     return all(
         free.get(node.id, node.resources).get(name, 0) >= node.amount(name)
         for node in candidate.nodes

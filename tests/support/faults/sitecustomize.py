@@ -1,6 +1,7 @@
-"""Gives Ray's workers faults that no signal can cause. Put this folder on PYTHONPATH to use it.
+"""Gives a server faults that no signal can cause. Put this folder on PYTHONPATH to use it.
 
-A request sets one off by the token that its prompt begins with.
+A request sets one off by the token that its prompt begins with. The controller gets its own only
+if CONTROLLER_FAULTS is set.
 """
 
 import os
@@ -8,6 +9,7 @@ import sys
 import time
 
 POISON, SLOW, UNHEARD = 200, 201, 202
+UNSENDABLE, BREAKS_A_TIMER = 198, 199
 
 
 def _install():
@@ -45,6 +47,27 @@ def _delay_next_launch():
     StageRunner.launch = slow_launch
 
 
+def _install_in_controller():
+    import asyncio
+
+    import orchestrator.cli  # noqa: F401  (it has to come before gRPC)
+    from orchestrator.cluster.channel import Channel
+    from orchestrator.engine import Engine
+
+    send = Channel.send
+
+    def faulty_send(channel, step):
+        starts = [chunk.token_ids[0] for chunk in step.chunks if chunk.start == 0]
+        if UNSENDABLE in starts:
+            raise OverflowError
+        if BREAKS_A_TIMER in starts:  # The step is held back, so that its request stays open.
+            asyncio.get_running_loop().call_later(0, Engine(1).attach, "no lane")
+        else:
+            send(channel, step)
+
+    Channel.send = faulty_send
+
+
 def _am_first_to(path):
     try:
         os.mkdir(path)
@@ -55,3 +78,5 @@ def _am_first_to(path):
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv[:4]):
     _install()
+elif "serve" in sys.orig_argv and os.environ.get("CONTROLLER_FAULTS"):
+    _install_in_controller()

@@ -1,0 +1,80 @@
+"""All that we use of Ray's private modules, for which it has no public way.
+
+They are imported only where they are used, so that `check_ray` gets to say which is gone.
+"""
+
+from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from workers.private_names import require_names
+
+_UNUSED_STARTERS = ("start_monitor", "start_api_server", "start_log_monitor")
+
+RAY_NAMES = (
+    "ray._private.accelerators.tpu:wait_for_tpu_vfio_ready",
+    *(f"ray._private.node:Node.{name}" for name in _UNUSED_STARTERS),
+    "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+    "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
+    "ray._private.state:available_resources_per_node",
+    "ray._private.state:state.get_draining_nodes",
+)
+
+
+def check_ray() -> None:
+    require_names("ray", RAY_NAMES)
+
+
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that Ray has been told are about to go."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def free_resources() -> Mapping[str, Mapping[str, float]]:
+    """What is not reserved on each node, by its id. Ray's own slice API asks this too."""
+    from ray._private.state import available_resources_per_node
+
+    free: Mapping[str, Mapping[str, float]] = available_resources_per_node()
+    return free
+
+
+def await_chips(actor: Any) -> Awaitable[None]:
+    """Waits on the actor's host for its chips, which a killed worker keeps for a few seconds."""
+    from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+
+    call: Awaitable[None] = actor.__ray_call__.remote(lambda _: wait_for_tpu_vfio_ready())
+    return call
+
+
+def stay_on_loopback() -> None:
+    """Ray read its switch for that when it was imported."""
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def leave_signals_alone() -> None:
+    """Ray would answer SIGTERM, which for us is an orderly stop, with a stack trace."""
+    from ray._private import ray_constants
+
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+
+
+@contextmanager
+def bare_head() -> Iterator[None]:
+    """Makes `ray.init` leave out the autoscaler, the dashboard's server and the log forwarder.
+
+    Nothing here uses these processes, and they cost seconds at the start and at the end.
+    """
+    from ray._private.node import Node
+
+    starters = {name: getattr(Node, name) for name in _UNUSED_STARTERS}
+    for name in starters:
+        setattr(Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, method in starters.items():
+            setattr(Node, name, method)
