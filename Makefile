@@ -9,9 +9,14 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 VLLM := .venv-vllm
 PACKAGES := python -c 'import site; print(site.getsitepackages()[0])'
-# It is built only for x86-64 Linux, and not every package index offers it.
-NO_COMPILER := "WARNING: libtpu could not be installed. Without it, plan --compile does not work \
-	and the tests of the TPU compiler are skipped."
+# The TPU compiler is built only for x86-64 Linux, and not every package index offers it. It is asked
+# for by its pin, because under a constraint pip would report its absence as a conflict.
+LIBTPU = $(shell grep '^libtpu==' constraints.txt)
+LIBTPU_LOG := .venv/libtpu.log
+NOT_OFFERED := grep -qE 'No matching distribution|HTTP error 40[34]' $(LIBTPU_LOG) \
+	&& ! grep -q Retrying $(LIBTPU_LOG)
+NO_COMPILER := "Sliceway is installed. The optional TPU compiler, libtpu, is not on offer for this \
+	platform or from this package index. Only plan --compile and the compiler's tests need it."
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos protos/sliceway/v1/inference.proto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
 	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
@@ -31,8 +36,10 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard workers/kernels/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
-	@$(BIN)/pip install --quiet --constraint constraints.txt "jax[tpu]" || echo $(NO_COMPILER) >&2
-	touch $@
+	@if ! $(BIN)/pip install --no-deps $(LIBTPU) >$(LIBTPU_LOG) 2>&1; then \
+		if $(NOT_OFFERED); then echo $(NO_COMPILER); else cat $(LIBTPU_LOG) >&2; exit 1; fi; \
+	fi
+	@touch $@
 
 run: install
 	$(BIN)/sliceway generate "$$PROMPT" --chat --temperature 0 --model $(MODEL) --device cpu -pp 2
@@ -43,7 +50,7 @@ test: install
 test-slow: install
 	$(call PYTEST,-m slow)
 
-# It lies on top of .venv, and has vLLM without the CUDA libraries that the extra would bring.
+# It lies on top of .venv, and has vLLM with the torch that it asks for, but without its GPU kernels.
 $(VLLM)/installed: tests/vllm_backend/requirements.txt | install
 	$(BIN)/python -m venv --clear --without-pip $(VLLM)
 	$(BIN)/pip --python $(VLLM) install --no-deps --requirement $<
