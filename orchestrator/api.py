@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import msgspec
 from ray import cloudpickle
 
+from _sliceway import hidden_modules
 from orchestrator.cli.serving import serve_until_stopped
 from orchestrator.settings import Settings, UsageError
 from workers.errors import ServingError
@@ -18,6 +20,9 @@ from workers.messages import WeightsFactory
 __all__ = ["ServingError", "UsageError", "serve"]
 
 _LARGEST_FACTORY = 16 << 20
+
+for _message in hidden_modules():
+    warnings.warn(_message, stacklevel=2)
 
 
 def serve(model: str, *, weights: WeightsFactory | None = None, **flags: Any) -> None:

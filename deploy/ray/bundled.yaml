@@ -1,7 +1,7 @@
 # For a cluster that has only Ray: each node installs what `make ray-bundle` wrote. Paths are from
 # the repository's root. See docs/ray-jobs.md.
 
-# Never the source tree, whose `workers` would hide the installed package and its C++ kernels.
+# Never the source tree, which would hide the installed package and its C++ kernels.
 working_dir: dist/ray
 pip: dist/ray/requirements.txt
 config:

@@ -10,13 +10,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from _sliceway.remote import Worker
 from orchestrator.cluster.nodes import live_nodes
 from orchestrator.cluster.placement import Reservation
 from orchestrator.settings import Settings
 from orchestrator.tasks import background
 from workers.errors import ServingError
 from workers.messages import HostFacts, LoadReport, Pulse, WarmReport
-from workers.runtime.actor import Worker
 
 logger = logging.getLogger(__name__)
 

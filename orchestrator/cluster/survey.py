@@ -11,6 +11,7 @@ from dataclasses import replace
 import ray
 from ray.exceptions import RayError
 
+from _sliceway.remote import measure_capacity
 from orchestrator.cluster.connection import cluster_address
 from orchestrator.cluster.given_group import find_group, nodes_of
 from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes, live_nodes
@@ -20,7 +21,7 @@ from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape
 from orchestrator.settings import Settings
 from workers.errors import LayoutError
-from workers.machine import Capacity, measure_capacity
+from workers.machine import Capacity
 from workers.messages import Platform
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import json
 import os
 import pickle
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 
+from _sliceway import python_command
 from orchestrator.planning.tpus import SliceShape
 from orchestrator.settings import Settings
 from workers.errors import ServingError
@@ -55,7 +55,7 @@ def _compile(stage: StagePlan, shape: SliceShape, settings: Settings) -> Compile
     env |= COMPILER_ENVIRONMENT
     job = pickle.dumps(CompileJob(stage, str(shape), shape.host_sizes, settings.kernels))
     timeout_s = settings.startup_timeout
-    command = [sys.executable, "-P", "-m", "workers.runtime.ahead_of_time"]
+    command = python_command("workers.runtime.ahead_of_time")
     try:
         done = subprocess.run(command, input=job, env=env, capture_output=True, timeout=timeout_s)
     except subprocess.TimeoutExpired:

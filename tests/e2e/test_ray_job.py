@@ -18,6 +18,7 @@ from sliceway import Client, SlicewayError
 from tests.e2e.test_separate_networks import can_make_namespaces
 from tests.support import hub, reference
 from tests.support.checkpoints import SMOLLM
+from tests.support.clashes import write_application
 from tests.support.clients import assert_matches_reference
 from tests.support.installs import ROOT, Environment, copy_source, make
 from tests.support.job_cluster import API_KEY, HEAD, SPARE, WORKERS, job_cluster
@@ -85,7 +86,7 @@ class Laptop:
         return (self._home / "terminal").read_text()
 
     @contextlib.contextmanager
-    def submit(self, runtime_env):
+    def submit(self, runtime_env, working_dir=None):
         """Yields a client of the job, once it is ready."""
 
         def ready():
@@ -93,7 +94,10 @@ class Laptop:
             with contextlib.suppress(SlicewayError):
                 return client.wait_ready(timeout=1)
 
-        following = self.type(documented(runtime_env))
+        command = documented(runtime_env)
+        if working_dir is not None:
+            command = command.replace(" -- ", f" --working-dir {working_dir} -- ")
+        following = self.type(command)
         try:
             with Client(self.cluster.gateway, api_key=API_KEY, resume_timeout=0) as client:
                 wait_until(ready, 400)
@@ -192,6 +196,24 @@ def test_a_wrong_token_is_refused(laptop):
     assert laptop.type(documented("installed.yaml"), token="0" * 64).wait(60) != 0
     assert "Invalid authentication token" in laptop.terminal
     assert laptop.cluster.get("/api/jobs/") == []
+
+
+@pytest.mark.slow
+def test_a_job_plans_and_serves_from_a_folder_whose_modules_have_our_names(
+    laptop, cluster, image, model, tmp_path
+):
+    application = write_application(tmp_path / "application")
+    with image.with_sliceway():
+        with laptop.submit("installed.yaml", application) as client:
+            assert_matches_reference(client, model)
+            assert laptop.job_log.count("runs C++") == 2
+            stop = laptop.type(documented("ray job stop").replace("JOB_ID", laptop.job_id))
+            assert stop.wait(100) == 0
+        # It asks the nodes for their memory, in tasks.
+        submit = f"ray job submit --address {cluster.url} --working-dir {application}"
+        planning = laptop.type(f"{submit} -- sliceway plan {hub.NAME} --json")
+        assert planning.wait(300) == 0, laptop.terminal
+    assert '"fits": true' in laptop.terminal
 
 
 @pytest.mark.slow

@@ -5,12 +5,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 _PACKAGES = Path(sysconfig.get_path("purelib"))
-_SOURCE = ["client", "deploy", "orchestrator", "protos", "sliceway", "workers"]
+_SOURCE = ["_sliceway", "client", "deploy", "orchestrator", "protos", "sliceway", "workers"]
 _SOURCE_FILES = ["LICENSE", "MANIFEST.in", "Makefile", "README.md", "constraints.txt"]
 
 
@@ -35,6 +36,16 @@ def make(source, *arguments):
     """With the tools of this environment, instead of installing another."""
     tools = f"BIN={Path(sys.executable).parent}"
     return call("make", "--old-file=install", tools, *arguments, cwd=source)
+
+
+def write_command(folder, python=sys.executable):
+    """The `sliceway` script that an installer makes from pyproject.toml."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    module, function = project["scripts"]["sliceway"].split(":")
+    script = folder / "sliceway"
+    script.write_text(f"#!{python}\nfrom {module} import {function}\n{function}()\n")
+    script.chmod(0o755)
+    return script
 
 
 class Environment:
@@ -64,9 +75,7 @@ class Environment:
     @contextlib.contextmanager
     def with_sliceway(self):
         """Lends it the editable install that `make install` made."""
-        script = self.programs / "sliceway"
-        shutil.copy(Path(sys.executable).with_name("sliceway"), script)
-        script.write_text(script.read_text().replace(sys.executable, str(self.python)))
+        script = write_command(self.programs, self.python)
         links = [self._packages / entry.name for entry in _PACKAGES.glob("*sliceway*")]
         for link in links:
             link.symlink_to(_PACKAGES / link.name)
