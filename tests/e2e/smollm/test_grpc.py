@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import random
 import subprocess
 import sys
 
@@ -22,11 +21,11 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.clients import (
     assert_becomes_idle,
     assert_matches_reference,
-    concurrently,
     health,
 )
 from tests.support.processes import run, wait_until
 from tests.support.relay import Relay
+from tests.support.traffic import mixed_jobs, run_together
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}  # Minutes of work, unless it is cancelled.
@@ -88,26 +87,12 @@ def test_the_seed_that_the_server_picks_repeats_the_result(client):
 
 
 def test_r3_l3_mixed_traffic_changes_no_result_and_compiles_nothing(client):
-    rng = random.Random(0)
-    jobs = [
-        {
-            "prompt": rng.choices(range(49152), k=rng.choice([1, 7, 17, 60])),
-            "max_tokens": rng.randrange(1, 12),
-            "temperature": rng.choice([0, 0.8, 1.4]),
-            "top_k": rng.choice([None, 30]),
-            "top_p": rng.choice([None, 0.9]),
-            "repetition_penalty": rng.choice([None, 1.2]),
-            "logprobs": rng.choice([None, 3]),
-            "priority": rng.randrange(2),
-            "seed": seed,
-        }
-        for seed in range(32)
-    ]
-    jobs[0]["prompt"] = rng.choices(range(49152), k=600)
-    together = concurrently(lambda job: client.generate(**job), jobs)
+    jobs = mixed_jobs(32, 49152, long_prompt=600)
+    together = run_together(client, jobs)
     for job, result in list(zip(jobs, together, strict=True))[::4]:
         alone = client.generate(**job)
         assert (alone.token_ids, alone.logprobs) == (result.token_ids, result.logprobs)
+        assert alone.prompt_logprobs == result.prompt_logprobs
     assert client.status().compilations_since_ready == 0
 
 
