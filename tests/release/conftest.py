@@ -4,7 +4,7 @@ from tests.release import checkpoints
 from tests.release.facts import RELEASES
 
 
-@pytest.fixture(scope="package", params=RELEASES, ids=lambda path: path.name)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
     """The folder of each release's records."""
     return request.param
