@@ -13,6 +13,8 @@ Json = Mapping[str, Any]
 
 
 class Message(TypedDict):
+    """The usual keys of a chat message. Any other goes to the chat template as it is."""
+
     role: str
     content: str | Sequence[Json] | None  # Text, or parts of text.
     name: NotRequired[str]
@@ -29,32 +31,33 @@ _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.T
 
 
 def write_message(message: Message | Json) -> pb.ChatMessage:
-    given = {
-        key: value for key, value in _object("a message", message).items() if value is not None
-    }
+    given = _without_nulls(_object("a message", message))
     if "reasoning" in given:  # vLLM's newer name for it.
         given.setdefault("reasoning_content", given.pop("reasoning"))
-    if unknown := given.keys() - Message.__annotations__.keys() - _ECHOED:
-        raise ValueError(f"{min(unknown)[:100]!r} is not supported in a message")
-    content = given.get("content", "")
+    content, content_parts = given.get("content", ""), ""
     if not isinstance(content, str):
-        content = "\n".join(map(_text_of, _list("content", content)))
+        parts = _list("content", content)
+        content = join_parts(parts)  # For a server that does not know of parts.
+        content_parts = _dumps([dict(part) for part in parts])
     calls = map(_write_call, _list("tool_calls", given.get("tool_calls", ())))
     texts = {k: _text(given, k) for k in ("role", "name", "tool_call_id", "reasoning_content")}
-    return pb.ChatMessage(content=content, tool_calls=calls, **texts)
+    extra = _other_keys(given, {*Message.__annotations__, *_ECHOED})
+    return pb.ChatMessage(
+        content=content,
+        content_parts=content_parts,
+        tool_calls=calls,
+        extra=_dumps(extra) if extra else "",
+        **texts,
+    )
+
+
+def join_parts(parts: Sequence[Any]) -> str:
+    """The text of a message whose content is in parts. Only parts of text are allowed."""
+    return "\n".join(map(_text_of, parts))
 
 
 def write_tools(tools: Sequence[Json]) -> list[pb.Tool]:
-    functions = [_function("a tool", tool) for tool in _list("tools", tools)]
-    return [
-        pb.Tool(
-            name=_text(function, "name"),
-            description=_text(function, "description"),
-            parameters=json_text(function.get("parameters")),
-            strict=function.get("strict") or False,
-        )
-        for function in functions
-    ]
+    return [_write_tool(tool) for tool in _list("tools", tools)]
 
 
 def write_tool_choice(choice: str | Json) -> pb.ToolChoice:
@@ -71,13 +74,45 @@ def json_text(value: str | Json | None) -> str:
     """Text is taken to be JSON already."""
     if value is None or isinstance(value, str):
         return value or ""
+    return _dumps(value)
+
+
+def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
+def _write_tool(tool: Any) -> pb.Tool:
+    function = _without_nulls(_function("a tool", tool))
+    # These two are large and have fields of their own, so here they only keep their places.
+    outline = function | {key: "" for key in ("description", "parameters") if key in function}
+    return pb.Tool(
+        name=_text(function, "name"),
+        description=_text(function, "description"),
+        parameters=json_text(function.get("parameters")),
+        strict=function.get("strict") or False,
+        extra=_dumps(_without_nulls(tool) | {"function": outline}),
+    )
 
 
 def _write_call(call: Any) -> pb.ToolCall:
     function = _function("a tool call", call)
-    arguments = json_text(function.get("arguments"))
-    return pb.ToolCall(id=_text(call, "id"), name=_text(function, "name"), arguments=arguments)
+    extra = _other_keys(call, {"id", "index", "type", "function", *_ECHOED})
+    if of_function := _other_keys(function, {"name", "arguments", "parsed_arguments"}):
+        extra["function"] = of_function
+    return pb.ToolCall(
+        id=_text(call, "id"),
+        name=_text(function, "name"),
+        arguments=json_text(function.get("arguments")),
+        extra=_dumps(extra) if extra else "",
+    )
+
+
+def _without_nulls(given: Json) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _other_keys(given: Json, known: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value is not None and key not in known}
 
 
 def _text_of(part: Any) -> str:

@@ -50,6 +50,7 @@ class Options(ChatOptions, total=False):
     cache_salt: str | None
     skip_special_tokens: bool | None
     json_schema: Json | str | None
+    strict_json_schema: Json | str | None
     regex: str | None
     choice: Sequence[str] | None
     tool_choice: str | Json | None
@@ -66,15 +67,25 @@ def _texts(value: Any) -> Any:
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "stop": _texts,
     "json_schema": chats.json_text,
+    "strict_json_schema": chats.json_text,
     "choice": lambda texts: pb.Choice(texts=_texts(texts)),
     "tools": chats.write_tools,
     "tool_choice": chats.write_tool_choice,
 }
 _OF_CHAT = ChatOptions.__annotations__.keys() - {"tools"}
+_STRUCTURES = ("json_schema", "strict_json_schema", "regex", "choice")
 
 
 def is_request_id(text: str) -> bool:
     return bool(re.fullmatch(r"[\w.:=-]{1,128}", text, re.ASCII))
+
+
+def lone_surrogate(code: int) -> str:
+    """Says what is wrong with text that has this UTF-16 surrogate without its partner."""
+    return (
+        f"it has the lone surrogate \\u{code:04x}, which is half of a character, as when text is "
+        "cut in the middle of an emoji; remove it, or cut between characters"
+    )
 
 
 def prompt_message(prompt: Prompt, options: ChatOptions) -> pb.Prompt:
@@ -84,6 +95,13 @@ def prompt_message(prompt: Prompt, options: ChatOptions) -> pb.Prompt:
         items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
         if items and isinstance(items[0], Mapping):
             return chat_message(items, options)
+        if items and isinstance(items[0], Sequence):
+            raise TypeError(
+                f"it is a list of {type(items[0]).__name__}, but a call takes one prompt: text, "
+                "token ids, or messages like {'role': 'user', 'content': 'Hi'}. For several "
+                "prompts, make a call for each, from threads or with AsyncClient, and the server "
+                "runs them together"
+            )
         if misplaced := [name for name in _OF_CHAT if options.get(name) is not None]:
             raise ValueError(f"{misplaced[0]} needs chat messages")
         if isinstance(prompt, str):
@@ -99,6 +117,11 @@ def chat_message(messages: Messages, options: ChatOptions) -> pb.Prompt:
             continue_final_message=bool(options.get("continue_final_message")),
         )
     with _blamed_on("messages"):
+        if isinstance(messages, str | Mapping):
+            raise TypeError(
+                "expected a list like [{'role': 'user', 'content': 'Hi'}], not "
+                + type(messages).__name__
+            )
         chat.messages.extend(map(chats.write_message, messages))
     return pb.Prompt(chat=chat)
 
@@ -106,8 +129,8 @@ def chat_message(messages: Messages, options: ChatOptions) -> pb.Prompt:
 def options_message(options: Options) -> pb.GenerationOptions:
     _check_names(options, Options)
     with _blamed_on("options"):
-        if sum(options.get(name) is not None for name in ("json_schema", "regex", "choice")) > 1:
-            raise ValueError("give only one of json_schema, regex and choice")
+        if sum(options.get(name) is not None for name in _STRUCTURES) > 1:
+            raise ValueError(f"give only one of {', '.join(_STRUCTURES)}")
     message = pb.GenerationOptions()
     for name, value in options.items():
         if value is not None and name not in _OF_CHAT and name != "request_id":
@@ -153,5 +176,10 @@ def _blamed_on(name: str) -> Iterator[None]:
     """A value that the protocol cannot even carry is refused as the server would refuse it."""
     try:
         yield
+    except UnicodeEncodeError as error:
+        problem = lone_surrogate(ord(error.object[error.start]))
+        raise SlicewayError(
+            grpc.StatusCode.INVALID_ARGUMENT, f"invalid {name}: {problem}"
+        ) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, f"invalid {name}: {error}") from None

@@ -3,32 +3,22 @@
 import json
 from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+from orchestrator.gateway.chat_messages import Message, text_of
 from orchestrator.gateway.tools.formats import CallFormat
-
-Message = dict[str, Any]
 
 
 def spell_out(messages: Sequence[Message], tools: Sequence[Any], form: CallFormat) -> list[Message]:
     """Puts tools, calls and results into plain messages."""
     plain: list[Message] = []
-    follows_result = False
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            written = (
-                _call(form, c["function"]["name"], c["function"]["arguments"]) for c in calls
-            )
-            parts = message["content"], form.separator.join(written)
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, parts))})
-        elif message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if follows_result:  # Many templates insist that the turns alternate.
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # In one turn, since many templates insist that the turns alternate.
+            results = (f"<tool_response>\n{text_of(each)}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain.append(message)
-        follows_result = message["role"] == "tool"
+            plain += (_with_calls_as_text(message, form) for message in run)
     if not tools:
         return plain
 
@@ -36,7 +26,7 @@ def spell_out(messages: Sequence[Message], tools: Sequence[Any], form: CallForma
     example = _call(form, "the function's name", {"a parameter": "its value"})
     advice = f"These functions are at your disposal:\n{listed}\n\nTo call one, write:\n{example}"
     if plain[0]["role"] == "system":
-        advice = f"{plain.pop(0)['content']}\n\n{advice}"
+        return [plain[0] | {"content": f"{text_of(plain[0])}\n\n{advice}"}, *plain[1:]]
     return [{"role": "system", "content": advice}, *plain]
 
 
@@ -54,6 +44,15 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         turns.append(message | {"tool_calls": [first]} if others else message)
         later += (message | {"content": "", "tool_calls": [call]} for call in others)
     return [*turns, *later]
+
+
+def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    plain = dict(message)
+    functions = (call["function"] for call in plain.pop("tool_calls"))
+    calls = form.separator.join(_call(form, each["name"], each["arguments"]) for each in functions)
+    return plain | {"content": "\n".join(filter(None, (text_of(message), calls)))}
 
 
 def _call(form: CallFormat, name: str, arguments: Any) -> str:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.gateway import limits
+from orchestrator.gateway.chat_messages import ValueCounter, read_extra
 from orchestrator.gateway.json_objects import read_object
 from orchestrator.gateway.refusals import invalid, unsupported
 from orchestrator.gateway.tools.formats import CallFormat
@@ -20,14 +21,21 @@ class Tool:
     description: str
     parameters: dict[str, Any] | None
     strict: bool
+    extra: dict[str, Any] = field(default_factory=dict)  # As in the protocol.
 
     def for_template(self) -> dict[str, Any]:
-        function: dict[str, Any] = {"name": self.name}
+        """The tool in OpenAI's shape, with the keys that the client gave, in their order."""
+        function = self.extra.get("function", {}) | {"name": self.name}
         if self.description:
             function["description"] = self.description
-        if self.parameters is not None:
+        if self.parameters is None:
+            function.pop("parameters", None)
+        else:
             function["parameters"] = self.parameters
-        return {"type": "function", "function": function}
+        if self.strict:
+            function["strict"] = True
+        kind = {} if "type" in self.extra else {"type": "function"}
+        return kind | self.extra | {"function": function}
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ def read_tools(given: Sequence[pb.Tool]) -> list[Tool]:
     size = sum(tool.ByteSize() for tool in given)
     limits.check("the size in bytes of all tools", size, limits.TOOLS_BYTES)
     tools: dict[str, Tool] = {}
+    values = ValueCounter("the tools")
     for tool in given:
         if not _NAME.fullmatch(tool.name):
             raise invalid(
@@ -62,9 +71,11 @@ def read_tools(given: Sequence[pb.Tool]) -> list[Tool]:
             )
         if tool.name in tools:
             raise invalid(f"two tools have the name {tool.name}")
+        values.add_json(tool.parameters)
         what = f"the parameters of {tool.name}"
         schema = read_object(what, tool.parameters) if tool.parameters else None
-        tools[tool.name] = Tool(tool.name, tool.description, schema, tool.strict)
+        extra = read_extra(f"the tool {tool.name}", tool.extra, values)
+        tools[tool.name] = Tool(tool.name, tool.description, schema, tool.strict, extra)
     return list(tools.values())
 
 
