@@ -34,7 +34,10 @@ class BatchJob:
     def choose_model(self, given: str | None, settings: Settings) -> str | None:
         """None if none is named, and none is needed."""
         adapters = settings.adapter_paths.keys() | self.ledger.adapters.keys()
-        model = given or next((m for m in self.survey.models if m and m not in adapters), None)
+        named = [m for m in self.survey.models if m and m not in adapters]
+        # A job goes on with its model, even if an earlier line has become valid since it began.
+        named.sort(key=lambda m: m != self.ledger.model)
+        model = given or next(iter(named), None)
         if model is None:
             if self.needs_server():
                 kind = "base model" if adapters else "model"

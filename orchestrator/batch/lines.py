@@ -1,5 +1,6 @@
 """What one line of the input asks for. Its body is left for the request path to judge."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,19 @@ from typing import Any
 import msgspec
 
 from orchestrator.gateway import limits
+from sliceway.requests import lone_surrogate
 
 CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 LINE_LENGTH = limits.MESSAGE_BYTES
 
 _KEYS = ("custom_id", "method", "url", "body")
+# As files for OpenAI, Azure and vLLM write it. It only names the route: nothing is sent there.
+_URL = re.compile(
+    r"(?:https?://[^/]+)?/?(?:openai/)?(?:deployments/[^/]+/)?(?:v1/)?"
+    r"(?P<chat>chat/)?completions/?(?:\?.*)?",
+    re.IGNORECASE,
+)
+_WHOLE_NUMBER = re.compile(rb"(-?[0-9]{1,15})\.0+")
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
 _Fields = dict[str, msgspec.Raw]
 
@@ -54,9 +63,8 @@ def parse_line(number: int, text: str) -> Line:
     except RecursionError:
         return bad("invalid_json_line", "it is nested too deeply")
     except ValueError as error:
-        if text.startswith("["):
-            return bad("invalid_json_line", "it is a JSON array; put one object on each line")
-        return bad("invalid_json_line", f"it is not one whole JSON object ({error!s:.200})")
+        custom_id, cause = _explain_json_error(text, error)
+        return bad("invalid_json_line", cause)
 
     custom_id = _peek(fields, "custom_id", str) or None
     for key in ("custom_id", "url", "body"):
@@ -64,9 +72,9 @@ def parse_line(number: int, text: str) -> Line:
             return bad("missing_required_parameter", f"{key} is missing", key)
     if custom_id is None:
         return bad("invalid_value", "custom_id must be a string, and not empty", "custom_id")
-    if "method" in fields and (_peek(fields, "method", str) or "").upper() != "POST":
+    if "method" in fields and (_peek(fields, "method", str) or "").strip().upper() != "POST":
         return bad("invalid_value", "method must be POST", "method")
-    if (url := _peek(fields, "url", str)) not in (CHAT_URL, COMPLETIONS_URL):
+    if not (route := _URL.fullmatch((_peek(fields, "url", str) or "").strip())):
         return bad("invalid_url", f"url must be {CHAT_URL} or {COMPLETIONS_URL}", "url")
     if (body := _peek(fields, "body", _Fields)) is None:
         return bad("invalid_value", "body must be a JSON object", "body")
@@ -76,8 +84,40 @@ def parse_line(number: int, text: str) -> Line:
 
     if _peek(body, "stream", bool):
         del body["stream"]  # A record holds the whole answer.
+    for key, value in body.items():
+        # pandas writes 64.0 in a column of integers that has gaps.
+        if whole := _WHOLE_NUMBER.fullmatch(value):
+            body[key] = msgspec.Raw(bytes(whole[1]))
     model = _peek(body, "model", str) or None
+    url = CHAT_URL if route["chat"] else COMPLETIONS_URL
     return RequestLine(number, custom_id, url, msgspec.json.encode(body), model, _choices(body))
+
+
+def _explain_json_error(text: str, error: ValueError) -> tuple[str | None, str]:
+    """The custom_id of a line that msgspec refused, if it can be read, and what is wrong.
+
+    Python's own parser takes half a character and NaN, so it tells those from broken syntax.
+    """
+    if text.startswith("["):
+        return None, "it is a JSON array; put one object on each line"
+    if not text.startswith("{"):
+        return None, "it is not one whole JSON object; remove any heading, comment or code fence"
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        fields = {}
+    cause = f"it is not one whole JSON object ({error!s:.200})"
+    try:
+        json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError as half:
+        cause = lone_surrogate(ord(half.object[half.start]))
+    except ValueError:
+        cause = "it has NaN or Infinity, which JSON does not allow; write null for a missing value"
+    except RecursionError:
+        pass
+    custom_id = fields.get("custom_id")
+    is_usable = isinstance(custom_id, str) and custom_id.isprintable() and custom_id
+    return custom_id if is_usable else None, cause
 
 
 def _peek(fields: _Fields, key: str, kind: Any) -> Any:

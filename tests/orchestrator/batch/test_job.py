@@ -48,6 +48,17 @@ def finish(source, out):
     return out.read_bytes()
 
 
+def test_a_job_keeps_its_model_though_a_line_that_was_refused_names_another(source, out):
+    lines = [request("a", "/completions", model="azure"), *(request(n, model="m") for n in "bc")]
+    source.write_text(jsonl(*lines))
+    with opened(source, out) as job:
+        job.reject(BadLine(1, "a", "invalid_url", "url must be /v1/completions"))
+        record(job, next(job.lines_left()))
+    with opened(source, out) as job:
+        assert job.choose_model(None, Settings()) == "m"
+        assert [line.custom_id for line in job.lines_left()] == ["c"]
+
+
 def test_the_stored_format(source, out):
     first, second, _ = finish(source, out).decode().splitlines()
     assert first == (

@@ -61,6 +61,44 @@ def test_a_bad_line_is_told_apart(line, code, param, custom_id):
     assert (bad.number, bad.code, bad.param, bad.custom_id) == (4, code, param, custom_id)
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "completions"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("/{}", "v1/{}", "/v1/{}/", " /V1/{} ", "/openai/v1/{}", "https://example.org/v1/{}"),
+        "/openai/deployments/chat/{}?api-version=2024-10-21",
+    ],
+)
+def test_a_url_may_be_written_as_for_any_provider(form, route):
+    assert parse_line(1, json.dumps(GOOD | {"url": form.format(route)})).url == f"/v1/{route}"
+
+
+@pytest.mark.parametrize("prompt", ["a\ud83d", "\ud83d and more", "\ude00"], ids=range(3))
+def test_a_lone_surrogate_is_named_and_its_line_keeps_its_id(prompt):
+    bad = parse_line(1, json.dumps(request("a", prompt=prompt)))
+    assert (bad.code, bad.custom_id) == ("invalid_json_line", "a")
+    assert "lone surrogate \\ud" in bad.message
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps(request("a", temperature=float("nan"))), "NaN or Infinity"),
+        ("```jsonl", "code fence"),
+        ('{"custom_id": "a",}', "trailing comma"),
+    ],
+    ids=range(3),
+)
+def test_a_line_that_is_not_json_is_told_why(text, cause):
+    assert cause in parse_line(1, text).message
+
+
+def test_whole_numbers_may_have_a_point():
+    given = request("a", n=3.0, seed=-7.0, top_p=0.5, prompt="2.0") | {"method": " post "}
+    line = parse_line(1, json.dumps(given))
+    assert (line.body, line.choices) == (b'{"n":3,"seed":-7,"top_p":0.5,"prompt":"2.0"}', 3)
+
+
 def test_a_bad_line_spoils_no_other_and_blank_ones_keep_their_numbers(tmp_path):
     data = jsonl(GOOD, "", request("é", prompt="Hi")).encode("latin-1")
     data += jsonl(request("b", prompt="x" * LINE_LENGTH), GOOD, request("c", prompt="Hi")).encode()
