@@ -7,8 +7,10 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from orchestrator.gateway import limits
+from orchestrator.gateway.grammars.enforcing import SchemaError, enforce, loosen
 from orchestrator.gateway.json_objects import read_object
 from orchestrator.gateway.refusals import invalid
+from orchestrator.gateway.tools.formats import END_THINK, THINK, CallFormat
 from orchestrator.gateway.tools.toolbox import Tool, Toolbox
 from sliceway.v1 import inference_pb2 as pb
 
@@ -32,7 +34,7 @@ def write_grammar(
     def tag(text: str) -> str:
         return f"<[{markers[text]}]>" if text in markers else _literal(text)
 
-    calls = " | ".join(f"call_{n}" for n in range(len(toolbox.callable)))
+    any_call = " | ".join(f"call_{n}" for n in range(len(toolbox.callable)))
     again = "*" if toolbox.parallel else ""
     rules = [f"arguments_{n}: {_arguments(tool)}" for n, tool in enumerate(toolbox.callable)]
     for n, tool in enumerate(toolbox.callable):
@@ -42,41 +44,73 @@ def write_grammar(
         )
         rules.append(f'call_{n}: "{{" {name} /: ?/ {value} /, ?/ {key} /: ?/ arguments_{n} "}}"')
     if form.opening:
-        rules.append(f'opened: "\\n" ({calls}) "\\n" {tag(form.closing)}')
+        rules.append(f'opened: "\\n" ({any_call}) "\\n" {tag(form.closing)}')
         rules.append(f"call: {tag(form.opening)} opened")
     else:
-        rules.append(f"call: {calls}")
+        rules.append(f"call: {any_call}")
     rules.append(f"more: ({_literal(form.separator)} call){again}" if again else 'more: ""')
 
+    # A call within a thought is only text. Where the first token is held, so is the thought's end.
+    calls = f"{tag(END_THINK)} /\\n{{1,2}}/ call more" if toolbox.thinking else "call more"
     if toolbox.required:
-        rules.append("start: call more")
+        rules.append(f"start: {calls}")
     elif answer is not None:
-        rules += ["start: call more | answer", f"answer: {answer}"]
+        rules += [f"start: {calls} | answer", f"answer: {answer}"]
     else:
-        rules += _text_or_calls(form.opening, form.closing, markers)
+        rules += _text_or_calls(form, toolbox.thinking, markers)
     return "\n".join(rules)
 
 
-def _text_or_calls(opening: str, closing: str, markers: Mapping[str, int]) -> list[str]:
-    if not opening:
-        return ["start: call more | TEXT", r"TEXT: /\s*[^{\s](?s:.*)/"]
-    # Such as <think>.
-    others = [f"<[{token}]>" for text, token in markers.items() if text not in (opening, closing)]
+def _text_or_calls(form: CallFormat, thinking: bool, markers: Mapping[str, int]) -> list[str]:
+    """Free text and thoughts, then perhaps calls. It sees the tags exactly where the parser does.
+
+    A tag may be a token of its own, or be spelt out. A lazy rule ends as soon as it matches, which
+    cuts off the `TEXT` that would otherwise run on through a spelt tag.
+    """
+
+    def through(name: str, tag: str, before: str, spelt_before: str) -> list[str]:
+        as_token = f" | {before}? <[{markers[tag]}]>" if tag in markers else ""
+        return [
+            f"{name}: spelt_{name}{as_token}",
+            f"spelt_{name}[lazy]: /{spelt_before}{_escape(tag)}/",
+        ]
+
+    def up_to_last_marker(name: str, *without: str) -> str:
+        tokens = " | ".join(
+            f"<[{token}]>" for text, token in markers.items() if text not in without
+        )
+        return f"{name}: (TEXT? ({tokens}))*" if tokens else f'{name}: ""'
+
     rules = [
-        f"TEXT: /(?s:.+)/ & ~/(?s:.*){_escape(opening)}(?s:.*)/",
-        f"text: ({' | '.join(['TEXT', *others])})*",
+        "TEXT: /(?s:.+)/",
+        up_to_last_marker("musing", END_THINK),
+        *through("end_think", END_THINK, "TEXT", "(?s:.*)"),
+        "thought: musing (TEXT? | end_think outside)",
+        f"start: {'thought' if thinking else 'outside'}",
     ]
-    if opening in markers:
-        return ["start: text (call more)?", *rules]
-    lead = f"lead[lazy]: /(?s:.*){_escape(opening)}/"
-    after_marker = f"(text ({' | '.join(others)}))?" if others else ""
-    return [f"start: text | {after_marker} lead opened more", lead, *rules]
+    if not form.opening:
+        return [
+            *rules,
+            r"SPACE: /\s+/",
+            r"NO_CALL: /\s*[^{\s](?s:.*)/",
+            *through("think", THINK, "SPACE", r"\s*"),
+            "outside: think thought | SPACE? (call more)? | NO_CALL",
+        ]
+    return [
+        *rules,
+        up_to_last_marker("saying", THINK, form.opening, form.closing),
+        *through("think", THINK, "TEXT", "(?s:.*)"),
+        *through("opening", form.opening, "TEXT", "(?s:.*)"),
+        "outside: saying (TEXT? | think thought | opening opened more)",
+    ]
 
 
 def _answer(options: pb.GenerationOptions) -> str | None:
     match options.WhichOneof("structure"):
         case "json_schema":
-            return _json(read_object("the JSON schema", options.json_schema), exact=True)
+            return _response(options.json_schema, closed=False)
+        case "strict_json_schema":
+            return _response(options.strict_json_schema, closed=True)
         case "regex":
             size = len(options.regex.encode())
             limits.check("the size in bytes of the regex", size, limits.SCHEMA_BYTES)
@@ -92,16 +126,27 @@ def _answer(options: pb.GenerationOptions) -> str | None:
     return None
 
 
+def _response(text: str, closed: bool) -> str:
+    try:
+        return _json(enforce(read_object("the JSON schema", text), closed=closed))
+    except SchemaError as error:
+        raise invalid(f"the JSON schema cannot be enforced: {error}") from None
+
+
 def _arguments(tool: Tool) -> str:
     schema = _NO_ARGUMENTS if tool.parameters is None else tool.parameters
-    # Beside a reference, the type would make a recursive schema too hard for llguidance.
-    return _json(schema if "$ref" in schema else schema | {"type": "object"}, tool.strict)
+    if not tool.strict:
+        return _json(loosen(schema))
+    try:
+        return _json(enforce(schema, closed=True, as_object=True))
+    except SchemaError as error:
+        raise invalid(
+            f"the parameters of {tool.name} cannot be enforced: {error}, or set strict to false"
+        ) from None
 
 
-def _json(schema: dict[str, Any], exact: bool) -> str:
-    """Unless it has to be exact, keywords that llguidance cannot enforce are passed over."""
-    how = _LAYOUT | {"lenient": not exact, "coerce_one_of": not exact}
-    return "%json " + json.dumps(schema | {"x-guidance": how})
+def _json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
 
 
 def _literal(text: str) -> str:

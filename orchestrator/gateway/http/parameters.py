@@ -42,7 +42,7 @@ class _NamedSchema(msgspec.Struct, forbid_unknown_fields=True):
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # A schema is always enforced.
+    strict: bool | None = None  # A schema is always enforced. This also closes its objects.
 
 
 class _ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
@@ -102,8 +102,12 @@ def _read_structure(body: Body) -> dict[str, Any]:
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise BadRequest("the type json_schema and a json_schema go together", "response_format")
     outputs = body.take("structured_outputs", _StructuredOutputs, _StructuredOutputs())
+    strict = form.json_schema is not None and form.json_schema.strict
     ways = [
-        ("json_schema", form.json_schema and form.json_schema.schema),
+        (
+            "strict_json_schema" if strict else "json_schema",
+            form.json_schema and form.json_schema.schema,
+        ),
         ("json_schema", _ANY_OBJECT if form.type == "json_object" else None),
         ("json_schema", _ANY_OBJECT if outputs.json_object else None),
         ("json_schema", outputs.json),

@@ -17,11 +17,13 @@ LLAMA3 = CallFormat("", "", "; ", "parameters")
 FORMATS = {"hermes": HERMES, "llama3_json": LLAMA3}  # By vLLM's names.
 
 THINK, END_THINK = "<think>", "</think>"
+# At the start of a turn, with no tag after it. Text after it is from a message that is continued.
+_OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z|[>\]\n]{THINK}[^<\[]*\Z")
 
 
 def opens_thought(prompt_tail: str) -> bool:
     """Whether a prompt that ends in this text has begun a thought for the model to go on with."""
-    return prompt_tail.rstrip().endswith(THINK)
+    return bool(_OPEN_THOUGHT.search(prompt_tail))
 
 
 def knows_tools(template: str) -> bool:

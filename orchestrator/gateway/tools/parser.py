@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Collection
 
-from orchestrator.gateway.tools.formats import CallFormat
+from orchestrator.gateway.tools.formats import END_THINK, THINK, CallFormat
 from sliceway.v1 import inference_pb2 as pb
 
 _MOST_HELD = 256  # Characters of whitespace that may yet turn out to lead up to a call.
@@ -35,7 +35,7 @@ class CallParser:
 
     A call that begins with its name streams its arguments. Any other comes whole. What turns out
     not to be a call to a known tool stays in the text; so does one that the model only thinks of.
-    Whitespace around calls is dropped.
+    Whitespace around calls is dropped. `thinking` says that the prompt has opened a thought.
     """
 
     def __init__(self, form: CallFormat, names: Collection[str], thinking: bool = False) -> None:
@@ -49,7 +49,9 @@ class CallParser:
         self._head_tried = self._in_call = False
         self._text: list[str] = []
         self._parts: list[tuple[pb.ToolCall, list[str]]] = []
-        self._recent, self._thinking = "", thinking
+        self._recent = ""  # Enough of the text to see a thought's tag.
+        self._thinking = thinking
+        self._num_said = 0  # Characters of text outside thoughts, whitespace aside.
         self.num_calls = 0
 
     @property
@@ -73,9 +75,14 @@ class CallParser:
         return found
 
     def _in_text(self, char: str) -> None:
-        self._recent = self._recent[-7:] + char
-        if self._recent.endswith(("<think>", "</think>")):
-            self._thinking = "/" not in self._recent[-7:]
+        self._recent = (self._recent + char)[-len(END_THINK) :]
+        if self._thinking:
+            self._in_thought(char)
+            return
+        self._num_said += not char.isspace()
+        if self._recent.endswith(THINK):
+            self._thinking = True
+            self._num_said -= len(THINK)
         if self._thinking or not (opening := self._form.opening):
             self._text.append(self._held + char)
             self._held = ""
@@ -86,6 +93,13 @@ class CallParser:
             self._held = self._held[1:]
         if self._held.endswith(opening):
             self._state = self._before_object
+
+    def _in_thought(self, char: str) -> None:
+        self._text.append(char)
+        if self._recent == END_THINK:
+            self._thinking = False
+            if not self._form.opening and not self._num_said:  # The answer begins here.
+                self._state = self._before_object
 
     def _before_object(self, char: str) -> None:
         if char == "{":
@@ -166,4 +180,5 @@ class CallParser:
 
     def _release(self) -> None:
         self._text += (self._held, *self._object)
+        self._num_said += len(self._object)
         self._held, self._object, self._state = "", [], self._in_text
