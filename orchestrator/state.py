@@ -121,7 +121,7 @@ class ServerState:
         if serving is None or not (slots := serving.deployment.settings.adapter_slots):
             return None
         # A request holds its adapter's slot for as long as it holds pages.
-        requests = [request for request in serving.engine._tickets if not request.finished]
+        requests = serving.engine.open_requests
         running = {request.adapter for request in requests if request.pages}
         waiting = {request.adapter for request in requests if not request.pages}
         named = serving.generator.adapters.by_name.items()

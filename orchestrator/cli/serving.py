@@ -20,6 +20,7 @@ from orchestrator.server import Ready, run_server
 from orchestrator.settings import Settings
 from sliceway import Client
 from sliceway.credentials import ADMIN_KEY_VARIABLE
+from workers.checkpoint.remote.retries import end_pauses
 from workers.messages import WeightsFactory
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,8 @@ def serve_job(
 
 
 def _private(settings: Settings) -> Settings:
-    os.environ.pop(ADMIN_KEY_VARIABLE, None)  # It is meant for some other server.
+    for variable in (ADMIN_KEY_VARIABLE, "VLLM_API_KEY"):  # They are meant for some other server.
+        os.environ.pop(variable, None)
     return replace(
         settings,
         host="127.0.0.1",
@@ -133,6 +135,7 @@ async def _serve(
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     await asyncio.wait([server])
+    end_pauses()  # A thread that is waiting for the hub would keep the process alive.
     if not server.cancelled():
         server.result()
     return received[0] if received else None

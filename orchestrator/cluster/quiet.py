@@ -35,6 +35,7 @@ def private_home(folder: Path) -> dict[str, str]:
     token.parent.mkdir(mode=0o700)
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
+    (folder / ".aws").symlink_to(Path.home() / ".aws")  # No variable names an SSO login's cache.
     return {
         **{
             name: os.path.expanduser(os.environ.get(name) or f"~/{path}")

@@ -3,11 +3,11 @@
 import importlib.util
 import pickle
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from typing import Any
 
+from _sliceway import python_command
 from workers.errors import ServingError
 from workers.specs.config import ModelConfig
 
@@ -22,7 +22,7 @@ def ask_vllm(
     raw: dict[str, Any], shapes: Mapping[str, tuple[int, ...]] | None, timeout_s: float
 ) -> ModelConfig:
     with tempfile.NamedTemporaryFile(prefix="sliceway-") as reply:
-        command = [sys.executable, "-P", "-m", "workers.vllm_backend.describing", reply.name]
+        command = python_command("workers.vllm_backend.describing", reply.name)
         question = pickle.dumps((raw, shapes))
         try:
             done = subprocess.run(command, input=question, capture_output=True, timeout=timeout_s)

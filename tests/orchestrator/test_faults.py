@@ -4,10 +4,15 @@ import asyncio
 import threading
 
 import pytest
+import uvicorn
 
 from orchestrator.faults import Alarm, start_vital
+from orchestrator.gateway.access import load_access
 from orchestrator.gateway.grpc_server import GrpcPort, Health
+from orchestrator.gateway.http.server import open_http
 from orchestrator.gateway.refusals import invalid
+from orchestrator.settings import Settings
+from orchestrator.state import ServerState
 from orchestrator.tasks import in_daemon_thread
 from orchestrator.waking import Waker
 from workers.errors import ServingError
@@ -111,3 +116,14 @@ def test_a_panic_on_a_daemon_thread_reaches_its_caller():
             await asyncio.wait_for(in_daemon_thread(panic, "test"), PATIENCE_S)
 
     asyncio.run(scenario())
+
+
+def test_a_failure_of_the_http_server_stops_the_server(monkeypatch):
+    monkeypatch.setattr(uvicorn.Server, "main_loop", lambda _: fail())
+
+    async def serve():
+        async with open_http("127.0.0.1", 0, load_access(Settings()), ServerState("model")):
+            await asyncio.Event().wait()
+
+    with pytest.raises(ServingError, match="the HTTP server failed"):
+        run_armed(lambda: None, serve)

@@ -72,10 +72,15 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
     where = f"{source.name}/{file}"
     data, _ = read_local_start(source.fetch(file), -1)
     refuse_lfs_pointer(data, where)
+    if not data.strip():
+        raise CheckpointError(f"{where} is empty")
     try:
         value = json.loads(data)
     except ValueError as error:
-        raise CheckpointError(f"{where} is not valid JSON: {error}") from error
+        raise CheckpointError(
+            f"{where} is not valid JSON: {error}. JSON allows no comments, trailing commas or "
+            "Markdown fences."
+        ) from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{where} must hold a JSON object")
     return value

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.checkpoint.headers import read_header
-from workers.checkpoint.index import open_reader, open_source, read_json
+from workers.checkpoint.index import missing_file, open_reader, open_source, read_json
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
@@ -85,6 +85,5 @@ def _weights_file(source: Source) -> str:
     if ADAPTER.weights in source.files():
         return ADAPTER.weights
     hint = " adapter_model.bin is a pickle, which is never loaded; convert it."
-    raise CheckpointError(
-        f"{source.name} has no {ADAPTER.weights}.{hint * ('adapter_model.bin' in source.files())}"
-    )
+    hint *= "adapter_model.bin" in source.files()
+    raise missing_file(source, ADAPTER.weights, f"{source.name} has no {ADAPTER.weights}.{hint}")

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing, contextmanager
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from orchestrator.faults import start_vital
 from orchestrator.gateway import limits
 from orchestrator.gateway.access import Access
 from orchestrator.gateway.backend import Backend
@@ -94,9 +95,9 @@ async def open_http(host: str, port: int, access: Access, backend: Backend) -> A
     )
     with closing(listen(host, port, "--http-port")) as listener:
         server, port = _Server(config), listener.getsockname()[1]
-        serving = asyncio.create_task(server.serve([listener]))
+        serving = start_vital(server.serve([listener]), "the HTTP server")
         try:
             yield f"{'https' if tls else 'http'}://{join_address(host, port)}"
         finally:
             server.should_exit = True
-            await serving
+            await asyncio.wait([serving])
