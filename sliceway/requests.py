@@ -137,6 +137,8 @@ def options_message(options: Options) -> pb.GenerationOptions:
             with _blamed_on(name):
                 field: dict[str, Any] = {name: _WRITERS[name](value) if name in _WRITERS else value}
                 message.MergeFrom(pb.GenerationOptions(**field))
+    message.no_presence_penalty = options.get("presence_penalty") == 0
+    message.no_frequency_penalty = options.get("frequency_penalty") == 0
     return message
 
 

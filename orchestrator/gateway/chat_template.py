@@ -29,7 +29,7 @@ from orchestrator.gateway.chat_messages import (
     text_of,
 )
 from orchestrator.gateway.json_objects import read_object
-from orchestrator.gateway.refusals import invalid, unsupported
+from orchestrator.gateway.refusals import TOO_LONG, invalid, unsupported
 from orchestrator.gateway.template_probes import (
     ContentForm,
     Item,
@@ -47,8 +47,6 @@ from sliceway.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-# About two million tokens. Rendering holds several copies of it, at up to 4 bytes a character.
-_PROMPT_CHARACTERS = 8 << 20
 _USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 # Other APIs put part of what was said in these.
 _KEYS_WITH_CONTENT = {"audio", "function_call", "images"}
@@ -209,10 +207,9 @@ class ChatTemplate:
 
 
 def _check_length(characters: int) -> None:
-    if characters > _PROMPT_CHARACTERS:
+    if characters > limits.CHAT_CHARACTERS:
         raise invalid(
-            f"the prompt is too long: it has over {_PROMPT_CHARACTERS} characters. This model's "
-            "maximum context length is far less"
+            f"{TOO_LONG}: it has over {limits.CHAT_CHARACTERS} characters, the limit for a chat"
         )
 
 

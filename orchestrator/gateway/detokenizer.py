@@ -6,6 +6,8 @@ from orchestrator.gateway.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # What the start of a character decodes to.
 _PROMPT_CONTEXT = 4
+_MOST_PENDING = 16
+_OPEN_TOKENS = 3  # An unfinished character has three bytes at most.
 
 
 class Detokenizer:
@@ -31,7 +33,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token completes. Hidden tokens have none."""
-        if token in self._hidden:
+        if token in self._hidden or not self._tokenizer.has_token(token):
             return ""
         self._pending.append(token)
         text = self._pending_text()
@@ -46,11 +48,26 @@ class Detokenizer:
             return new
         new = text.rstrip(_UNFINISHED)[self._sent :]
         self._sent += len(new)
+        if len(self._pending) > _MOST_PENDING:
+            new += self._settle(text)
         return new
 
     def flush(self) -> str:
         """What is left at the end: U+FFFD for a character that was never finished."""
         return self._pending_text()[self._sent :]
+
+    def _settle(self, text: str) -> str:
+        """Gives out all of the pending `text` that only its last few tokens could still change.
+
+        Otherwise bytes that never form a character would be decoded again with every token.
+        """
+        self._context, self._context_text = [], ""
+        self._pending = self._pending[-_OPEN_TOKENS:]
+        tail = self._tokenizer.decode(self._pending)
+        held = min(len(text) - self._sent, len(tail) - len(tail.rstrip(_UNFINISHED)))
+        new = text[self._sent : len(text) - held]
+        self._sent = len(tail) - held
+        return new
 
     def _pending_text(self) -> str:
         text = self._tokenizer.decode(self._context + self._pending)

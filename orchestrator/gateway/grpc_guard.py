@@ -1,4 +1,4 @@
-"""Stands before every gRPC method: checks the key, and that the message is of its type."""
+"""Stands before every gRPC method: checks the key, and the message's type and size."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -8,15 +8,19 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 
+from orchestrator.gateway import limits
 from orchestrator.gateway.access import Access
 from orchestrator.gateway.grpc_service import SERVICE_NAME, Context, header
-from orchestrator.gateway.refusals import no_admins, unauthenticated
+from orchestrator.gateway.grpc_wire import check_size
+from orchestrator.gateway.offloading import offload
+from orchestrator.gateway.refusals import invalid, no_admins, unauthenticated
 from orchestrator.gateway.request_log import choose_request_id, note_failure
 from orchestrator.metrics import Metrics
 from sliceway import SlicewayError
 from sliceway.requests import REQUEST_ID
 
 _OPEN = f"/{health.SERVICE_NAME}/"  # Probes have no key.
+_UNCOUNTED_BYTES = 2 * limits.MESSAGE_FIELDS  # A message this small cannot have too many fields.
 _FOR_ADMINS = (f"/{SERVICE_NAME}/LoadAdapter", f"/{SERVICE_NAME}/UnloadAdapter")
 
 
@@ -32,7 +36,9 @@ class Guard(grpc.aio.ServerInterceptor):
             # As a streaming method, it answers without reading the message.
             return grpc.stream_stream_rpc_method_handler(partial(self._refuse, refusal))
         handler = await continuation(call)
-        return handler if handler is None or handler.request_streaming else _parsing(handler)
+        if handler is None or handler.request_streaming:
+            return handler
+        return self._parsing(handler)
 
     def _refusal(self, method: str, authorization: str) -> SlicewayError | None:
         keys, admin_keys = self._access.keys, self._access.admin_keys
@@ -49,22 +55,27 @@ class Guard(grpc.aio.ServerInterceptor):
         error = note_failure(self._metrics, request_id, refusal)
         await context.abort(error.code, error.message)
 
+    def _parsing(self, handler: Any) -> Any:
+        """gRPC itself would blame the server for a message that it cannot parse."""
+        method = handler.unary_stream if handler.response_streaming else handler.unary_unary
+        parse = handler.request_deserializer
 
-def _parsing(handler: Any) -> Any:
-    """gRPC itself would blame the server for a message that it cannot parse."""
-    method = handler.unary_stream if handler.response_streaming else handler.unary_unary
+        async def parse_and_call(data: bytes, context: Context) -> Any:
+            try:
+                if len(data) > _UNCOUNTED_BYTES:
+                    await offload(len(data), check_size, data, parse(b"").DESCRIPTOR)
+                request = parse(data)
+            except (DecodeError, TypeError):
+                refusal = invalid("the message is not one that this method takes")
+                await self._refuse(refusal, data, context)
+            except SlicewayError as refusal:
+                await self._refuse(refusal, data, context)
+            return await method(request, context)
 
-    async def parse_and_call(data: bytes, context: Context) -> Any:
-        try:
-            request = handler.request_deserializer(data)
-        except (DecodeError, TypeError):
-            await context.abort(
-                grpc.StatusCode.INVALID_ARGUMENT, "the message is not one that this method takes"
+        if handler.response_streaming:
+            return grpc.unary_stream_rpc_method_handler(
+                parse_and_call, None, handler.response_serializer
             )
-        return await method(request, context)
-
-    if handler.response_streaming:
-        return grpc.unary_stream_rpc_method_handler(
+        return grpc.unary_unary_rpc_method_handler(
             parse_and_call, None, handler.response_serializer
         )
-    return grpc.unary_unary_rpc_method_handler(parse_and_call, None, handler.response_serializer)

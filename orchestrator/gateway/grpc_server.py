@@ -24,6 +24,11 @@ _OPTIONS = (
     # By default a second server would share the port, and get half of the connections.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    # By default gRPC cancels calls once 1,000 wait for the event loop. Our own queue decides who
+    # is refused, and tells them when to come back.
+    ("grpc.server.max_pending_requests", 2**30),
+    ("grpc.server.max_pending_requests_hard_limit", 2**30),
+    ("grpc.server_max_unrequested_time_in_server", 600),
     # Notice clients that vanish without closing, and let clients do the same for us.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -31,7 +31,7 @@ class InferenceService(InferenceServiceServicer):
         asked = pb.GenerateStreamRequest(prompt=request.prompt, options=request.options)
         async with (
             self._call(context) as request_id,
-            aclosing(self._backend.generator().generate(asked, request_id)) as pieces,
+            aclosing(self._backend.generator().generate(asked, request_id, False)) as pieces,
         ):
             async for piece in pieces:
                 whole.add(piece.output)

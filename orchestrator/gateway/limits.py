@@ -4,10 +4,15 @@ from orchestrator.gateway.refusals import invalid
 
 MESSAGE_BYTES = 16 << 20  # A gRPC message or an HTTP body.
 BODY_ITEMS = 1 << 21  # Values in an HTTP body, such as token ids. Parsing holds up all threads.
+MESSAGE_FIELDS = 1 << 19  # In a gRPC message. A list of numbers is one, of up to BODY_ITEMS.
 HEADER_BYTES = 64 << 10
 UPLOAD_SECONDS = 60  # For an HTTP request to arrive in full.
 
+UNBROKEN_TEXT_BYTES = 512 << 10  # With no end of a word, it has to be tokenized in one piece.
+
 CHAT_MESSAGES = 16_384
+# About two million tokens. Rendering holds several copies of them, at up to 4 bytes each.
+CHAT_CHARACTERS = 8 << 20
 TEMPLATE_SECONDS = 10
 TEMPLATE_KWARGS_BYTES = 1 << 20
 
@@ -20,11 +25,15 @@ CACHE_SALT_LENGTH = 1024
 
 SAMPLES = 128  # `n`
 CHOICES = 1024  # Prompts times `n`.
+PROMPT_TOKENS = 1 << 23  # Of all choices together.
+ECHO_BYTES = 32 << 20
+HELD_LOGPROBS = 1 << 20  # Of prompts, and of an output that is not streamed.
 
 # Also of a regex or a list of choices. It bounds how deep the grammar compiler can recurse.
 SCHEMA_BYTES = 256 << 10
 SCHEMA_DEPTH = 64  # JSON objects and arrays, one within the other.
-GRAMMAR_SECONDS = 10
+GRAMMAR_SECONDS = 10  # To compile it, and for each mask.
+GRAMMAR_BYTES = 200 << 20  # To compile it, and to follow all of a request's choices through it.
 TOOLS = 512
 TOOLS_BYTES = 2 << 20
 

@@ -6,9 +6,19 @@ from grpc import StatusCode
 
 from sliceway import SlicewayError
 
+TOO_LONG = "the prompt is too long"
+
 
 def invalid(message: str) -> SlicewayError:
     return SlicewayError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def too_long(how: str, context: int) -> SlicewayError:
+    """Clients such as LiteLLM and LangChain know an overflow by these words, and shorten a chat."""
+    return invalid(
+        f"{TOO_LONG}: {how}. This model's maximum context length is {context} tokens "
+        "(--max-model-len), for the prompt and the output together"
+    )
 
 
 def unsupported(message: str) -> SlicewayError:

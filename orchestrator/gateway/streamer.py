@@ -6,8 +6,9 @@ from grpc import StatusCode
 
 from orchestrator.gateway.detokenizer import Detokenizer
 from orchestrator.gateway.refusals import invalid
-from orchestrator.gateway.stop_strings import StopMatcher
+from orchestrator.gateway.stop_strings import StopMatcher, StopStrings
 from orchestrator.gateway.tokenizer import Tokenizer
+from orchestrator.gateway.tools.formats import END_THINK, THINK
 from orchestrator.gateway.tools.parser import CallParser
 from orchestrator.gateway.tools.toolbox import Toolbox
 from orchestrator.scheduling.request import Request, Update
@@ -18,24 +19,37 @@ from workers.messages import TokenLogprobs
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
+class TextOptions:
+    """How a request's tokens become text. All of its choices share this."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, options: pb.GenerationOptions, toolbox: Toolbox | None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.toolbox = toolbox
+        self.hidden_ids = _hidden_ids(tokenizer, options, toolbox) if tokenizer else frozenset()
+        named: dict[str, int] = {}
+        if tokenizer is not None:
+            for stop in options.stop:
+                for token in self.hidden_ids.intersection(tokenizer.encode(stop, False)):
+                    named[tokenizer.decode_one(token)] = token
+        self.stops = StopStrings(options.stop, named)
+
+
 class OutputStreamer:
     """Tokens become text, which is cut at a stop string, and then has its tool calls taken out."""
 
-    def __init__(
-        self,
-        request: Request,
-        tokenizer: Tokenizer | None,
-        options: pb.GenerationOptions,
-        toolbox: Toolbox | None = None,
-    ) -> None:
+    def __init__(self, request: Request, text: TextOptions) -> None:
         self._request = request
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, request.token_ids, _hidden_ids(tokenizer, options, toolbox)
+        self._detokenizer = text.tokenizer and Detokenizer(
+            text.tokenizer, request.token_ids, text.hidden_ids
         )
-        self._stops = StopMatcher(list(options.stop))
-        self._calls = (
-            CallParser(toolbox.format, {t.name for t in toolbox.callable}) if toolbox else None
-        )
+        self._stops = StopMatcher(text.stops)
+        self._stand_ins = text.stops.stand_ins
+        self._calls = None
+        if toolbox := text.toolbox:
+            names = {tool.name for tool in toolbox.callable}
+            self._calls = CallParser(toolbox.format, names, toolbox.thinking)
         self._num_tokens = 0
         self.owes_scores = request.prompt_logprobs is not None
         self.cached_tokens = 0
@@ -90,7 +104,7 @@ class OutputStreamer:
         if update.error:
             raise SlicewayError(StatusCode.INTERNAL, update.error)
         if request.guide is not None and request.guide.error:
-            raise invalid(f"the grammar could not be followed to the end: {request.guide.error}")
+            raise request.guide.error
         if self.owes_scores:
             self.owes_scores = False
             output.prompt_logprobs.extend(map(_entry, request.token_ids[1:], request.scores))
@@ -101,7 +115,7 @@ class OutputStreamer:
             if update.logprobs:
                 output.logprobs.append(_entry(token, update.logprobs[number]))
             if self._detokenizer and token not in request.stop_ids:
-                text = self._detokenizer.push(token)
+                text = self._stand_ins.get(token) or self._detokenizer.push(token)
                 texts.append(stops.push(text, self._num_tokens >= request.min_tokens))
             if stops.matched:
                 return "stop"
@@ -126,5 +140,5 @@ def _hidden_ids(
         return frozenset()
     if toolbox is None:
         return tokenizer.special_ids
-    tags = toolbox.format.opening, toolbox.format.closing
+    tags = toolbox.format.opening, toolbox.format.closing, THINK, END_THINK
     return tokenizer.special_ids - {tokenizer.added_ids.get(tag) for tag in tags}

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from orchestrator.gateway import limits
-from orchestrator.gateway.refusals import invalid, unsupported
+from orchestrator.gateway.refusals import invalid, too_long, unsupported
 from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
 from sliceway.v1 import inference_pb2 as pb
@@ -25,6 +27,16 @@ _RANGES = {
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
 }
+
+
+@dataclass(frozen=True)
+class CheckedOptions:
+    """A request's options in the scheduler's terms. All of its choices share them."""
+
+    given: pb.GenerationOptions
+    sampling: Sampling
+    stop_ids: frozenset[int]
+    cache_scope: bytes
 
 
 @dataclass(frozen=True)
@@ -50,34 +62,41 @@ class RequestRules:
 
     def check_length(self, prompt_len: int, reserved: int = 0) -> None:
         if prompt_len + reserved > self.max_model_len:
-            raise invalid(
-                f"the prompt is too long: it has {prompt_len} tokens, and the context of "
-                f"{self.max_model_len} (--max-model-len) must hold the output too"
-            )
+            raise too_long(f"it has {prompt_len} tokens", self.max_model_len)
 
-    def make_request(
-        self, prompt: Sequence[int], options: pb.GenerationOptions, adapter: Adapter | None = None
-    ) -> Request:
-        max_tokens = self._max_tokens(len(prompt), options)
-        if not 0 <= options.min_tokens <= max_tokens:
-            raise invalid(
-                f"min_tokens must be from 0 to max_tokens, {max_tokens}, not {options.min_tokens}"
-            )
-        self.check_ids("the prompt", prompt)
+    def check_options(self, options: pb.GenerationOptions) -> CheckedOptions:
         _check_stop_strings(options.stop)
         limits.check("the length of cache_salt", len(options.cache_salt), limits.CACHE_SALT_LENGTH)
         # Hashed, or a salt could be made to look like a page of somebody else's prompt.
         scope = hashlib.sha256(options.cache_salt.encode()).digest()
-        scored = options.prompt_logprobs if options.HasField("prompt_logprobs") else None
+        return CheckedOptions(options, self._sampling(options), self._stop_ids(options), scope)
+
+    def make_request(
+        self,
+        prompt: Sequence[int],
+        options: CheckedOptions,
+        seed: int | None,
+        adapter: Adapter | None,
+    ) -> Request:
+        """Without `seed`, it has that of the options, or else a random one."""
+        given = options.given
+        if seed is None:  # 53 bits survive any JSON parser.
+            seed = given.seed if given.HasField("seed") else secrets.randbits(53)
+        max_tokens = self._max_tokens(len(prompt), given)
+        if not 0 <= given.min_tokens <= max_tokens:
+            raise invalid(
+                f"min_tokens must be from 0 to max_tokens, {max_tokens}, not {given.min_tokens}"
+            )
+        self.check_ids("the prompt", prompt)
         return Request(
             prompt,
-            self._sampling(options),
+            msgspec.structs.replace(options.sampling, seed=seed),
             max_tokens,
-            self._stop_ids(options),
-            options.priority,
-            scope,
-            min_tokens=options.min_tokens,
-            prompt_logprobs=scored,
+            options.stop_ids,
+            given.priority,
+            options.cache_scope,
+            min_tokens=given.min_tokens,
+            prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
             adapter=adapter,
         )
 
@@ -117,13 +136,14 @@ class RequestRules:
             return 0
         self.check_length(prompt_len, reserved=1)
         if not options.HasField("max_tokens"):
-            return room
+            return min(max(self.defaults.max_new_tokens or room, options.min_tokens), room)
         if options.max_tokens < 1:
             raise invalid(f"max_tokens must be at least 1, not {options.max_tokens}")
         if options.max_tokens > room:
-            raise invalid(
-                f"the prompt's {prompt_len} tokens and max_tokens {options.max_tokens} exceed the "
-                f"context of {self.max_model_len} (--max-model-len); ask for {room} at most"
+            raise too_long(
+                f"its {prompt_len} tokens and max_tokens {options.max_tokens} exceed the context "
+                f"of {self.max_model_len}; ask for {room} at most",
+                self.max_model_len,
             )
         return options.max_tokens
 
@@ -137,6 +157,11 @@ class RequestRules:
         if options.top_k < -1:
             raise invalid(f"top_k must be positive, or 0 or -1 for no limit, not {options.top_k}")
 
+        if options.no_presence_penalty:
+            given.setdefault("presence_penalty", 0.0)
+        if options.no_frequency_penalty:
+            given.setdefault("frequency_penalty", 0.0)
+
         def chosen(name: str) -> Any:
             return given.get(name, getattr(self.defaults, name))
 
@@ -146,9 +171,8 @@ class RequestRules:
             top_p=chosen("top_p"),
             min_p=chosen("min_p"),
             repetition_penalty=chosen("repetition_penalty"),
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            seed=given.get("seed", secrets.randbits(53)),  # 53 bits survive any JSON parser.
+            presence_penalty=chosen("presence_penalty"),
+            frequency_penalty=chosen("frequency_penalty"),
             logprobs=given.get("logprobs"),
             logit_bias=self._logit_bias(options),
         )

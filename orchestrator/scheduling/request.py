@@ -27,7 +27,7 @@ class Guide(Protocol):
     mask: bytes | None  # As in `Chunk.grammar_mask`; None while it is being worked out.
     masks_ahead: list[bytes]  # The mask after each guess, as far as the grammar allows them.
     on_ready: Callable[[], None]
-    error: str  # Why the grammar cannot be followed any further.
+    error: Exception | None  # Why the grammar cannot be followed any further.
 
     def advance(self, token_ids: Sequence[int], guesses: Sequence[int]) -> Awaitable[None]:
         """Starts to work out the masks that come after these tokens."""

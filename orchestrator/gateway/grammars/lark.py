@@ -6,7 +6,6 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from orchestrator.gateway import limits
 from orchestrator.gateway.grammars.enforcing import SchemaError, enforce, loosen
 from orchestrator.gateway.json_objects import read_object
 from orchestrator.gateway.refusals import invalid
@@ -112,14 +111,10 @@ def _answer(options: pb.GenerationOptions) -> str | None:
         case "strict_json_schema":
             return _response(options.strict_json_schema, closed=True)
         case "regex":
-            size = len(options.regex.encode())
-            limits.check("the size in bytes of the regex", size, limits.SCHEMA_BYTES)
-            if (size - len(options.regex.rstrip("\\").encode())) % 2:
+            if (len(options.regex) - len(options.regex.rstrip("\\"))) % 2:
                 raise invalid("the regex ends with a lone backslash")
             return f"/{regex_to_lark(options.regex, 'dw') or '(?:)'}/"
         case "choice":
-            size = options.choice.ByteSize()
-            limits.check("the size in bytes of the choices", size, limits.SCHEMA_BYTES)
             if not options.choice.texts:
                 raise invalid("choice is empty; give at least one text")
             return f"/(?:{'|'.join(map(_escape, options.choice.texts))})/"

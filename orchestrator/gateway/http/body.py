@@ -7,6 +7,7 @@ import msgspec
 
 from orchestrator.gateway import limits
 from orchestrator.gateway.http.errors import BadRequest
+from orchestrator.gateway.json_objects import explain_json_error
 
 # These do not change the result.
 _HARMLESS = {
@@ -49,7 +50,9 @@ class Body:
         except RecursionError:
             raise BadRequest("the body is nested too deeply") from None
         except ValueError as error:
-            raise BadRequest(f"the body is not valid JSON: {error!s:.200}") from None
+            raise BadRequest(
+                f"the body is not valid JSON: {explain_json_error(data, error)}"
+            ) from None
         if not isinstance(given, dict):
             raise BadRequest("the body must be a JSON object")
         self._left: dict[str, Any] = given

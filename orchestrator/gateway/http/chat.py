@@ -6,7 +6,15 @@ from orchestrator.gateway import limits
 from orchestrator.gateway.chat_messages import VALUES_PER_PART, ValueCounter
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, finite, token_bytes, token_name
+from orchestrator.gateway.http.endpoint import (
+    Endpoint,
+    Job,
+    Json,
+    encoded,
+    finite,
+    token_bytes,
+    token_name,
+)
 from orchestrator.gateway.http.errors import BadRequest
 from orchestrator.gateway.http.parameters import read_delivery, read_options
 from sliceway.requests import chat_message, options_message
@@ -61,7 +69,7 @@ class _Choice:
         logprobs = None
         if self._logprobs:
             content = [
-                self._token(entry) | {"top_logprobs": [self._token(each) for each in entry.top]}
+                encoded(self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))})
                 for entry in output.logprobs
             ]
             logprobs = {"content": content, "refusal": None}

@@ -7,13 +7,21 @@ from typing import Any
 from orchestrator.gateway import limits
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, finite, token_bytes, token_name
+from orchestrator.gateway.http.endpoint import (
+    Endpoint,
+    Job,
+    Json,
+    encoded,
+    finite,
+    token_bytes,
+    token_name,
+)
 from orchestrator.gateway.http.errors import BadRequest
 from orchestrator.gateway.http.parameters import read_delivery, read_options
 from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's. An explicit null lifts it.
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's. The model's own comes first, and an explicit null lifts it.
 
 
 def _read(body: Body, generator: Generator) -> Job:
@@ -24,12 +32,16 @@ def _read(body: Body, generator: Generator) -> Job:
     limits.check("the number of prompts times n", len(prompts) * delivery.n, limits.CHOICES)
     for prompt in prompts:
         _check_prompt(prompt, generator)
-    default = None if body.has("max_tokens") else _DEFAULT_MAX_TOKENS
+    has_default = body.has("max_tokens") or generator.rules.defaults.max_new_tokens is not None
+    default = None if has_default else _DEFAULT_MAX_TOKENS
     options["max_tokens"] = body.take(
         "max_completion_tokens", int, body.take("max_tokens", int, default)
     )
     options["logprobs"] = logprobs = body.take("logprobs", int)
     echo = body.take("echo", bool, False)
+    if echo:
+        size = delivery.n * sum(len(p.encode()) for p in prompts if isinstance(p, str))
+        limits.check("the size in bytes of the prompts to echo, times n", size, limits.ECHO_BYTES)
     if echo and (logprobs is not None or options["max_tokens"] == 0):
         options["prompt_logprobs"] = logprobs or 0
     special = body.take("add_special_tokens", bool, True)
@@ -39,7 +51,8 @@ def _read(body: Body, generator: Generator) -> Job:
     def begin_choice(prompt: pb.Prompt, ids: Sequence[int]) -> Any:
         return _Choice(generator, asked, (prompt, ids) if echo else None).write
 
-    return Job(delivery, [prompt_message(p, {}) for p in prompts], asked, begin_choice, special)
+    messages = [prompt_message(prompt, {}) for prompt in prompts]
+    return Job(delivery, messages, asked, begin_choice, special, echo)
 
 
 def _check_prompt(prompt: Any, generator: Generator) -> None:
@@ -103,7 +116,7 @@ class _Choice:
                 name = token_name(token_bytes(self._generator, each.token_id))
                 top.setdefault(name, finite(each.logprob))
         logprobs["token_logprobs"].append(None if entry is None else finite(entry.logprob))
-        logprobs["top_logprobs"].append(top)
+        logprobs["top_logprobs"].append(encoded(top))
 
 
 COMPLETIONS = Endpoint("cmpl", "text_completion", "text_completion", _read)

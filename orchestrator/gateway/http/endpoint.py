@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.parameters import Delivery
@@ -21,6 +23,7 @@ class Job:
     options: pb.GenerationOptions
     begin_choice: Callable[[pb.Prompt, Sequence[int]], WriteChoice]  # Takes the prompt's ids too.
     add_special_tokens: bool = True
+    echo: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,8 @@ def token_name(data: bytes) -> str:
 def finite(logprob: float) -> float:
     """JSON has no infinity."""
     return max(logprob, -9999.0)
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """The value as JSON, for a long reply to hold. As objects it takes several times the memory."""
+    return msgspec.Raw(msgspec.json.encode(value))

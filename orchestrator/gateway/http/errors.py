@@ -5,6 +5,7 @@ from typing import Any
 
 from grpc import StatusCode
 
+from orchestrator.gateway.refusals import TOO_LONG
 from sliceway import SlicewayError
 
 # The HTTP status, and OpenAI's type and code.
@@ -35,7 +36,7 @@ def error_body(error: SlicewayError) -> dict[str, Any]:
     _, kind, code = _KINDS.get(error.code, _FAILURE)
     param = error.param if isinstance(error, BadRequest) else None
     # Applications look for this code in order to shorten a chat.
-    if error.message.startswith(("the prompt is too long", "the prompt's")):
+    if error.message.startswith(TOO_LONG):
         code = "context_length_exceeded"
     message = error.message.encode(errors="replace").decode()
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
+import msgspec
 from grpc import StatusCode
 
 from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.generation import Generator, Pieces
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, WriteChoice
+from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, WriteChoice, encoded
+from orchestrator.gateway.offloading import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.results import FINISH_REASONS, WholeOutput
@@ -19,6 +21,7 @@ from sliceway.v1 import inference_pb2 as pb
 from workers.loading.adapters import Adapter
 
 _SMALL_BODY = 1 << 14  # Bytes. Reading this takes less than handing it to a thread.
+_QUICK_WRITE = 1 << 11  # Likewise for writing a choice, in the measure of `offload`.
 
 
 @dataclass
@@ -26,6 +29,7 @@ class _Choice:
     index: int
     pieces: Pieces
     prompt_ids: Sequence[int]
+    prompt_ids_json: msgspec.Raw | None  # A prompt's samples share it.
     write: WriteChoice
     new_tokens: int = 0
     cached_tokens: int = 0
@@ -36,6 +40,7 @@ class Exchange:
 
     def __init__(self, job: Job, head: Json, choices: Sequence[_Choice]) -> None:
         self.delivery, self._head, self._choices = job.delivery, head, choices
+        self._echo = job.echo
 
     async def whole(self) -> Json:
         async def read(choice: _Choice) -> Json:
@@ -63,8 +68,10 @@ class Exchange:
 
     async def _write(self, choice: _Choice, output: pb.Output) -> Json:
         first = not choice.new_tokens
-        if len(output.logprobs) + (len(choice.prompt_ids) if output.prompt_logprobs else 0) > 64:
-            fields = await asyncio.to_thread(choice.write, output)
+        entries = len(output.logprobs) + len(output.prompt_logprobs)
+        echoed = len(choice.prompt_ids) if first and self._echo else 0
+        if (size := 32 * entries + echoed) > _QUICK_WRITE:
+            fields = await offload(size, choice.write, output)
         else:
             fields = choice.write(output)
         choice.new_tokens += len(output.token_ids)
@@ -75,7 +82,7 @@ class Exchange:
         if self.delivery.token_ids:
             fields["token_ids"] = list(output.token_ids)
             if first:
-                fields["prompt_token_ids"] = list(choice.prompt_ids)
+                fields["prompt_token_ids"] = choice.prompt_ids_json
         return fields
 
     def _usage(self) -> Json:
@@ -100,7 +107,7 @@ async def open_exchange(
     def read() -> Job:
         return endpoint.read(Body(data), generator)
 
-    job = read() if len(data) < _SMALL_BODY else await asyncio.to_thread(read)
+    job = read() if len(data) < _SMALL_BODY else await offload(len(data), read)
     name = job.delivery.model or backend.model_name
     adapter = find_model(backend, name)
     fingerprint = generator.rules.model.weights_fingerprint
@@ -132,23 +139,31 @@ async def _start(
     generator: Generator, job: Job, adapter: Adapter | None, request_id: str, stack: AsyncExitStack
 ) -> list[_Choice]:
     """A prompt's samples have consecutive seeds, and it is tokenized only for the first."""
+    opening = generator.open(job.options, adapter, job.delivery.stream)
+    parent = await stack.enter_async_context(opening)
     choices: list[_Choice] = []
     several = len(job.prompts) * job.delivery.n > 1
+
+    async def begin(prompt: pb.Prompt, seed: int | None) -> tuple[Pieces, pb.Accepted]:
+        name = f"{request_id}/{len(choices)}" if several else request_id
+        pieces = await stack.enter_async_context(aclosing(parent.generate(prompt, name, seed)))
+        return pieces, (await anext(pieces)).accepted
+
     for prompt in job.prompts:
-        asked = pb.GenerateStreamRequest(prompt=prompt, options=job.options)
+        asked = prompt
         if prompt.HasField("text") and not job.add_special_tokens:
-            plain = pb.TokenizeRequest(prompt=prompt, add_special_tokens=False)
-            asked.prompt.token_ids.CopyFrom(pb.TokenIds(ids=await generator.tokenize(plain)))
-        for _ in range(job.delivery.n):
-            name = f"{request_id}/{len(choices)}" if several else request_id
-            pieces = generator.generate(asked, name, adapter)
-            await stack.enter_async_context(aclosing(pieces))
-            accepted = (await anext(pieces)).accepted
-            ids = accepted.prompt.ids
-            choices.append(_Choice(len(choices), pieces, ids, job.begin_choice(prompt, ids)))
+            plain = await generator.encode(prompt, (), False, generator.rules.max_model_len)
+            asked = pb.Prompt(token_ids=pb.TokenIds(ids=plain))
+        pieces, first = await begin(asked, None)
+        ids = first.prompt.ids
+        ids_json = encoded(list(ids)) if job.delivery.token_ids else None
+        for sample in range(job.delivery.n):
+            if sample == 1:
+                asked = pb.Prompt(token_ids=first.prompt)
+            if sample:
+                pieces, _ = await begin(asked, (first.seed + sample + 2**63) % 2**64 - 2**63)
+            write = job.begin_choice(prompt, ids)
+            choices.append(_Choice(len(choices), pieces, ids, ids_json, write))
             if several:
-                ids_only = pb.Prompt(token_ids=accepted.prompt)
-                asked = pb.GenerateStreamRequest(prompt=ids_only, options=job.options)
-                asked.options.seed = (accepted.seed + 1 + 2**63) % 2**64 - 2**63
                 await asyncio.sleep(0)
     return choices

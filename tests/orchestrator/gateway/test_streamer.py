@@ -2,9 +2,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from orchestrator.gateway.stop_strings import StopMatcher
-from orchestrator.gateway.streamer import OutputStreamer
+from orchestrator.gateway.stop_strings import StopMatcher, StopStrings
+from orchestrator.gateway.streamer import OutputStreamer, TextOptions
 from orchestrator.gateway.tokenizer import Tokenizer
 from orchestrator.gateway.tokenizer_files import load_pretrained
 from orchestrator.scheduling.request import Request, Update
@@ -27,7 +28,8 @@ def pair(request):
 def stream(tokenizer, prompt, tokens, stops=(), at_once=1):
     """The pieces for an output of these tokens that ends at its length limit."""
     request = Request(prompt, Sampling(), len(tokens))
-    streamer, pieces = OutputStreamer(request, tokenizer, pb.GenerationOptions(stop=stops)), []
+    text = TextOptions(tokenizer, pb.GenerationOptions(stop=stops), None)
+    streamer, pieces = OutputStreamer(request, text), []
     updates = [Update(request, [token], [], request.append(token)) for token in tokens]
     while not (pieces and pieces[-1].finish_reason):
         pieces.append(streamer.push(updates[:at_once]))
@@ -49,7 +51,7 @@ def cut_at_stop(text, stops):
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
 def test_r1_no_split_lets_the_start_of_a_stop_string_out(pieces, stops):
-    matcher, sent, seen = StopMatcher(stops), "", ""
+    matcher, sent, seen = StopMatcher(StopStrings(stops)), "", ""
     for piece in pieces:
         sent, seen = sent + matcher.push(piece), seen + piece
         if matcher.matched:
@@ -85,7 +87,7 @@ def test_a_stop_string_ends_a_run_of_accepted_tokens(smollm_pair):
     ours, theirs = smollm_pair
     tokens = theirs.encode("one two three four")
     request = Request([1], Sampling(), 9)
-    streamer = OutputStreamer(request, ours, pb.GenerationOptions(stop=["two"]))
+    streamer = OutputStreamer(request, TextOptions(ours, pb.GenerationOptions(stop=["two"]), None))
     output = streamer.push([Update(request, tokens, [], guessed=3)])
     assert (output.text, output.token_ids, output.usage.completion_tokens) == (
         "one ",
@@ -118,6 +120,57 @@ def test_any_tokens_give_the_text_that_transformers_gives(smollm_pair, tokens):
     ours, theirs = smollm_pair
     text = "".join(piece.text for piece in stream(ours, [1], tokens))
     assert text == theirs.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "one\n"),
+        ("\n<|im_start|>user", "one"),
+        ("<|im_start|>assistant", "one\nuser two\n"),
+        ("<|im_start|>system", None),
+        ("<|im_", None),  # Text that the client never sees stops nothing, unless it names it whole.
+    ],
+)
+def test_a_stop_string_may_name_a_special_token(smollm_pair, stop, expected):
+    ours, theirs = smollm_pair
+    tokens = theirs.encode("one\n<|im_start|>user two\n<|im_start|>assistant three")
+    pieces = stream(ours, [1], tokens, [stop])
+    whole = theirs.decode(tokens, skip_special_tokens=True)
+    assert "".join(piece.text for piece in pieces) == (whole if expected is None else expected)
+    assert (pieces[-1].finish_reason == pb.FINISH_REASON_STOP) == (expected is not None)
+
+
+def test_a_special_token_stops_the_output_when_it_is_spelt_out_too(smollm_pair):
+    ours, theirs = smollm_pair
+    tokens = [token for text in ("a <|im", "_start|> b") for token in theirs.encode(text)]
+    assert "".join(piece.text for piece in stream(ours, [1], tokens, ["<|im_start|>"])) == "a "
+
+
+def byte_tokens(theirs, data):
+    """SmolLM2's tokens for single bytes, which it writes as GPT-2 does."""
+    characters = bytes_to_unicode()
+    return theirs.convert_tokens_to_ids([characters[byte] for byte in data])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([b"\x80", b"\x80" * 15, b"\xe2", b"\xf0\x9f", b"\xa6\x9c", b"a"])))
+def test_long_runs_of_broken_bytes_give_the_text_that_python_gives(smollm_pair, parts):
+    ours, theirs = smollm_pair
+    data = b"a" + b"".join(parts)
+    text = "".join(piece.text for piece in stream(ours, [1], byte_tokens(theirs, data)))
+    assert text == data.decode(errors="replace")
+
+
+@pytest.mark.parametrize("endless", ["a continuation byte", "an id without a token"])
+def test_text_that_never_becomes_valid_is_decoded_in_linear_time(pair, monkeypatch, endless):
+    ours, theirs = pair
+    token = theirs.encode("🦜", add_special_tokens=False)[-1] if "byte" in endless else 60_000
+    decode, lengths = ours.decode, []
+    monkeypatch.setattr(ours, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    text = "".join(piece.text for piece in stream(ours, [1], [token] * 2000))
+    assert text == theirs.decode([token] * 2000)
+    assert sum(lengths) < 20 * 2000
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from orchestrator.gateway.grammars.compiler import load_compiler
-from orchestrator.gateway.grammars.lark import write_grammar
-from orchestrator.gateway.streamer import OutputStreamer
+from orchestrator.gateway.grammars.compiler import GrammarSource, load_compiler
+from orchestrator.gateway.grammars.guide import RequestGrammar
+from orchestrator.gateway.streamer import OutputStreamer, TextOptions
 from orchestrator.gateway.tokenizer import Tokenizer
 from orchestrator.gateway.tools.formats import HERMES, LLAMA3, detect_format
 from orchestrator.gateway.tools.parser import CallParser
@@ -108,8 +108,9 @@ class Model:
 
     async def guide(self, options, output=()):
         toolbox = open_toolbox(options, self.form)
-        grammar = write_grammar(options, toolbox, self.compiler.markers)
-        return await self.compiler.guide(grammar, "", output)
+        source = GrammarSource(options, toolbox)
+        first_mask = (await self.compiler.compile(source)).first_mask
+        return await RequestGrammar(self.compiler, source, first_mask).guide(output)
 
     def may_write(self, text, **options):
         tokens = [*self.theirs.encode(text), self.eos]
@@ -122,9 +123,8 @@ class Model:
 
     async def babble(self, options, rng):
         guide, request = await self.guide(options), Request([1], Sampling(), 500, {self.eos})
-        streamer = OutputStreamer(
-            request, self.tokenizer, options, open_toolbox(options, self.form)
-        )
+        text = TextOptions(self.tokenizer, options, open_toolbox(options, self.form))
+        streamer = OutputStreamer(request, text)
         whole = WholeOutput()
         while True:
             bits = np.unpackbits(np.frombuffer(guide.mask, np.uint8), bitorder="little")
