@@ -21,6 +21,7 @@ class Server(NamedTuple):
     pid: int
     start_seconds: float  # From launching it to its being ready.
     http_port: int
+    grpc_port: int
 
     @property
     def url(self) -> str:
@@ -42,7 +43,7 @@ def serving(*arguments: str, environment: Mapping[str, str] | None = None) -> It
         try:
             with Client(f"127.0.0.1:{port}", resume_timeout=0) as client:
                 client.wait_ready(timeout=600)
-                yield Server(client, process.pid, time.monotonic() - began, http_port)
+                yield Server(client, process.pid, time.monotonic() - began, http_port, port)
         finally:
             process.terminate()
 
