@@ -6,11 +6,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sliceway import Client, Status
+from sliceway import Client, SlicewayError, Status
 
 SLICEWAY = str(Path(sys.executable).with_name("sliceway"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,10 +42,19 @@ def serving(*arguments: str, environment: Mapping[str, str] | None = None) -> It
     with subprocess.Popen(command, stdout=sys.stderr, env=variables) as process:
         try:
             with Client(f"127.0.0.1:{port}", resume_timeout=0) as client:
-                client.wait_ready(timeout=600)
+                _await_ready(client, process)
                 yield Server(client, process.pid, time.monotonic() - began, http_port, port)
         finally:
             process.terminate()
+
+
+def _await_ready(client: Client, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + 600
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(SlicewayError):
+            client.wait_ready(timeout=5)
+            return
+    raise SystemExit("the server ended, or was not ready in 600 s; its log is above")
 
 
 def await_status(client: Client, wanted: Callable[[Status], bool]) -> Status:
