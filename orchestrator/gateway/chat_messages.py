@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.gateway import limits
 from orchestrator.gateway.json_objects import read_object
-from orchestrator.gateway.refusals import invalid
+from orchestrator.gateway.refusals import TOO_LONG, invalid
 from sliceway.chats import join_parts
 from sliceway.v1 import inference_pb2 as pb
 
@@ -43,6 +43,13 @@ class ValueCounter:
         pieces = text.split('"', 4 * CHAT_VALUES)
         outside_strings = "".join(pieces[::2])
         self.add(max(sum(map(outside_strings.count, ",[{")), len(pieces) // 4))
+
+
+def check_length(characters: int) -> None:
+    if characters > limits.CHAT_CHARACTERS:
+        raise invalid(
+            f"{TOO_LONG}: it has over {limits.CHAT_CHARACTERS} characters, the limit for a chat"
+        )
 
 
 def read_messages(chat: pb.Chat) -> list[Message]:

@@ -23,13 +23,14 @@ from orchestrator.gateway import limits
 from orchestrator.gateway.chat_messages import (
     INSTRUCTING_ROLES,
     Message,
+    check_length,
     instruct_as_user,
     merge_instructions,
     read_messages,
     text_of,
 )
 from orchestrator.gateway.json_objects import read_object
-from orchestrator.gateway.refusals import TOO_LONG, invalid, unsupported
+from orchestrator.gateway.refusals import invalid, unsupported
 from orchestrator.gateway.template_probes import (
     ContentForm,
     Item,
@@ -102,7 +103,7 @@ class ChatTemplate:
                 "send text instead of messages, or start the server with --chat-template"
             )
         messages = read_messages(chat)
-        _check_length(sum(len(text_of(message)) for message in messages))
+        check_length(sum(len(text_of(message)) for message in messages))
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message and add_generation_prompt cannot both be true")
         begin_turn = not (chat.continue_final_message or chat.HasField("add_generation_prompt"))
@@ -206,13 +207,6 @@ class ChatTemplate:
         return variables
 
 
-def _check_length(characters: int) -> None:
-    if characters > limits.CHAT_CHARACTERS:
-        raise invalid(
-            f"{TOO_LONG}: it has over {limits.CHAT_CHARACTERS} characters, the limit for a chat"
-        )
-
-
 def _check_keys(messages: list[Message], traits: _Traits) -> None:
     """Refuses a message that says something in a key that the template does not read."""
     for number, message in enumerate(messages):
@@ -275,7 +269,7 @@ def _limited(seconds: float) -> Iterator[None]:
         nonlocal written
         if event == "return":
             written = written + len(piece) if isinstance(piece, str) else 0
-            _check_length(written)
+            check_length(written)
         return on_piece
 
     sys.settrace(on_call)

@@ -12,7 +12,7 @@ from orchestrator.gateway import limits
 from orchestrator.gateway.access import Access
 from orchestrator.gateway.grpc_service import SERVICE_NAME, Context, header
 from orchestrator.gateway.grpc_wire import check_size
-from orchestrator.gateway.offloading import offload
+from orchestrator.gateway.offloading import collected_afterwards, offload
 from orchestrator.gateway.refusals import invalid, no_admins, unauthenticated
 from orchestrator.gateway.request_log import choose_request_id, note_failure
 from orchestrator.metrics import Metrics
@@ -61,16 +61,19 @@ class Guard(grpc.aio.ServerInterceptor):
         parse = handler.request_deserializer
 
         async def parse_and_call(data: bytes, context: Context) -> Any:
+            with collected_afterwards(len(data)):
+                return await method(await read(data, context), context)
+
+        async def read(data: bytes, context: Context) -> Any:
             try:
                 if len(data) > _UNCOUNTED_BYTES:
                     await offload(len(data), check_size, data, parse(b"").DESCRIPTOR)
-                request = parse(data)
+                return parse(data)
             except (DecodeError, TypeError):
                 refusal = invalid("the message is not one that this method takes")
                 await self._refuse(refusal, data, context)
             except SlicewayError as refusal:
                 await self._refuse(refusal, data, context)
-            return await method(request, context)
 
         if handler.response_streaming:
             return grpc.unary_stream_rpc_method_handler(

@@ -1,14 +1,18 @@
-"""Runs a request's work off the event loop, where large requests cannot hold up small ones."""
+"""Keeps large requests from holding up small ones, and from holding on to memory."""
 
 import asyncio
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 _T = TypeVar("_T")
 
 _LARGE_BYTES = 32 << 10
+_COLLECTED_BYTES = 1 << 20
+_UNWINDING_SECONDS = 0.1  # Until the refusal is sent, its exception is still in use.
 # Few, since each competes with the event loop for the interpreter, and holds a request's memory.
 _THREADS = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
 _for_large_work = ThreadPoolExecutor(_THREADS, "large-requests")
@@ -21,3 +25,18 @@ async def offload(size: int, work: Callable[..., _T], *arguments: object) -> _T:
     """
     executor = _for_large_work if size >= _LARGE_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+
+
+@contextmanager
+def collected_afterwards(size: int) -> Iterator[None]:
+    """Frees what a request of `size` bytes leaves in reference cycles, if it fails.
+
+    An exception's traceback holds the request, and tasks and gRPC hold the exception. Python's own
+    collector counts objects and not bytes, so it would let hundreds of megabytes lie.
+    """
+    try:
+        yield
+    except BaseException:
+        if size >= _COLLECTED_BYTES:
+            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, gc.collect)
+        raise

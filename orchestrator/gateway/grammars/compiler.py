@@ -38,8 +38,8 @@ _CACHED_BYTES = 128 << 20
 # Every grammar is tried under this first. The few that need more begin again, in a queue of their
 # own, so they cannot hold up the rest.
 _SMALL = Budget(memory_bytes=32 << 20, cpu_seconds=0.25)
-_SMALL_AT_ONCE = 4
-_LARGE_AT_ONCE = min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
+# In each queue. More would take cores from the streams.
+_AT_ONCE = min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
 
 
 class GrammarSource:
@@ -86,8 +86,8 @@ class GrammarCompiler:
         self._root: RootProcess | None = None
         self._starting: asyncio.Task[RootProcess] | None = None
         self._cache: OrderedDict[tuple[bytes, str], CompiledGrammar] = OrderedDict()
-        self._small_slots = asyncio.Semaphore(_SMALL_AT_ONCE)
-        self._large_slots = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self._small_slots = asyncio.Semaphore(_AT_ONCE)
+        self._large_slots = asyncio.Semaphore(_AT_ONCE)
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.decode_bytes([token])

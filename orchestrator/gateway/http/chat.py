@@ -3,7 +3,7 @@
 from typing import Any
 
 from orchestrator.gateway import limits
-from orchestrator.gateway.chat_messages import VALUES_PER_PART, ValueCounter
+from orchestrator.gateway.chat_messages import VALUES_PER_PART, ValueCounter, check_length
 from orchestrator.gateway.generation import Generator
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.endpoint import (
@@ -26,7 +26,7 @@ def _read(body: Body, generator: Generator) -> Job:
     delivery, options = read_delivery(body), read_options(body)
     messages = body.need("messages", list[Any])
     limits.check("the number of messages", len(messages), limits.CHAT_MESSAGES)
-    _check_parts(messages)
+    _check_size(messages)
     options["max_tokens"] = body.take("max_completion_tokens", int, body.take("max_tokens", int))
     top = body.take("top_logprobs", int, 0)
     if body.take("logprobs", bool, False):
@@ -51,12 +51,13 @@ def _read(body: Body, generator: Generator) -> Job:
     return Job(delivery, [chat_message(messages, options)], asked, begin_choice)
 
 
-def _check_parts(messages: list[Any]) -> None:
-    """Refuses too many parts and calls before they are copied, which holds up all threads."""
-    lists = (
+def _check_size(messages: list[Any]) -> None:
+    """Refuses too much before it is copied, which holds up all threads."""
+    values = [
         m.get(key) for m in messages if isinstance(m, dict) for key in ("content", "tool_calls")
-    )
-    count = sum(len(each) for each in lists if isinstance(each, list))
+    ]
+    check_length(sum(len(each) for each in values if isinstance(each, str)))
+    count = sum(len(each) for each in values if isinstance(each, list))
     ValueCounter("the messages").add(VALUES_PER_PART * count)
 
 

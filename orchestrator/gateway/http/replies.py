@@ -13,6 +13,7 @@ from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.http.endpoint import Endpoint, Json
 from orchestrator.gateway.http.errors import BadRequest, error_body
 from orchestrator.gateway.http.exchange import Exchange, open_exchange
+from orchestrator.gateway.offloading import collected_afterwards
 from orchestrator.gateway.request_log import note_failure
 from orchestrator.tasks import background, first_of
 
@@ -55,7 +56,8 @@ class Generating:
                 await reply(scope, receive, send)
 
         # After the body, the only thing left to receive is the disconnection.
-        await first_of(answer(), receive())
+        with collected_afterwards(len(data)):
+            await first_of(answer(), receive())
 
     async def _stream(self, exchange: Exchange, request_id: str, send: Send) -> None:
         async def write(data: bytes) -> None:

@@ -54,3 +54,13 @@ def test_a_heavy_request_takes_little_memory_and_no_work_outlasts_it(server, cap
     assert added.peak_mb < MOST_MB
     assert added.kept_mb < MOST_MB / 2
     wait_until(lambda: is_idle(capped), 3)
+
+
+@pytest.mark.parametrize("name", ["15 MB of words", "16 million token ids over gRPC"])
+def test_what_refused_requests_took_does_not_pile_up(server, capped, name):
+    heavy = HEAVY_REQUESTS[name]()
+    with added_memory(capped.pid) as added:
+        for _ in range(12):
+            send(heavy, server.http_port, server.port)
+            wait_until(lambda: is_idle(capped), 3)
+    assert added.kept_mb < MOST_MB / 2
