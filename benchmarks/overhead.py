@@ -23,7 +23,7 @@ import psutil
 from servers import SMOLLM, Server, serving
 from workloads import fresh_prompt
 
-from orchestrator.scheduling.picking import Pacing
+from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from sliceway.requests import options_message, prompt_message
@@ -38,7 +38,7 @@ Stream = Callable[[int], Awaitable[int]]  # Takes the tokens to ask for; gives t
 def step_cost(streams: int, queued: int = 0) -> dict[str, float]:
     """Median milliseconds to schedule and encode a step of decodes, and to record its result."""
     limits = StepLimits(8192, streams, 64 * streams, 16, 64 * streams)
-    scheduler = Scheduler(limits, Pacing(run_ahead=True), prefix_caching=True)
+    scheduler = Scheduler(limits, SchedulerConfig(run_ahead=True), prefix_caching=True)
     for _ in range(streams + queued):
         scheduler.add(Request(fresh_prompt(32), Sampling(), 1000))
     oldest, scheduling, recording = scheduler.schedule(), [], []

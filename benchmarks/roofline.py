@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from workloads import Workload
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
-from orchestrator.settings import Settings
 from workers.specs.weights import stage_parameters
 
 

@@ -80,11 +80,13 @@ def compare(pair: list[Client], task: str, clients: int, rounds: int) -> str:
             tokens += sum(map(len, runs[0][1]))
         rates.append([tokens / each for each in seconds])
     after = pair[1].status().speculation
-    guessed = after.draft_tokens - before.draft_tokens
-    right = (after.accepted_tokens - before.accepted_tokens) / max(guessed, 1)
+    num_drafted = after.draft_tokens - before.draft_tokens
+    right = (after.accepted_tokens - before.accepted_tokens) / max(num_drafted, 1)
     off, on = map(median, zip(*rates, strict=True))
     ratio = median(b / a for a, b in rates)
-    figures = f"{off:.0f} | {on:.0f} | {ratio:.2f} | {guessed / rounds / tokens:.2f} | {right:.0%}"
+    figures = (
+        f"{off:.0f} | {on:.0f} | {ratio:.2f} | {num_drafted / rounds / tokens:.2f} | {right:.0%}"
+    )
     return f"| {task} | {clients} | {figures} |"
 
 
@@ -102,8 +104,8 @@ def main() -> None:
     common = (args.model, "-pp", args.stages)
     flag = ("--speculative-config", json.dumps(config | json.loads(args.more)))
 
-    with serving(*common) as plain, serving(*common, *flag) as guessing:
-        pair = [plain.client, guessing.client]
+    with serving(*common) as plain, serving(*common, *flag) as speculation:
+        pair = [plain.client, speculation.client]
         for client in pair:
             answer(client, _PROSE[0], 1, max_tokens=16)
         print(

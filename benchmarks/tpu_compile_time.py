@@ -12,11 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.tpus import SliceShape, parse_slice
-from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
 
 LLAMA_3_70B = {

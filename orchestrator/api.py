@@ -13,7 +13,7 @@ from ray import cloudpickle
 
 from _sliceway import hidden_modules
 from orchestrator.cli.serving import serve_until_stopped
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 from workers.errors import ServingError
 from workers.messages import WeightsFactory
 

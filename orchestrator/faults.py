@@ -1,7 +1,7 @@
 """Makes sure that a failure in the controller's background work is never only logged.
 
-A failure goes to the smallest part that can be given up: a request, a lane, or else the server.
-This module is the last of those, for work whose result nobody awaits.
+A failure goes to the smallest part that can be given up: a request, an engine core, or else the
+server. This module is the last of those, for work whose result nobody awaits.
 """
 
 import asyncio

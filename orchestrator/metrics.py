@@ -86,11 +86,11 @@ class Metrics:
         for reason in ("stop", "length", "abort"):
             self.finished(reason)
 
-    def note_draft(self, guessed: int, accepted: int) -> None:
+    def note_draft(self, num_drafted: int, accepted: int) -> None:
         self.drafts.inc()
-        self.draft_tokens.inc(guessed)
+        self.draft_tokens.inc(num_drafted)
         self.accepted_tokens.inc(accepted)
-        for position in range(len(self._accepted_at), guessed):
+        for position in range(len(self._accepted_at), num_drafted):
             self._accepted_at.append(self._by_position.labels(self._model, str(position)))
         for counter in self._accepted_at[:accepted]:
             counter.inc()

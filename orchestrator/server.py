@@ -9,30 +9,29 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
-from orchestrator.adapter_registry import AdapterRegistry, open_registry
 from orchestrator.cluster.connection import ray_session
-from orchestrator.cluster.crew import ShowProgress
 from orchestrator.cluster.deployment import Deployment
 from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop, watch_own_node
-from orchestrator.cluster.formation import Pipeline
+from orchestrator.cluster.pipeline import Pipeline
 from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.survey import survey
-from orchestrator.engine import Engine
+from orchestrator.cluster.worker_group import ShowProgress
+from orchestrator.config.settings import Settings
+from orchestrator.engine.router import Router
 from orchestrator.faults import Alarm
-from orchestrator.gateway.backend import Backend
-from orchestrator.gateway.doors import open_gateway
-from orchestrator.gateway.generation import Generator
-from orchestrator.gateway.language import Language, load_language
-from orchestrator.gateway.validation import RequestRules
+from orchestrator.frontend.generation import Backend, Generator
+from orchestrator.frontend.lora_registry import AdapterRegistry, open_registry
+from orchestrator.frontend.validation import RequestRules
+from orchestrator.gateway.servers import open_gateway
 from orchestrator.planning.hardware import Hardware, named_hardware
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import check_layout
 from orchestrator.replica import Replica
-from orchestrator.settings import Settings
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background, first_of, within
+from orchestrator.text.processor import TextProcessor, load_processor
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import ServingError
@@ -80,11 +79,11 @@ async def run_server(
 
     async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack, alarm.armed():
         model, adapters = await _read(model_name, settings, weights, state)
-        language, hardware = await _open(model_name, model, settings, state, stack, on_ray_loss)
+        processor, hardware = await _open(model_name, model, settings, state, stack, on_ray_loss)
         settings = _lay_out(model, settings, hardware)
         state.enter_phase("placing workers")
         deployment = Deployment(model, settings, open_pool(settings, hardware))
-        engine, replicas = Engine(settings.max_queued_requests), list[Replica]()
+        router, replicas = Router(settings.max_queued_requests), list[Replica]()
 
         def all_given_up() -> bool:
             return all(replica.given_up for replica in replicas)
@@ -92,19 +91,19 @@ async def run_server(
         for number in range(settings.data_parallel_size):
             pipeline = Pipeline(number, deployment, show)
             stack.callback(release, pipeline)
-            await pipeline.staff(settings.placement_timeout)
+            await pipeline.spawn(settings.placement_timeout)
             replicas.append(
-                Replica(pipeline, deployment, engine, gateway.refresh_health, all_given_up)
+                Replica(pipeline, deployment, router, gateway.refresh_health, all_given_up)
             )
         state.replicas = replicas
 
         async def serve() -> None:
             for replica in replicas:
                 await replica.has_served.wait()
-            rules = _rules(deployment, language)
-            generator = Generator(engine, language, rules, adapters, state.metrics)
+            rules = _rules(deployment, processor)
+            generator = Generator(router, processor, rules, adapters, state.metrics)
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
-            state.serving = Serving(deployment, engine, generator)
+            state.serving = Serving(deployment, router, generator)
             gateway.refresh_health()
             logger.info(
                 "Ready in %.1f s; gRPC on %s, HTTP on %s",
@@ -119,7 +118,7 @@ async def run_server(
         async def drain() -> None:
             state.stop_reason = _STOPPING
             gateway.refresh_health()
-            await first_of(engine.drained(), asyncio.sleep(settings.drain_timeout))
+            await first_of(router.drained(), asyncio.sleep(settings.drain_timeout))
 
         async def evict() -> None:
             await until_evicted()
@@ -142,7 +141,7 @@ async def run_server(
         finally:
             reason = alarm.cause or reason
             state.stop_reason = reason
-            engine.stop(reason)
+            router.stop(reason)
             gateway.refresh_health()
 
 
@@ -170,16 +169,16 @@ async def _open(
     state: ServerState,
     stack: AsyncExitStack,
     on_ray_loss: Callable[[str], None],
-) -> tuple[Language | None, Hardware]:
+) -> tuple[TextProcessor | None, Hardware]:
     """Loads the tokenizer, joins Ray, and sees what there is to run on."""
-    with background(asyncio.to_thread(load_language, model, settings)) as loading:
+    with background(asyncio.to_thread(load_processor, model, settings)) as loading:
         state.enter_phase("connecting to Ray")
         await stack.enter_async_context(ray_session(settings, on_ray_loss))
         hardware = named_hardware(settings) or await survey(settings)
-        language = await within(settings.startup_timeout, "loading the tokenizer", loading)
-    if language is None:
+        processor = await within(settings.startup_timeout, "loading the tokenizer", loading)
+    if processor is None:
         logger.warning("%s has no tokenizer, so requests must give token ids", model_name)
-    return language, hardware
+    return processor, hardware
 
 
 def _lay_out(model: Model, settings: Settings, hardware: Hardware) -> Settings:
@@ -190,17 +189,17 @@ def _lay_out(model: Model, settings: Settings, hardware: Hardware) -> Settings:
     return layout
 
 
-def _rules(deployment: Deployment, language: Language | None) -> RequestRules:
+def _rules(deployment: Deployment, processor: TextProcessor | None) -> RequestRules:
     model, plan = deployment.model, deployment.plans[0]
     return RequestRules(
         vocab_size=model.config.vocab_size,
         max_model_len=plan.limits.max_model_len,
-        eos_ids=language.eos_ids if language else frozenset(model.eos_ids),
+        eos_ids=processor.eos_ids if processor else frozenset(model.eos_ids),
         defaults=model.defaults,
         model=pb.ModelIdentity(
             weights_fingerprint=deployment.fingerprint,
             dtype=plan.layout.dtype,
-            tokenizer=language.tokenizer.digest if language else "",
+            tokenizer=processor.tokenizer.digest if processor else "",
             config=model.config_digest,
             quantization=model.config.quantization.label,
             kv_cache_dtype=plan.layout.kv_label,

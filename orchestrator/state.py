@@ -4,13 +4,12 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from orchestrator.cluster.crew import take_pulses
+from orchestrator import limits
 from orchestrator.cluster.deployment import Deployment
-from orchestrator.cluster.tracing import trace_hosts
-from orchestrator.engine import Engine
-from orchestrator.gateway import limits
-from orchestrator.gateway.generation import Generator
-from orchestrator.gateway.refusals import invalid, unavailable, unsupported
+from orchestrator.cluster.worker_group import take_heartbeats, trace_hosts
+from orchestrator.engine.router import Router
+from orchestrator.frontend.generation import Generator
+from orchestrator.limits import invalid, unavailable, unsupported
 from orchestrator.metrics import AdapterLoad, Metrics, total
 from orchestrator.replica import Replica
 from sliceway.v1 import inference_pb2 as pb
@@ -22,7 +21,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Serving:
     deployment: Deployment
-    engine: Engine
+    router: Router
     generator: Generator
 
 
@@ -43,7 +42,7 @@ class ServerState:
     @property
     def healthy(self) -> bool:
         """Whether a request sent now would be worked on now."""
-        return self.stop_reason is None and bool(self.serving and self.serving.engine.open_lanes)
+        return self.stop_reason is None and bool(self.serving and self.serving.router.open_cores)
 
     @property
     def detail(self) -> str:
@@ -64,23 +63,23 @@ class ServerState:
 
     async def status(self) -> pb.GetStatusResponse:
         if self.serving is not None and self.stop_reason is None:
-            working = [m for r in self.replicas if r.lane for m in r.pipeline.members]
-            for member, pulse in (await take_pulses(working)).items():
-                member.note(pulse)
+            working = [m for r in self.replicas if r.core for m in r.pipeline.workers]
+            for handle, heartbeat in (await take_heartbeats(working)).items():
+                handle.note(heartbeat)
         return self._snapshot()
 
     async def profile(self, seconds: float) -> AsyncGenerator[pb.ProfileResponse, None]:
         self.generator()
         if not 0 < seconds <= limits.PROFILE_SECONDS:
             raise invalid(f"a trace may last up to {limits.PROFILE_SECONDS} s, not {seconds:g}")
-        if not all(replica.lane for replica in self.replicas):
+        if not all(replica.core for replica in self.replicas):
             raise unavailable(f"the server is recovering ({self.detail})")
         if self._profiling:
             raise unsupported("another trace is being recorded")
         hosts = {
             f"replica{r.pipeline.replica}-stage{m.stage}-host{m.rank}": m
             for r in self.replicas
-            for m in r.pipeline.members
+            for m in r.pipeline.workers
         }
         logger.info("Recording a trace of %g s on %d host(s)", seconds, len(hosts))
         self._profiling = True
@@ -121,7 +120,7 @@ class ServerState:
         if serving is None or not (slots := serving.deployment.settings.adapter_slots):
             return None
         # A request holds its adapter's slot for as long as it holds pages.
-        requests = serving.engine.open_requests
+        requests = serving.router.open_requests
         running = {request.adapter for request in requests if request.pages}
         waiting = {request.adapter for request in requests if not request.pages}
         named = serving.generator.adapters.by_name.items()
@@ -152,36 +151,38 @@ def _describe_model(deployment: Deployment, status: pb.GetStatusResponse) -> Non
 
 
 def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
-    for member in replica.pipeline.members:
-        if member.facts is None or not replica.deployment.plans:
+    for handle in replica.pipeline.workers:
+        if handle.facts is None or not replica.deployment.plans:
             continue
-        layers = replica.deployment.plans[member.stage].layers
+        layers = replica.deployment.plans[handle.stage].layers
         worker = status.workers.add(
             replica=replica.pipeline.replica,
-            stage=member.stage,
-            rank=member.rank,
-            pid=member.facts.pid,
-            node=member.host.node_id,
-            address=member.host.address,
+            stage=handle.stage,
+            rank=handle.rank,
+            pid=handle.facts.pid,
+            node=handle.host.node_id,
+            address=handle.host.address,
             first_layer=layers.start,
             end_layer=layers.stop,
-            bytes_read=member.load.all_bytes_read if member.load else 0,
-            device_kind=member.facts.device_kind,
+            bytes_read=handle.load.all_bytes_read if handle.load else 0,
+            device_kind=handle.facts.device_kind,
         )
-        if warm := member.warm:
+        if warm := handle.warm:
             worker.kernels = warm.kernels
             worker.programs_compiled = warm.programs_compiled
             worker.programs_from_cache = warm.programs_from_cache
-        if pulse := member.pulse:
-            status.compilations_since_ready += pulse.compilations
-            worker.steps = pulse.finished
-            worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = pulse.time_spent
-            worker.table_rows_read, worker.table_wait_seconds, _ = pulse.tables
+        if heartbeat := handle.heartbeat:
+            status.compilations_since_ready += heartbeat.compilations
+            worker.steps = heartbeat.finished
+            worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = (
+                heartbeat.time_spent
+            )
+            worker.table_rows_read, worker.table_wait_seconds, _ = heartbeat.tables
 
 
 def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse) -> None:
     pool, kv = serving.deployment.plans[0].limits, status.kv
-    schedulers = [lane.scheduler for lane in serving.engine.lanes]
+    schedulers = [core.scheduler for core in serving.router.cores]
     kv.page_size, kv.total_pages = pool.page_size, pool.num_pages * replicas
     kv.cached_pages = sum(scheduler.pages.num_cached for scheduler in schedulers)
     kv.used_pages = sum(scheduler.pages.num_used for scheduler in schedulers)
@@ -189,5 +190,5 @@ def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse
     idle_pages = pool.num_pages * (replicas - len(schedulers))
     kv.free_pages = idle_pages + sum(scheduler.pages.num_free for scheduler in schedulers)
     status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
-    status.requests.waiting = serving.engine.num_waiting
-    status.requests.preemptions = serving.engine.preemptions
+    status.requests.waiting = serving.router.num_waiting
+    status.requests.preemptions = serving.router.preemptions

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.cluster.connection import ray_session
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from workers.errors import ServingError
 from workers.runtime.actor import Worker
 

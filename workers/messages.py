@@ -61,7 +61,7 @@ class StepLimits:
     max_num_batched_tokens: int
     page_size: int
     num_pages: int
-    most_guesses: int = 0  # For one request in one step.
+    max_draft_tokens: int = 0  # For one request in one step.
     adapter_slots: int = 0
     adapter_rank: int = 0
     state_slots: int = 0  # If the model has recurrent layers, each request needs one.
@@ -73,8 +73,8 @@ class StepLimits:
 
     @property
     def max_logit_rows(self) -> int:
-        """Guesses get the rows that requests leave, and a lone request always has enough."""
-        return min(max(self.max_num_seqs, 1 + self.most_guesses), self.max_num_batched_tokens)
+        """Draft tokens get the rows that requests leave, and a lone request always has enough."""
+        return min(max(self.max_num_seqs, 1 + self.max_draft_tokens), self.max_num_batched_tokens)
 
 
 @dataclass(frozen=True)
@@ -172,16 +172,16 @@ class TableUse(NamedTuple):
     fault: str = ""  # Why rows cannot be read just now.
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """A worker's sign of life."""
 
     number: int  # It goes up with each.
     progress: Progress
     cut_links: tuple[str, ...]  # By the addresses that they led to.
-    started: int = 0  # Steps, in this formation.
+    started: int = 0  # Steps, in this epoch.
     finished: int = 0
     compilations: int = 0  # Since it was warm.
-    time_spent: TimeSpent = TimeSpent()  # In this formation.
+    time_spent: TimeSpent = TimeSpent()  # In this epoch.
     tables: TableUse = TableUse()
 
 
@@ -229,10 +229,10 @@ class Scoring(msgspec.Struct, array_like=True):
     logprobs: int
 
 
-class Drafting(msgspec.Struct, array_like=True):
+class DraftRequest(msgspec.Struct, array_like=True):
     """What the draft is to do for a chunk, after the target."""
 
-    count: int  # Of guesses at what follows the newest token. With 0 it only catches up.
+    count: int  # Of draft tokens for what follows the newest token. With 0 it only catches up.
     start: int  # The first position that its pages lack.
     before: list[int]  # The tokens from there up to the chunk.
     after: int | None = None  # The token after the chunk, if that is known already.
@@ -249,13 +249,15 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     history: bytes = b""  # For penalties only: the int32 ids so far, without a pending one.
     prompt_len: int = 0
     banned: tuple[int, ...] = ()  # Tokens that may not be sampled.
-    # A bit for each token that may, from the lowest up; then the same for each guess.
+    # A bit for each token that may, from the lowest up; then the same for each draft token.
     grammar_mask: bytes | None = None
     scoring: Scoring | None = None
     adapter_slot: int | None = None
     state_slot: int | None = None
-    guesses: int = 0  # This many of the last tokens stand only if they are what is sampled.
-    drafting: Drafting | None = None
+    num_draft_tokens: int = (
+        0  # This many of the last tokens stand only if they are what is sampled.
+    )
+    draft_request: DraftRequest | None = None
     # For tables: the few tokens before the chunk, and some of the prompt's that follow it.
     before: tuple[int, ...] = ()
     upcoming: tuple[int, ...] = ()
@@ -274,7 +276,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     logprobs: list[TokenLogprobs] = []
     error: str | None = None
     scores: list[TokenLogprobs] = []  # For the chunk's `scoring`.
-    drafted: list[int] = []  # The draft's guesses at what follows `token_ids`.
+    drafted: list[int] = []  # The draft's draft tokens for what follows `token_ids`.
 
 
 class Hello(msgspec.Struct, array_like=True, tag=0):
@@ -326,12 +328,12 @@ class Sampled(msgspec.Struct, array_like=True, tag=5):
     token_ids: list[int]  # By row of logits.
 
 
-class Fill(msgspec.Struct, array_like=True, tag=6):
-    """Puts an adapter from a shelf in the host's memory into a slot, ahead of the next step."""
+class LoadLoRA(msgspec.Struct, array_like=True, tag=6):
+    """Puts an adapter from the host's CPU cache into a slot, ahead of the next step."""
 
     slot: int
-    shelf: int
+    entry: int
     tensors: list[TensorHeader] | None = None  # If set, they follow, and replace what is there.
 
 
-Message = Hello | Step | Activations | StepResult | Departure | Sampled | Fill
+Message = Hello | Step | Activations | StepResult | Departure | Sampled | LoadLoRA

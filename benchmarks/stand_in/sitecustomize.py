@@ -52,7 +52,7 @@ def _install(step_s: float) -> None:
             runner._compiled[lower.__name__, size] = programs.get(lower.__name__, lambda *_: logits)
 
     StageRunner.compile = compile_nothing
-    StageRunner.rehearse = lambda _: None
+    StageRunner.warm_up = lambda _: None
 
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv[:4]):

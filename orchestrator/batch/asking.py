@@ -6,12 +6,12 @@ from grpc import StatusCode
 
 from orchestrator.batch.lines import CHAT_URL, COMPLETIONS_URL, RequestLine
 from orchestrator.batch.records import Reply
-from orchestrator.gateway.backend import Backend
+from orchestrator.frontend.generation import Backend
+from orchestrator.frontend.stats import note_failure
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
 from orchestrator.gateway.http.errors import error_body, error_status
 from orchestrator.gateway.http.exchange import open_exchange
-from orchestrator.gateway.request_log import note_failure
 
 _ENDPOINTS = {CHAT_URL: CHAT, COMPLETIONS_URL: COMPLETIONS}
 _ATTEMPTS = 10

@@ -10,7 +10,7 @@ from orchestrator.batch.ledger import Ledger
 from orchestrator.batch.lines import BadLine, Line
 from orchestrator.batch.records import bad_line_record
 from orchestrator.batch.source import Source, Survey
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.gateway import limits
+from orchestrator import limits
 from sliceway.requests import lone_surrogate
 
 CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"

@@ -9,8 +9,8 @@ from orchestrator.batch.job import BatchJob
 from orchestrator.batch.lines import BadLine, RequestLine
 from orchestrator.batch.records import reply_record, request_id
 from orchestrator.batch.window import Window
-from orchestrator.gateway.backend import Backend
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
+from orchestrator.frontend.generation import Backend
 from orchestrator.tasks import first_of
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
-"""Decides which lines are open. It counts choices, since each is a request to the engine."""
+"""Decides which lines are open. It counts choices, since each is a request to the router."""
 
 from orchestrator.batch.lines import RequestLine
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 
 _MOST_SEQS_BY_DEFAULT = 256
 _MOST_HELD = 256

@@ -18,7 +18,7 @@ from orchestrator.cli.lora import lora
 from orchestrator.cli.plan import plan
 from orchestrator.cli.remote import Address, Remote
 from orchestrator.cli.terminal import complain
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 from sliceway import Client, Options, SlicewayError
 from workers.errors import ServingError
 

@@ -8,8 +8,8 @@ from contextlib import closing
 from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import BatchJob, open_job
 from orchestrator.cli.terminal import LinesDisplay, start_logging
-from orchestrator.gateway.backend import Backend
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
+from orchestrator.frontend.generation import Backend
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from cyclopts import ArgumentCollection, Token
 
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 
 _KEYS = {"model", *(field.name.replace("_", "-") for field in fields(Settings))}
 _SHORT = {

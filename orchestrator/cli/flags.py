@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 
 _SERVER = Group("Server")
 

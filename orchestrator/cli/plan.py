@@ -9,10 +9,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from orchestrator.adapter_registry import open_registry
 from orchestrator.cli import plan_view
 from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
 from orchestrator.cli.terminal import console
+from orchestrator.config.settings import Settings, UsageError
+from orchestrator.frontend.lora_registry import open_registry
 from orchestrator.planning import helm_values as helm
 from orchestrator.planning.compiling import compile_stages
 from orchestrator.planning.hardware import Hardware, named_hardware
@@ -20,7 +21,6 @@ from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report, make_report, with_compiled
-from orchestrator.settings import Settings, UsageError
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import LayoutError
 
@@ -89,9 +89,9 @@ def plan(
 
 
 def _check_language(model: Model, settings: Settings) -> None:
-    from orchestrator.gateway.language import load_language
+    from orchestrator.text.processor import load_processor
 
-    load_language(model, settings)
+    load_processor(model, settings)
 
 
 def _live_hardware(settings: Settings) -> Hardware:

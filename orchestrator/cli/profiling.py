@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from orchestrator.cli.terminal import console
-from orchestrator.settings import UsageError
+from orchestrator.config.settings import UsageError
 from sliceway import Client
 
 

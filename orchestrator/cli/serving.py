@@ -14,10 +14,10 @@ from typing import Any
 
 from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
-from orchestrator.gateway import request_log
-from orchestrator.gateway.backend import Backend
+from orchestrator.config.settings import Settings
+from orchestrator.frontend import stats
+from orchestrator.frontend.generation import Backend
 from orchestrator.server import Ready, run_server
-from orchestrator.settings import Settings
 from sliceway import Client
 from sliceway.credentials import ADMIN_KEY_VARIABLE
 from workers.checkpoint.remote.retries import end_pauses
@@ -93,7 +93,7 @@ def _run(
     """Returns the signal that stopped the server, if one did."""
     start_logging()
     if not settings.log_requests:
-        request_log.logger.setLevel(logging.WARNING)
+        stats.logger.setLevel(logging.WARNING)
     if settings.compile_cache_dir is not None:
         settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
     if settings.chat_template:  # It is read while Ray, which changes directory, starts.

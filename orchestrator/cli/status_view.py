@@ -7,8 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from orchestrator.config.settings import RANDOM_WEIGHTS
 from orchestrator.planning.memory import describe_weights, format_bytes
-from orchestrator.settings import RANDOM_WEIGHTS
 from sliceway import AdapterStatus, SpeculationCounts, Status
 
 
@@ -34,7 +34,7 @@ def show(status: Status, as_json: bool) -> None:
         f"{requests.preemptions} preemptions so far"
     )
     if status.speculation.drafts:
-        print(f"Guesses:  {describe_guesses(status.speculation)}")
+        print(f"Guesses:  {describe_acceptance(status.speculation)}")
     for adapter in status.adapters:
         print(f"Adapter:  {describe_adapter(adapter)}")
     if status.last_failure:
@@ -54,9 +54,9 @@ def describe_adapter(adapter: AdapterStatus) -> str:
     return f"{adapter.name}: rank {adapter.rank}, {size}, digest {adapter.digest}"
 
 
-def describe_guesses(counts: SpeculationCounts) -> str:
-    accepted, guessed = counts.accepted_tokens, counts.draft_tokens
+def describe_acceptance(counts: SpeculationCounts) -> str:
+    accepted, drafted = counts.accepted_tokens, counts.draft_tokens
     return (
-        f"{accepted} of {guessed} accepted ({accepted / guessed:.0%}), so a step that checks them "
+        f"{accepted} of {drafted} accepted ({accepted / drafted:.0%}), so a step that checks them "
         f"gives {1 + accepted / counts.drafts:.1f} tokens"
     )

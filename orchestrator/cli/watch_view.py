@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from orchestrator.cli.status_view import describe_guesses
-from orchestrator.settings import RANDOM_WEIGHTS
+from orchestrator.cli.status_view import describe_acceptance
+from orchestrator.config.settings import RANDOM_WEIGHTS
 from sliceway import Client, SlicewayError, Status, WorkerStatus
 
 _INTERVAL_S = 1.0
@@ -86,7 +86,7 @@ def draw(status: Status, before: Status, seconds: float) -> RenderableType:
     if status.adapters:
         load.append(f", {len(status.adapters)} adapter(s)")
     if status.speculation.drafts:
-        load.append(f"\nGuesses so far: {describe_guesses(status.speculation)}")
+        load.append(f"\nGuesses so far: {describe_acceptance(status.speculation)}")
     shares = [pages / kv.total_pages for pages in (kv.used_pages, kv.cached_pages, kv.free_pages)]
     cache = Text.assemble(
         "KV cache ", _bar(shares), " {:.0%} used, {:.0%} cached".format(*shares[:2])

@@ -1,19 +1,37 @@
-"""Wires up a pipeline's links, and is the controller's end of them."""
+"""The controller's end of a pipeline's links, and how they are all opened."""
 
 import asyncio
 import secrets
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import ray
 
-from orchestrator.cluster.crew import Crew
-from orchestrator.cluster.members import Member, PipelineFailure
-from orchestrator.cluster.shelves import Shelves
-from orchestrator.settings import Settings
-from workers.loading.adapters import Adapter
-from workers.messages import Hello, Step, StepResult, Wiring
+from orchestrator.cluster.worker_group import PipelineFailure, WorkerGroup, WorkerHandle
+from orchestrator.config.settings import Settings
+from workers.loading.adapters import Adapter, Factors
+from workers.messages import Hello, LoadLoRA, StagePlan, Step, StepResult, TensorHeader, Wiring
 from workers.runtime.links import AsyncInbox, Link, encode
+
+
+class LoraCacheIndex:
+    def __init__(self, plans: Sequence[StagePlan], count: int) -> None:
+        self._plans, self._count = plans, count
+        self._entry_of: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
+
+    def fill(self, slot: int, adapter: Adapter) -> list[tuple[LoadLoRA, Factors]]:
+        """For each stage, the message that puts the adapter in that slot, with its tensors."""
+        if (entry := self._entry_of.get(adapter.digest)) is not None:
+            self._entry_of.move_to_end(adapter.digest)
+            return [(LoadLoRA(slot, entry), {})] * len(self._plans)
+        entry = len(self._entry_of)
+        if entry == self._count:
+            _, entry = self._entry_of.popitem(last=False)
+        self._entry_of[adapter.digest] = entry
+        parts = (adapter.part(plan.layout.config, plan.layers) for plan in self._plans)
+        return [(LoadLoRA(slot, entry, TensorHeader.of(part)), part) for part in parts]
+
 
 CONTROLLER = "the controller"
 
@@ -26,10 +44,10 @@ class Channel:
         stages: Sequence[Mapping[str, Link]],
         inbox: AsyncInbox,
         names: Mapping[str, str],
-        shelves: Shelves,
+        lora_cache: LoraCacheIndex,
     ) -> None:
         self._links = {address: link for stage in stages for address, link in stage.items()}
-        self._stages, self._inbox, self._shelves = stages, inbox, shelves
+        self._stages, self._inbox, self._lora_cache = stages, inbox, lora_cache
         self.names = names  # Who listens at each address.
         self.sent = 0
         self.received = 0
@@ -41,7 +59,7 @@ class Channel:
         self.sent += 1
 
     def fill(self, slot: int, adapter: Adapter) -> None:
-        for stage, message in zip(self._stages, self._shelves.fill(slot, adapter), strict=True):
+        for stage, message in zip(self._stages, self._lora_cache.fill(slot, adapter), strict=True):
             for link in stage.values():
                 link.send_tensors(*message)
 
@@ -58,7 +76,10 @@ class Channel:
 
 @asynccontextmanager
 async def open_channel(
-    stages: Sequence[Sequence[Member]], crew: Crew, settings: Settings, shelves: Shelves
+    stages: Sequence[Sequence[WorkerHandle]],
+    group: WorkerGroup,
+    settings: Settings,
+    lora_cache: LoraCacheIndex,
 ) -> AsyncIterator[Channel]:
     """Opens every link under a new epoch, and fails with both ends of each that stays silent."""
     epoch, host = secrets.token_bytes(16), ray.util.get_node_ip_address()
@@ -66,7 +87,7 @@ async def open_channel(
     timeout_s, patience_s = settings.link_timeout, settings.link_silence_timeout
     with ExitStack() as stack:
         inbox = stack.enter_context(closing(AsyncInbox(host, epoch)))
-        addresses: dict[Member, str] = await crew.call(
+        addresses: dict[WorkerHandle, str] = await group.call(
             "listening", lambda m: m.actor.listen.remote(m.host.address, epoch)
         )
         links = {
@@ -74,30 +95,32 @@ async def open_channel(
             for address in addresses.values()
         }
 
-        def wiring(member: Member) -> Wiring:
+        def wiring(worker: WorkerHandle) -> Wiring:
             # A stage's hosts all hold the same activations, so each feeds its counterpart.
-            line = [stage[member.rank] for stage in stages]
+            line = [stage[worker.rank] for stage in stages]
             # The line is a ring, in which the last stage's tokens go back to the first.
-            before = [line[member.stage - 1]] if len(line) > 1 else []
-            after = line[member.stage + 1 :][:1]
-            receivers = [inbox.address] if member is reporter else [addresses[m] for m in after]
+            before = [line[worker.stage - 1]] if len(line) > 1 else []
+            after = line[worker.stage + 1 :][:1]
+            receivers = [inbox.address] if worker is reporter else [addresses[m] for m in after]
             back = (addresses[line[0]],) if before and not after else ()
-            leader, *followers = stages[member.stage]
-            peers = () if member is leader else (addresses[leader],)
-            senders = [m.name for m in before + (followers if member is leader else [])]
+            leader, *followers = stages[worker.stage]
+            peers = () if worker is leader else (addresses[leader],)
+            senders = [m.name for m in before + (followers if worker is leader else [])]
             return Wiring(
-                member.name, (controller, *senders), tuple(receivers), back, peers, patience_s
+                worker.name, (controller, *senders), tuple(receivers), back, peers, patience_s
             )
 
-        unheard = await crew.call("linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s))
+        unheard = await group.call(
+            "linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s)
+        )
         # A link is blamed on the later of its stages, so that a partition costs only one of them.
-        stage_of = {member.name: member.stage for member in addresses}
+        stage_of = {worker.name: worker.stage for worker in addresses}
         blocked = [
             (
-                f"from {sender} to {member.name}, which listens on {addresses[member]}",
-                max(member.stage, stage_of.get(sender, 0)),
+                f"from {sender} to {worker.name}, which listens on {addresses[worker]}",
+                max(worker.stage, stage_of.get(sender, 0)),
             )
-            for member, senders in unheard.items()
+            for worker, senders in unheard.items()
             for sender in senders
         ]
         if not await _greeted(inbox, timeout_s):
@@ -109,9 +132,9 @@ async def open_channel(
                 f"{'; nor '.join(route for route, _ in blocked)}. Allow TCP between these hosts.",
                 [stage for _, stage in blocked],
             )
-        names = {address: member.name for member, address in addresses.items()}
+        names = {address: worker.name for worker, address in addresses.items()}
         by_stage = [{addresses[m]: links[addresses[m]] for m in stage} for stage in stages]
-        yield Channel(by_stage, inbox, names | {inbox.address: controller}, shelves)
+        yield Channel(by_stage, inbox, names | {inbox.address: controller}, lora_cache)
 
 
 async def _greeted(inbox: AsyncInbox, timeout_s: float) -> bool:

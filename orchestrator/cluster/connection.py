@@ -16,7 +16,7 @@ import ray
 
 from orchestrator.cluster import quiet, ray_internals
 from orchestrator.cluster.ray_processes import RayProcesses
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from workers.errors import ServingError
 
 logger = logging.getLogger(__name__)

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Sequence
 
 from orchestrator.cluster.agreement import agree
-from orchestrator.cluster.members import Member
-from orchestrator.cluster.placement import HostPool
-from orchestrator.planning.guessing import plan_speculation
+from orchestrator.cluster.placement.pool import HostPool
+from orchestrator.cluster.worker_group import WorkerHandle
+from orchestrator.config.settings import Settings
+from orchestrator.planning.estimates import plan_speculation
 from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan, switched_off
-from orchestrator.scheduling.picking import Pacing
+from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.speculation import Speculation
-from orchestrator.settings import Settings
 from workers.errors import CheckpointError
 from workers.messages import StagePlan
 from workers.specs.tables import table_bytes
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # Enough rows to keep a CPU's matmuls efficient. An accelerator runs a whole step in less time.
 _CPU_MIXED_PREFILL_TOKENS = 64
 
-Stages = Sequence[Sequence[Member]]
+Stages = Sequence[Sequence[WorkerHandle]]
 
 
 class Deployment:
@@ -36,12 +36,12 @@ class Deployment:
 
     def plan_for(self, stages: Stages) -> list[StagePlan]:
         if not self.plans:
-            facts = [[member.facts for member in stage if member.facts] for stage in stages]
+            facts = [[worker.facts for worker in stage if worker.facts] for stage in stages]
             self.plans[:] = make_plan(self.model, self.settings, self.hosts.platform, facts)
             _log_plan(self.plans, self.settings, facts[0][0].device_kind)
         return self.plans
 
-    def pacing(self, stages: Stages) -> Pacing:
+    def scheduler_config(self, stages: Stages) -> SchedulerConfig:
         settings, on_cpu = self.settings, self.hosts.platform == "cpu"
         groups = settings.decode_groups
         run_ahead = settings.steps_in_flight > groups
@@ -49,7 +49,7 @@ class Deployment:
             # Stages that share cores cannot work at once, and each step reads their weights anew.
             groups = len({stage[0].host.address for stage in stages})
         mixed = settings.max_mixed_prefill_tokens or (_CPU_MIXED_PREFILL_TOKENS if on_cpu else None)
-        return Pacing(groups, run_ahead, mixed)
+        return SchedulerConfig(groups, run_ahead, mixed)
 
     def speculation(self) -> Speculation | None:
         return plan_speculation(self.settings, self.plans[-1], self.hosts.platform)
@@ -78,7 +78,7 @@ def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> N
     for stage, plan in enumerate(plans):
         logger.info(
             "Stage %d: layers %d-%d on %d x %s, %s of weights each, in %s",
-            *(stage, plan.layers[0], plan.layers[-1], layout.width, device_kind),
+            *(stage, plan.layers[0], plan.layers[-1], layout.tp_size, device_kind),
             *(format_bytes(layout.weight_bytes(plan.layers)), weights),
         )
     if draft := plans[-1].draft:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from workers.errors import ServingError
 
 logger = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from orchestrator.cluster.given_group import find_group, nodes_of
 from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes, live_nodes
 from orchestrator.cluster.ray_internals import draining_nodes
 from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape
-from orchestrator.settings import Settings
 from workers.errors import LayoutError
 from workers.machine import Capacity
 from workers.messages import Platform

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import grpc
 
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 from sliceway.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, is_api_key
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from _sliceway import python_command
+from orchestrator.config.settings import Settings
 from orchestrator.planning.tpus import SliceShape
-from orchestrator.settings import Settings
 from workers.errors import ServingError
 from workers.messages import CompiledMemory, CompileJob, StagePlan
 
@@ -33,7 +33,7 @@ def compile_stages(
         raise ServingError(
             "--compile needs the TPU compiler: Sliceway's [tpu] extra, on x86-64 Linux"
         )
-    if stages[0].layout.width < shape.devices:
+    if stages[0].layout.tp_size < shape.devices:
         shape = shape.one_of_its_hosts()
     found: dict[object, CompiledMemory] = {}
     memories = []

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from itertools import chain
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.planner import Plan
 from orchestrator.planning.tpus import Generation
-from orchestrator.settings import Settings
+from orchestrator.scheduling.speculation import Method, Speculation
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.loading.targets import host_region
-from workers.messages import StagePlan
+from workers.messages import Platform, StagePlan
 from workers.specs.layout import Layout
 from workers.specs.tables import table_bytes, table_rows, table_shards
 from workers.specs.tensors import Parameter, Tensor
@@ -32,7 +33,7 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
             total += count * size * _item_bytes(stage, tensor, fp8)
     tables = table_bytes(layout.config, stage.layers)
     if not layout.tables_on_disk:
-        total += tables * host_devices // layout.width
+        total += tables * host_devices // layout.tp_size
     elif streams(stage):
         total += tables
     return total + (bytes_read(stage.draft, rank, host_devices) if stage.draft else 0)
@@ -128,3 +129,18 @@ def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, flo
         share = experts.per_token / experts.count
         return size * (1 - (1 - share) ** tokens), operations * share
     return size, operations
+
+
+# The tokens that a device multiplies in the time that it takes to read the weights. That for CPUs
+# is measured. Accelerators' data sheets give 200 to 500, and this is on the safe side of them.
+_FREE_ROWS = {"cpu": 8, "gpu": 128, "tpu": 128}
+
+
+def plan_speculation(settings: Settings, last: StagePlan, platform: Platform) -> Speculation | None:
+    if (config := settings.speculation) is None or not last.limits.max_draft_tokens:
+        return None
+    if last.draft is None:
+        return Speculation(config, "ngram", _FREE_ROWS[platform])
+    method: Method = "eagle3" if last.draft.layout.config.eagle else "draft_model"
+    cost = draft_cost(last.layout, last.draft.layout)
+    return Speculation(config, method, _FREE_ROWS[platform], cost)

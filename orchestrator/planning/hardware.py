@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.tpus import SliceShape, parse_slice
-from orchestrator.settings import Settings
 from workers.messages import HostFacts, Platform
 from workers.specs.layout import ceil_div
 

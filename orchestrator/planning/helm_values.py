@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.memory import format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report
 from orchestrator.planning.tpus import parse_slice
-from orchestrator.settings import Settings, UsageError
 from workers.specs.rules import inline
 
 # The chart sets these itself, or they are secrets, or they name things on this machine.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from orchestrator.config.settings import Settings
+from orchestrator.config.speculative_config import SpeculativeConfig
 from orchestrator.planning.model import GenerationDefaults, Model, inspect_checkpoint
-from orchestrator.settings import Settings
-from orchestrator.speculative_config import SpeculativeConfig
 from workers.checkpoint.index import list_tensors, open_source, read_json
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import CheckpointError, LayoutError

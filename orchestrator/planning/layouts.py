@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import Plan, check_layout, draft_plan
 from orchestrator.planning.tpus import SliceShape
-from orchestrator.settings import Settings, UsageError
 from workers.errors import LayoutError
 
 _MOST_SLICES = 256
@@ -73,7 +73,7 @@ def _over_hosts(settings: Settings, hardware: Hardware) -> Iterator[dict[str, in
             f"--devices-per-host {settings.devices_per_host} is more than the {most} GPUs that "
             "the cluster's largest node has"
         )
-    widths = [settings.width]
+    widths = [settings.tp_size]
     if on_gpu and settings.tensor_parallel_size is None and settings.devices_per_host is None:
         widths = [1 << power for power in range(most.bit_length())]
     found = []
@@ -107,7 +107,7 @@ def _over_slices(
             "that is not supported: its chips can be started as one group, or each host's alone. "
             f"Give {' or '.join(map(str, widths))}, or take a slice of another size."
         )
-    widths = [settings.width] if settings.tensor_parallel_size else widths
+    widths = [settings.tp_size] if settings.tensor_parallel_size else widths
     replicas, found = settings.data_parallel_size, False
     for slices in [settings.slices] if settings.slices else range(1, _MOST_SLICES + 1):
         if found and slices > most:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from workers.messages import Platform, StepLimits
 from workers.specs.adapter_sites import adapter_arrays, padded_rank
 from workers.specs.caches import paged_caches, state_caches, total_bytes
@@ -60,12 +60,12 @@ def budget(
     while platform == "tpu" and seqs * ceil_div(context, page_size) > max(_TPU_TABLE_ENTRIES, seqs):
         page_size *= 2
 
-    guesses = settings.speculation.num_speculative_tokens if settings.speculation else 0
+    draft_ids = settings.speculation.num_speculative_tokens if settings.speculation else 0
     slots, rank = settings.adapter_slots, settings.max_lora_rank
-    limits = StepLimits(context, seqs, tokens, page_size, 1, guesses, slots, rank)
+    limits = StepLimits(context, seqs, tokens, page_size, 1, draft_ids, slots, rank)
     if layout.config.hybrid:
         back = layout.config.tables.order - 1 if layout.config.tables else 0
-        limits = replace(limits, most_guesses=0, state_slots=seqs, tokens_back=back)
+        limits = replace(limits, max_draft_tokens=0, state_slots=seqs, tokens_back=back)
 
     memory = [
         _stage_memory(layout, layers, limits, int(capacity * settings.gpu_memory_utilization))

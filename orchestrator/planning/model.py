@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.vllm_models import INSTALL, ask_vllm, has_vllm
-from orchestrator.settings import Settings
 from workers.checkpoint.headers import StoredTensor
 from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, read_json
 from workers.checkpoint.sources import Source

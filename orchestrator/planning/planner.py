@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.memory import StageMemory, budget
 from orchestrator.planning.model import Model
 from orchestrator.planning.split import split_layers
-from orchestrator.settings import Settings
 from workers.errors import LayoutError
 from workers.messages import HostFacts, Platform, StagePlan
 from workers.specs.config import ModelConfig
@@ -57,22 +57,26 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
         )
     if settings.stages > 1 and config.vllm is not None and not config.vllm.carried:
         raise LayoutError(f"vLLM's {config.architecture} cannot be cut into pipeline stages")
-    if settings.width > config.num_heads:
+    if settings.tp_size > config.num_heads:
         raise LayoutError(
-            f"--tensor-parallel-size {settings.width} is more than the model's "
+            f"--tensor-parallel-size {settings.tp_size} is more than the model's "
             f"{config.num_heads} attention heads; use more stages instead"
         )
     if settings.enable_expert_parallel and config.experts is None:
         raise LayoutError(f"--enable-expert-parallel: {config.architecture} has no experts")
-    if settings.enable_expert_parallel and config.experts and settings.width > config.experts.count:
+    if (
+        settings.enable_expert_parallel
+        and config.experts
+        and settings.tp_size > config.experts.count
+    ):
         raise LayoutError(
-            f"--tensor-parallel-size {settings.width} is more than the model's "
+            f"--tensor-parallel-size {settings.tp_size} is more than the model's "
             f"{config.experts.count} experts; leave out --enable-expert-parallel"
         )
     wanted = settings.speculation and settings.speculation.draft_tensor_parallel_size
     if wanted and settings.tensor_parallel_size not in (None, wanted):
         raise LayoutError(
-            f"draft_tensor_parallel_size is {wanted}, but a draft runs on all {settings.width} "
+            f"draft_tensor_parallel_size is {wanted}, but a draft runs on all {settings.tp_size} "
             "devices of the last stage; leave it out"
         )
     if (settings.max_model_len or 0) > config.max_positions:
@@ -100,7 +104,7 @@ def draft_plan(
     layout = Layout(
         model.config,
         model.dtype(settings),
-        settings.width,
+        settings.tp_size,
         style,
         settings.kv_cache_dtype,
         settings.enable_expert_parallel,

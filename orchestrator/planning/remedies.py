@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.tpus import GENERATIONS, Generation, SliceShape
-from orchestrator.settings import Settings, UsageError
 from workers.errors import LayoutError
 from workers.specs.rules import quantized
 
@@ -82,11 +82,11 @@ def _open(layout: Settings, slices: int, width: int) -> Settings:
 
 
 def _more_slices(layout: Settings, shape: SliceShape) -> Iterator[_Attempt]:
-    cut = "" if layout.width == shape.devices else f" -tp {layout.width}"
+    cut = "" if layout.tp_size == shape.devices else f" -tp {layout.tp_size}"
     cut += " --devices-per-host 8" * shape.one_host
     for slices in range((layout.slices or 1) + 1, _MOST_SLICES + 1):
         flags = f"--tpu {shape} --slices {slices}{cut}"
-        yield flags, _open(layout, slices, layout.width), Hardware.of_slices(shape)
+        yield flags, _open(layout, slices, layout.tp_size), Hardware.of_slices(shape)
 
 
 def _one_slice_each(model: Model, layout: Settings, generation: Generation) -> Iterator[_Attempt]:

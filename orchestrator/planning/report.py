@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning import estimates
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, switched_off
 from orchestrator.planning.remedies import find_remedies
-from orchestrator.settings import Settings
 from workers.messages import CompiledMemory
 from workers.specs.layout import KvDType
 from workers.specs.tables import table_bytes
@@ -112,7 +112,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         slices=layout.slices,
         data_parallel_size=layout.data_parallel_size,
         pipeline_parallel_size=layout.stages,
-        tensor_parallel_size=layout.width,
+        tensor_parallel_size=layout.tp_size,
         devices_per_host=layout.host_devices,
         expert_parallel=layout.enable_expert_parallel,
         hosts=layout.num_hosts,

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import product
 
-from orchestrator.settings import UsageError
+from orchestrator.config.settings import UsageError
 
 _GIB = 2**30
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")

@@ -25,11 +25,11 @@ class Guide(Protocol):
     """Says which tokens a grammar allows next. It follows a request wherever that moves."""
 
     mask: bytes | None  # As in `Chunk.grammar_mask`; None while it is being worked out.
-    masks_ahead: list[bytes]  # The mask after each guess, as far as the grammar allows them.
+    masks_ahead: list[bytes]  # The mask after each draft token, as far as the grammar allows them.
     on_ready: Callable[[], None]
     error: Exception | None  # Why the grammar cannot be followed any further.
 
-    def advance(self, token_ids: Sequence[int], guesses: Sequence[int]) -> Awaitable[None]:
+    def advance(self, token_ids: Sequence[int], draft_ids: Sequence[int]) -> Awaitable[None]:
         """Starts to work out the masks that come after these tokens."""
 
 
@@ -176,5 +176,7 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     at: float = 0.0  # When the step's result arrived, by `time.monotonic`.
-    guessed: int = 0  # Guesses that the step checked. All but one of `token_ids` were among them.
-    guesses: Sequence[int] = ()  # For its next step.
+    num_drafted: int = (
+        0  # Draft tokens that the step checked. All but one of `token_ids` were among them.
+    )
+    draft_ids: Sequence[int] = ()  # For its next step.

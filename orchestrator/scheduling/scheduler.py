@@ -5,10 +5,9 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from orchestrator.scheduling.adapter_slots import AdapterSlots
+from orchestrator.scheduling.batch_builder import Follower, SchedulerConfig, build_batch
 from orchestrator.scheduling.pages import PageAllocator
-from orchestrator.scheduling.picking import Follower, Pacing, pick
-from orchestrator.scheduling.queue import Queue
+from orchestrator.scheduling.queue import AdapterSlots, Queue
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from orchestrator.scheduling.speculation import Speculation, Speculator
 from workers.errors import ServingError
@@ -38,7 +37,7 @@ class Scheduler:
     def __init__(
         self,
         limits: StepLimits,
-        pacing: Pacing,
+        scheduler_config: SchedulerConfig,
         prefix_caching: bool,
         speculation: Speculation | None = None,
     ) -> None:
@@ -46,7 +45,7 @@ class Scheduler:
         self.adapters = AdapterSlots(limits.adapter_slots)
         self._speculator = speculation and Speculator(speculation, limits, self.pages)
         self.preemptions = 0
-        self._limits, self._pacing = limits, pacing
+        self._limits, self._config = limits, scheduler_config
         # Pages alone do not hold a prefix, if there is recurrent state too.
         self._prefix_caching = prefix_caching and not limits.state_slots
         self._queue = Queue()
@@ -87,9 +86,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
-        if len(self._in_flight) >= self._pacing.steps_in_flight:
+        if len(self._in_flight) >= self._config.steps_in_flight:
             return None
-        followers = self._followers() if len(self._in_flight) == self._pacing.groups else []
+        followers = self._followers() if len(self._in_flight) == self._config.groups else []
         if followers is None:
             return None
         has_room = self._grow_running()
@@ -103,7 +102,7 @@ class Scheduler:
             if any(flight.requests != [suspect] for flight in self._in_flight):
                 return None
             running, followers = [suspect], []
-        requests, chunks = pick(running, followers, self._limits, self._pacing)
+        requests, chunks = build_batch(running, followers, self._limits, self._config)
         if not requests:
             return None
         if self._speculator:
@@ -319,7 +318,9 @@ class Scheduler:
             if reason := request.append(token):
                 tokens, logprobs = tokens[:count], logprobs[:count]
                 break
-        update = Update(request, tokens, logprobs, reason, outcome.error, now, chunk.guesses)
+        update = Update(
+            request, tokens, logprobs, reason, outcome.error, now, chunk.num_draft_tokens
+        )
         if reason or outcome.error:
             self.cancel(request)
         elif self._speculator:

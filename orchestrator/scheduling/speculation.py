@@ -1,32 +1,64 @@
-"""Speculative decoding, as the scheduler sees it: which tokens to guess, and how many.
+"""Speculative decoding, as the scheduler sees it: which tokens to draft, and how many.
 
-Guesses ride at the end of a request's chunk, and each of their positions is sampled as it would be
-anyway. They stand for as long as they equal those samples, so the output never depends on them.
+Draft tokens ride at the end of a request's chunk, and each of their positions is sampled as it
+would be anyway. They are accepted for as long as they equal those samples, so the output never
+depends on them.
 """
 
 import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from orchestrator.scheduling.ngrams import Match, continuation, find_match
+from orchestrator.config.speculative_config import SpeculativeConfig
 from orchestrator.scheduling.pages import PageAllocator
 from orchestrator.scheduling.request import Request, Update
-from orchestrator.speculative_config import SpeculativeConfig
-from workers.messages import Chunk, Drafting, StepLimits
+from workers.messages import Chunk, DraftRequest, StepLimits
 from workers.specs.layout import ceil_div
 
 Method = Literal["ngram", "draft_model", "eagle3"]
 
-# A step that waits for guesses cannot run ahead, which a less likely guess does not make up for.
+# A step that waits for draft tokens cannot run ahead, and a less likely one is not worth it.
 _LEAST_CHANCE = 0.3
 _LONGEST_KIND = 8  # Matches of this many tokens and more count as one kind.
 _DRAFT_CHANCE = 0.75  # What is assumed of a draft at first.
-_LEARNING = 0.1  # The weight of the latest guess in a request's record.
+_LEARNING = 0.1  # The weight of the latest draft token in a request's record.
 # While a draft is not asked, it catches up and is tried once in this many tokens. It divides the
 # page size, so that no page gets into the prefix cache without the draft's keys and values.
 _STRIDE = 16
+
+
+_ITEM = array("i").itemsize
+
+
+class Match(NamedTuple):
+    end: int  # The tokens before this position equal the sequence's last ones,
+    length: int  # this many of them.
+
+
+def find_match(tokens: "array[int]", sizes: range) -> Match | None:
+    """The latest match of the greatest of `sizes` that has one. It reads the tokens once."""
+    text, best = tokens.tobytes(), None
+    size, limit = sizes.start, len(text) - _ITEM
+    while size in sizes and size < len(tokens):
+        at = text.rfind(text[-size * _ITEM :], 0, limit)
+        if at < 0:
+            break
+        limit = at + size * _ITEM - 1
+        if at % _ITEM:
+            continue  # These bytes straddle tokens.
+        end = at // _ITEM + size
+        while size < min(end, sizes[-1]) and tokens[end - size - 1] == tokens[-size - 1]:
+            size += 1
+        best, size = Match(end, size), size + 1
+    return best
+
+
+def continuation(tokens: "array[int]", match: Match, count: int) -> list[int]:
+    """If it runs into the end of the sequence, it goes round again."""
+    known = tokens[match.end : match.end + count]
+    return [known[n % len(known)] for n in range(count)]
 
 
 @dataclass(frozen=True)
@@ -39,18 +71,18 @@ class Speculation:
 
 @dataclass
 class _Record:
-    """How guessing goes for one request. It lasts while the request has pages."""
+    """How speculation goes for one request. It lasts while the request has pages."""
 
     drafted: int  # The positions that the draft has in its pages, or will have.
-    chances: dict[int, float] = field(default_factory=dict)  # Of a right guess, by its kind.
+    chances: dict[int, float] = field(default_factory=dict)  # Of a right draft token, by its kind.
     match: Match | None = None
     # What is thought to come next. It is scored against the output even if it is never checked.
     expected: list[int] = field(default_factory=list)
-    guesses: list[int] = field(default_factory=list)  # Those of them that are worth checking.
+    draft_ids: list[int] = field(default_factory=list)  # Those of them that are worth checking.
     keen: bool = False
 
     def kind(self, offset: int) -> int:
-        """For a lookup, the length of the match that the guess at that offset would extend."""
+        """For a lookup, the length of the match that the token at that offset would extend."""
         return min(self.match.length + offset, _LONGEST_KIND) if self.match else 0
 
     def chance(self, offset: int) -> float:
@@ -59,10 +91,10 @@ class _Record:
 
     def score(self, token_ids: Sequence[int]) -> bool:
         """Whether all of these tokens were expected."""
-        for offset, (guess, token) in enumerate(zip(self.expected, token_ids, strict=False)):
+        for offset, (draft_id, token) in enumerate(zip(self.expected, token_ids, strict=False)):
             chance = self.chance(offset)
-            self.chances[self.kind(offset)] = chance + _LEARNING * ((guess == token) - chance)
-            if guess != token:
+            self.chances[self.kind(offset)] = chance + _LEARNING * ((draft_id == token) - chance)
+            if draft_id != token:
                 return False
         return len(self.expected) >= len(token_ids)
 
@@ -83,46 +115,48 @@ class Speculator:
 
     def awaits_result(self, request: Request, chunk: Chunk) -> bool:
         """Whether the request's next step is better made from this chunk's result than ahead."""
-        return bool(chunk.guesses) or self._records[request].keen
+        return bool(chunk.num_draft_tokens) or self._records[request].keen
 
     def extend(self, requests: Sequence[Request], chunks: Sequence[Chunk]) -> None:
-        """Gives what room a step has left to guesses, and says what the draft is to do in it."""
+        """Fills a step's spare room with draft tokens, and says what the draft is to do in it."""
         limits, self._batch = self._limits, len(chunks)
         room = min(
             limits.max_logit_rows - sum(chunk.logit_rows for chunk in chunks),
             limits.max_num_batched_tokens - sum(len(chunk.token_ids) for chunk in chunks),
         )
-        waiting = sum(bool(self._records[request].guesses) for request in requests)
+        waiting = sum(bool(self._records[request].draft_ids) for request in requests)
         for request, chunk in zip(requests, chunks, strict=True):
             record = self._records[request]
-            if record.guesses:
-                self._add_guesses(request, chunk, record.guesses[: ceil_div(room, waiting)])
-                record.guesses, room, waiting = [], room - chunk.guesses, waiting - 1
+            if record.draft_ids:
+                self._add_draft_tokens(request, chunk, record.draft_ids[: ceil_div(room, waiting)])
+                record.draft_ids, room, waiting = [], room - chunk.num_draft_tokens, waiting - 1
             if self._speculation.method != "ngram":
-                chunk.drafting = self._drafting(request, chunk, record)
+                chunk.draft_request = self._draft_request(request, chunk, record)
 
     def note(self, update: Update, chunk: Chunk, drafted: list[int]) -> None:
-        """Takes the result of a request that goes on, and chooses its next guesses."""
+        """Takes the result of a request that goes on, and chooses its next draft tokens."""
         request, record = update.request, self._records[update.request]
-        if chunk.guesses:
+        if chunk.num_draft_tokens:
             request.num_scheduled = len(request.token_ids) - 1
-            record.drafted = request.num_scheduled + bool(chunk.drafting and chunk.drafting.count)
+            record.drafted = request.num_scheduled + bool(
+                chunk.draft_request and chunk.draft_request.count
+            )
         as_expected = record.score(update.token_ids)
         if self._speculation.method == "ngram":
             self._look_up(request, record, len(update.token_ids) if as_expected else 0)
         else:
             record.expected = drafted
-        guesses = record.expected[: self._worth(map(record.chance, range(len(record.expected))))]
+        draft_ids = record.expected[: self._worth(map(record.chance, range(len(record.expected))))]
         # Nothing is sampled after a stop token, or after the last.
-        for count, token in enumerate(guesses):
+        for count, token in enumerate(draft_ids):
             if token in request.stop_ids or count >= self._left(request, len(request.token_ids)):
-                del guesses[count:]
+                del draft_ids[count:]
                 break
         if self._speculation.method == "ngram":
-            record.keen = len(guesses) > request.steps_in_flight or self._is_forced(request)
+            record.keen = len(draft_ids) > request.steps_in_flight or self._is_forced(request)
         if not request.steps_in_flight:
-            record.guesses = update.guesses = guesses
-            kept = ceil_div(len(request.token_ids) + len(guesses), self._limits.page_size)
+            record.draft_ids = update.draft_ids = draft_ids
+            kept = ceil_div(len(request.token_ids) + len(draft_ids), self._limits.page_size)
             self._pages.release(request.pages[kept:])
             del request.pages[kept:]
 
@@ -142,7 +176,7 @@ class Speculator:
             record.expected = continuation(request.token_ids, record.match, count)
 
     def _worth(self, chances: Iterable[float], extra_cost: float = 0.0) -> int:
-        """How many guesses give the most tokens for the time, if all requests make as many."""
+        """How many draft tokens give the most tokens for the time, if all requests make as many."""
         cost = self._batch / (self._batch + self._speculation.free_rows) + extra_cost
         count, tokens, time, reached = 0, 1.0, 1.0, 1.0
         most = min(self._config.tokens_at(self._batch), self._limits.max_logit_rows - self._batch)
@@ -160,13 +194,13 @@ class Speculator:
         return bool(can) and not self._config.back_off
 
     def _left(self, request: Request, length: int) -> int:
-        """The most guesses that can follow this many of the request's tokens."""
+        """The most draft tokens that can follow this many of the request's tokens."""
         final = request.prompt_len + request.max_tokens
         return min(final, self._config.max_model_len or final) - length - 1
 
-    def _add_guesses(self, request: Request, chunk: Chunk, guesses: list[int]) -> None:
+    def _add_draft_tokens(self, request: Request, chunk: Chunk, draft_ids: list[int]) -> None:
         length = len(request.token_ids)
-        count = len(guesses)
+        count = len(draft_ids)
         if chunk.banned:  # The ban holds for all of a chunk's rows.
             count = min(count, request.prompt_len + request.min_tokens - length - 1)
         if request.guide is not None:
@@ -175,36 +209,38 @@ class Speculator:
         if request.guide is not None and chunk.grammar_mask is not None:
             chunk.grammar_mask = b"".join([chunk.grammar_mask, *request.guide.masks_ahead[:count]])
         if chunk.history:
-            chunk.history += array("i", guesses[:count]).tobytes()
-        chunk.token_ids += guesses[:count]
-        chunk.guesses, chunk.logit_rows = count, 1 + count
+            chunk.history += array("i", draft_ids[:count]).tobytes()
+        chunk.token_ids += draft_ids[:count]
+        chunk.num_draft_tokens, chunk.logit_rows = count, 1 + count
         chunk.pages = request.pages.tobytes()
         request.num_scheduled += count
 
-    def _drafting(self, request: Request, chunk: Chunk, record: _Record) -> Drafting | None:
+    def _draft_request(
+        self, request: Request, chunk: Chunk, record: _Record
+    ) -> DraftRequest | None:
         end, tokens, count = chunk.start + len(chunk.token_ids), request.token_ids, 0
         is_due = end // self._stride > chunk.start // self._stride
         if end >= len(tokens):
             most, cost = self._config.num_speculative_tokens, self._speculation.draft_cost
             count = self._worth([record.chance(0)] * most, cost)
             rows = self._limits.max_logit_rows // self._batch - 1
-            room = min(rows, self._left(request, end - chunk.guesses + 1))
+            room = min(rows, self._left(request, end - chunk.num_draft_tokens + 1))
             trial = self._worth([1.0], cost) if is_due else 0
             wanted, count = count, self._cover(request, end, min(count or trial, room))
             record.keen = bool(wanted and count)
             chunk.pages = request.pages.tobytes()
         if self._speculation.method == "eagle3":
             # The hidden states that it needs are gone after the step, so it never falls behind.
-            return Drafting(count, chunk.start, [], tokens[end] if end < len(tokens) else None)
-        if not (count or is_due or chunk.guesses):
+            return DraftRequest(count, chunk.start, [], tokens[end] if end < len(tokens) else None)
+        if not (count or is_due or chunk.num_draft_tokens):
             return None
-        # In making its guesses, it has been through all but the last.
-        start = record.drafted + max(chunk.guesses - 1, 0)
+        # In making its draft tokens, it has been through all but the last.
+        start = record.drafted + max(chunk.num_draft_tokens - 1, 0)
         record.drafted = end + bool(count)
-        return Drafting(count, start, tokens[start : chunk.start].tolist())
+        return DraftRequest(count, start, tokens[start : chunk.start].tolist())
 
     def _cover(self, request: Request, start: int, count: int) -> int:
-        """For how many of `count` positions it has pages now. Nobody is preempted for a guess."""
+        """For how many of `count` positions it has pages now. Nobody is preempted for them."""
         size = self._limits.page_size
         end = min(start + count, self._limits.max_model_len)
         while len(request.pages) * size < end and (pages := self._pages.acquire((), 1)):

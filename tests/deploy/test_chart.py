@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from orchestrator.cli.app import app
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from tests.deploy.helm import (
     CHART,
     EXAMPLES,

@@ -31,7 +31,7 @@ def metrics():
                 value.observe(0.1)
         for counter in (made.prefix_queries, made.prefix_hits, made.errors("INTERNAL")):
             counter.inc()
-        made.note_draft(guessed=2, accepted=1)
+        made.note_draft(num_drafted=2, accepted=1)
         return pb.GetStatusResponse(model=VARIABLES["$model"], workers=[{"stage": 1}])
 
     made = Metrics(VARIABLES["$model"], status)

@@ -120,7 +120,7 @@ def test_a_factory_gives_each_host_its_weights_and_again_after_a_loss(cluster, t
         assert server.stop() == 0
 
 
-def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp_path):
+def test_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp_path):
     plain = reference.greedy(tiny("llama"), PROMPT, 40)
     ends = [plain[4], plain[2]]
     assert [plain.index(token) for token in ends] == [4, 2]
@@ -171,7 +171,7 @@ def test_r4_c6_every_option_works_on_a_stage_that_spans_hosts(cluster, tiny, tmp
 
 
 @pytest.mark.slow
-def test_l3_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
+def test_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
     flags = ["-tp", 2, "--devices-per-host", 1, "--compile-cache-dir", tmp_path]
     for warm in (False, True):
         with serve(cluster, tiny("llama"), *flags) as server:
@@ -179,7 +179,7 @@ def test_l3_every_host_of_a_stage_starts_warm(cluster, tiny, tmp_path):
             assert_matches_reference(server.client, tiny("llama"))
 
 
-def test_f6_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):
+def test_too_few_hosts_are_reported_and_nothing_is_kept(cluster, smollm):
     flags = ["--ray-address", cluster.address, "--placement-timeout", 2, *ANY_PORTS]
     done = run("serve", smollm, "-pp", 5, *flags, env=cluster.env)
     assert done.returncode == 1

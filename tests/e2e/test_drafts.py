@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.adapters import greedy
 from tests.support.eagle import write_eagle
-from tests.support.guessing import speculating
 from tests.support.processes import Server
+from tests.support.spec_decode import speculating
 from tests.support.streams import JOBS, LONG_CONTEXT, recovered, run_streams, strike
 
 pytestmark = pytest.mark.slow
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.slow
 
 def test_an_eagle_head_and_an_adapter_outlive_a_host_of_either_stage(tiny, lora, tmp_path):
     base = tiny("llama", **LONG_CONTEXT)
-    adapter, guessing = lora(base, "everything"), speculating(write_eagle(tmp_path, base))
+    adapter, speculation = lora(base, "everything"), speculating(write_eagle(tmp_path, base))
     flags = ["-pp", 2, "-tp", 2, "--devices-per-host", 1, "--failure-timeout", 10]
     flags += ["--max-num-seqs", 8, "--max-num-batched-tokens", 8, "--kv-cache-tokens", 1024]
-    flags += ["--speculative-config", guessing["speculative_config"]]
+    flags += ["--speculative-config", speculation["speculative_config"]]
     common = {"max_tokens": 50, "repetition_penalty": 1}
     # When it is hot enough, a random head is often right.
     jobs = [JOBS[0] | common | {"lora": "a"}, JOBS[1] | common | {"temperature": 30}]

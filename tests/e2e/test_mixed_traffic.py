@@ -13,7 +13,7 @@ from tests.support.traffic import mixed_jobs, run_together
 pytestmark = pytest.mark.slow
 
 
-def test_l3_mixed_traffic_with_recurrent_state_is_right_and_compiles_nothing(tiny, tmp_path):
+def test_mixed_traffic_with_recurrent_state_is_right_and_compiles_nothing(tiny, tmp_path):
     kinds = ["indexed_attention", "linear_attention"]
     base = tiny("qwen4_exp", num_hidden_layers=2, layer_types=kinds, vocab_size=VOCABULARY)
     folder = copy_of(base, tmp_path)

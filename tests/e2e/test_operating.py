@@ -19,10 +19,10 @@ KEY = "key-from-vllm"
 @pytest.fixture(scope="module")
 def server(tiny, lora):
     base = tiny("llama")
-    # It is its own draft, so every guess is right.
-    drafting = {"model": str(base), "num_speculative_tokens": 3, "back_off": False}
+    # It is its own draft, so every draft token is right.
+    draft_request = {"model": str(base), "num_speculative_tokens": 3, "back_off": False}
     flags = [
-        *("--load-format", "dummy", "--speculative-config", json.dumps(drafting)),
+        *("--load-format", "dummy", "--speculative-config", json.dumps(draft_request)),
         *("--failure-timeout", 300, "--max-loras", 1, "--lora-modules"),
         *(f"{name}={lora(base, 'stabilized', seed=n)}" for n, name in enumerate("abcd")),
     ]

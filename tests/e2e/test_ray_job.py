@@ -13,7 +13,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 from sliceway import Client, SlicewayError
 from tests.e2e.test_separate_networks import can_make_namespaces
 from tests.support import hub, reference

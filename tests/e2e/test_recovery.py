@@ -34,7 +34,7 @@ def server(cluster, tiny):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
-def test_f2_eight_streams_outlive_a_killed_stage(server, stage):
+def test_eight_streams_outlive_a_killed_stage(server, stage):
     before = server.ready()
     assert run_streams(server.client, lambda: strike(before, stage)) == server.undisturbed
     after, replaced = recovered(server.client, before)
@@ -58,7 +58,7 @@ def test_a_kill_during_prefill(server):
 @pytest.mark.parametrize(
     ("number", "stage", "cause"), [(signal.SIGKILL, 2, "died"), (signal.SIGSTOP, 0, "frozen")]
 )
-def test_f1_an_idle_failure_is_reported_and_new_requests_wait(server, number, stage, cause):
+def test_an_idle_failure_is_reported_and_new_requests_wait(server, number, stage, cause):
     before = server.ready()
     strike(before, stage, number)
     wait_until(lambda: health(server.address)[0] == "NOT_SERVING")

@@ -19,7 +19,7 @@ def cluster(tmp_path):
         yield cluster
 
 
-def test_f2_f4_stages_that_span_hosts(cluster, tiny):
+def test_stages_that_span_hosts(cluster, tiny):
     folder = tiny("llama", **LONG_CONTEXT)
     jobs = [job | {"max_tokens": 60} for job in JOBS]
     flags = ["-pp", 2, "-tp", 2, "--devices-per-host", 1, "--failure-timeout", 10, *ROOMY]

@@ -37,7 +37,7 @@ def in_namespaces(nodes, *command):
 
 
 @pytest.mark.slow
-def test_f3_hosts_find_each_other_and_a_blocked_link_is_named(smollm):
+def test_hosts_find_each_other_and_a_blocked_link_is_named(smollm):
     flags = [
         "--model",
         str(smollm),

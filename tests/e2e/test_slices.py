@@ -65,7 +65,7 @@ def test_tpu_hosts_never_fall_back_to_their_cpus(cluster, folder):
     assert "JAX cannot use this host's TPU" in done.stderr
 
 
-def test_f5_each_host_is_a_stage_in_the_callers_group(cluster, folder):
+def test_each_host_is_a_stage_in_the_callers_group(cluster, folder):
     cluster.make_group("mine", [{"TPU": 4}] * 2, cluster.sound[::-1])
     with cluster.serve(folder, *REHEARSAL, "-pp", 2, "--placement-group", "mine") as server:
         status = server.ready()
@@ -95,7 +95,7 @@ def test_replicas_share_a_slice_whose_lost_host_is_replaced(cluster, folder):
         assert_matches_reference(server.client, folder)
 
 
-def test_f4_a_stage_on_each_slice_and_a_slice_that_is_replaced(cluster, folder):
+def test_a_stage_on_each_slice_and_a_slice_that_is_replaced(cluster, folder):
     mended = cluster.broken + cluster.add_tpu_hosts("a", [1])
     jobs = [job | {"max_tokens": 30} for job in JOBS[:2]]
     with cluster.serve(folder, *REHEARSAL, "--slices", 2) as server:

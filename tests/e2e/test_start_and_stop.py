@@ -33,7 +33,7 @@ def test_generate_starts_a_pipeline_answers_and_leaves_nothing(smollm, tmp_path)
 
 
 @pytest.mark.slow
-def test_l3_a_gated_model_loads_by_token_and_restarts_offline_from_the_caches(tiny, tmp_path):
+def test_a_gated_model_loads_by_token_and_restarts_offline_from_the_caches(tiny, tmp_path):
     folder = tiny("qwen3", shard_size="200KB")
     shards = sorted(path.name for path in folder.glob("*.safetensors"))
     flags = ["-pp", 2, "-tp", 2, "--compile-cache-dir", tmp_path / "programs", *SMALL]

@@ -9,9 +9,9 @@ from sliceway import SlicewayError
 from tests.support import reference, web
 from tests.support.checkpoints import copy_of
 from tests.support.clients import assert_becomes_idle
-from tests.support.guessing import speculating
 from tests.support.hybrid import prompts
 from tests.support.processes import Server
+from tests.support.spec_decode import speculating
 from tests.support.streams import recovered, run_streams, strike
 
 pytestmark = pytest.mark.slow

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from orchestrator.engine import Engine
-from orchestrator.lane import Lane
-from orchestrator.scheduling.picking import Pacing
+from orchestrator.engine.core import EngineCore
+from orchestrator.engine.router import Router
+from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from orchestrator.tasks import background
@@ -35,34 +35,34 @@ class Counting:
 
 
 @contextmanager
-def engine_with(lanes, limits=LIMITS):
-    engine = Engine(max_queued=100)
+def router_with(cores, limits=LIMITS):
+    router = Router(max_queued=100)
     with ExitStack() as stack:
-        for replica in range(lanes):
-            lane = Lane(Scheduler(limits, Pacing(), True), Counting(), replica)
-            engine.attach(lane)
-            stack.enter_context(background(lane.run(engine.deliver)))
-        yield engine
+        for replica in range(cores):
+            core = EngineCore(Scheduler(limits, SchedulerConfig(), True), Counting(), replica)
+            router.attach(core)
+            stack.enter_context(background(core.run(router.deliver)))
+        yield router
 
 
-async def read(engine, ticket):
+async def read(router, stream):
     updates = []
     while not (updates and updates[-1].finish_reason):
-        updates += await engine.take(ticket)
+        updates += await router.take(stream)
     return [token for update in updates for token in update.token_ids]
 
 
 def test_a_reader_that_stops_holds_no_pages_and_loses_nothing():
     async def scenario():
         with (
-            engine_with(lanes=1) as engine,
-            engine.submit(Request([0], Sampling(), 2000)) as stalled,
-            engine.submit(Request([0], Sampling(), 1000)) as eager,
+            router_with(cores=1) as router,
+            router.submit(Request([0], Sampling(), 2000)) as stalled,
+            router.submit(Request([0], Sampling(), 1000)) as eager,
         ):
-            assert await read(engine, eager) == list(range(1, 1001))
+            assert await read(router, eager) == list(range(1, 1001))
             assert len(stalled.unread) == 256
-            assert engine.lanes[0].scheduler.pages.num_used == 0
-            assert await read(engine, stalled) == list(range(1, 2001))
+            assert router.cores[0].scheduler.pages.num_used == 0
+            assert await read(router, stalled) == list(range(1, 2001))
 
     asyncio.run(scenario())
 
@@ -70,19 +70,19 @@ def test_a_reader_that_stops_holds_no_pages_and_loses_nothing():
 def test_steps_go_on_while_many_readers_take_their_turns():
     async def scenario():
         with (
-            engine_with(lanes=1, limits=StepLimits(64, 96, 96, 16, 512)) as engine,
+            router_with(cores=1, limits=StepLimits(64, 96, 96, 16, 512)) as router,
             ExitStack() as stack,
         ):
-            (lane,), made_by_then = engine.lanes, []
+            (core,), made_by_then = router.cores, []
 
-            async def read_once(ticket):
-                await engine.take(ticket)
-                made_by_then.append(lane.tokens_made)
+            async def read_once(stream):
+                await router.take(stream)
+                made_by_then.append(core.tokens_made)
 
-            tickets = [
-                stack.enter_context(engine.submit(Request([0], Sampling(), 50))) for _ in range(96)
+            streams = [
+                stack.enter_context(router.submit(Request([0], Sampling(), 50))) for _ in range(96)
             ]
-            await asyncio.gather(*map(read_once, tickets))
+            await asyncio.gather(*map(read_once, streams))
             assert made_by_then[0] < made_by_then[-1]
 
     asyncio.run(scenario())
@@ -98,23 +98,25 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
             return result
 
     async def scenario():
-        engine, formations = Engine(max_queued=100), []
+        router, formations = Router(max_queued=100), []
 
         async def recover_for_ever():
             while True:
-                formations.append(Lane(Scheduler(LIMITS, Pacing(), True), Fragile(), 0))
-                engine.attach(formations[-1])
+                formations.append(
+                    EngineCore(Scheduler(LIMITS, SchedulerConfig(), True), Fragile(), 0)
+                )
+                router.attach(formations[-1])
                 with pytest.raises(ServingError) as failure:
-                    await formations[-1].run(engine.deliver)
-                engine.detach(formations[-1], str(failure.value))
+                    await formations[-1].run(router.deliver)
+                router.detach(formations[-1], str(failure.value))
 
         with (
             background(recover_for_ever()),
-            engine.submit(Request([0], Sampling(), 30)) as innocent,
-            engine.submit(Request([1] * 50, Sampling(), 30)) as guilty,
+            router.submit(Request([0], Sampling(), 30)) as innocent,
+            router.submit(Request([1] * 50, Sampling(), 30)) as guilty,
         ):
-            assert await read(engine, innocent) == list(range(1, 31))
-            while not (last := (await engine.take(guilty))[-1]).error:
+            assert await read(router, innocent) == list(range(1, 31))
+            while not (last := (await router.take(guilty))[-1]).error:
                 assert not last.finish_reason
             assert "last alone: a worker died" in last.error
         assert len(formations) == 5
@@ -124,32 +126,32 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
 
 def test_hosts_that_fail_right_after_each_recovery_condemn_no_request():
     async def scenario():
-        engine = Engine(max_queued=100)
-        with engine.submit(Request([0], Sampling(), 5)) as ticket:
+        router = Router(max_queued=100)
+        with router.submit(Request([0], Sampling(), 5)) as stream:
             for number in range(11):
-                lane = Lane(Scheduler(LIMITS, Pacing(), True), Counting(), 0)
-                engine.attach(lane)
+                core = EngineCore(Scheduler(LIMITS, SchedulerConfig(), True), Counting(), 0)
+                router.attach(core)
                 await asyncio.sleep(0)  # Its first step goes out.
                 if number < 10:
-                    assert not engine.detach(lane, "a worker died")
-            with background(lane.run(engine.deliver)):
-                assert await read(engine, ticket) == [1, 2, 3, 4, 5]
+                    assert not router.detach(core, "a worker died")
+            with background(core.run(router.deliver)):
+                assert await read(router, stream) == [1, 2, 3, 4, 5]
 
     asyncio.run(scenario())
 
 
 def test_requests_go_to_their_cached_prefix_unless_that_replica_is_much_busier():
     async def scenario():
-        with engine_with(lanes=2) as engine, ExitStack() as stack:
+        with router_with(cores=2) as router, ExitStack() as stack:
 
             def submit(prompt):
-                return stack.enter_context(engine.submit(Request(prompt, Sampling(), 1)))
+                return stack.enter_context(router.submit(Request(prompt, Sampling(), 1)))
 
             first, second = submit([1] * 150), submit([2] * 150)
-            assert [first.lane, second.lane] == engine.lanes
-            await asyncio.gather(read(engine, first), read(engine, second))
-            lanes = [submit([2] * 150).lane for _ in range(4)]
-            assert lanes == [second.lane] * 3 + [first.lane]
+            assert [first.core, second.core] == router.cores
+            await asyncio.gather(read(router, first), read(router, second))
+            cores = [submit([2] * 150).core for _ in range(4)]
+            assert cores == [second.core] * 3 + [first.core]
 
     asyncio.run(scenario())
 
@@ -170,20 +172,23 @@ class Garbled(Counting):
 )
 def test_an_exception_in_a_lane_ends_it_and_fails_each_of_its_requests(channel, kind):
     async def scenario():
-        engine, lane = Engine(100), Lane(Scheduler(LIMITS, Pacing(), True), channel(), 0)
-        engine.attach(lane)
+        router, core = (
+            Router(100),
+            EngineCore(Scheduler(LIMITS, SchedulerConfig(), True), channel(), 0),
+        )
+        router.attach(core)
         with (
-            engine.submit(Request([0], Sampling(), 1)) as finishing,
-            engine.submit(Request([1], Sampling(), 9)) as running,
+            router.submit(Request([0], Sampling(), 1)) as finishing,
+            router.submit(Request([1], Sampling(), 9)) as running,
         ):
             with pytest.raises(ServingError, match=f"scheduling failed .* {kind}") as failure:
-                await asyncio.wait_for(lane.run(engine.deliver), PATIENCE_S)
-            engine.abandon(lane, str(failure.value))
-            for ticket in (finishing, running):
-                (update,) = await engine.take(ticket)
+                await asyncio.wait_for(core.run(router.deliver), PATIENCE_S)
+            router.abandon(core, str(failure.value))
+            for stream in (finishing, running):
+                (update,) = await router.take(stream)
                 assert kind in update.error
                 assert "secret" not in update.error
-        assert engine.open_lanes == []
+        assert router.open_cores == []
 
     asyncio.run(scenario())
 
@@ -196,7 +201,7 @@ class SlowGuide:
     def __init__(self):
         self.asked = asyncio.Queue()
 
-    def advance(self, token_ids, guesses):
+    def advance(self, token_ids, draft_ids):
         self.mask = None
         masks = asyncio.get_running_loop().create_future()
         self.asked.put_nowait(masks)
@@ -211,22 +216,22 @@ def test_a_request_whose_masks_never_come_fails_alone(how):
         if how == "cannot start":
             guide.advance = lambda *_: 1 / 0
         with (
-            engine_with(lanes=2) as engine,
-            engine.submit(guided) as ticket,
-            engine.submit(Request([0], Sampling(), 30)) as other,
+            router_with(cores=2) as router,
+            router.submit(guided) as stream,
+            router.submit(Request([0], Sampling(), 30)) as other,
         ):
             if how == "is cancelled":
                 (await guide.asked.get()).cancel()
             elif how != "cannot start":
                 masks = await guide.asked.get()
                 if how == "raises after a move":
-                    engine.detach(ticket.lane, None)
+                    router.detach(stream.core, None)
                 masks.set_exception(ZeroDivisionError())
             async with asyncio.timeout(PATIENCE_S):
-                while not (last := (await engine.take(ticket))[-1]).error:
+                while not (last := (await router.take(stream))[-1]).error:
                     assert not last.finish_reason
             assert ("cancelled" if how == "is cancelled" else "ZeroDivisionError") in last.error
-            assert await read(engine, other) == list(range(1, 31))
-            assert not any(lane.scheduler.pages.num_used for lane in engine.lanes)
+            assert await read(router, other) == list(range(1, 31))
+            assert not any(core.scheduler.pages.num_used for core in router.cores)
 
     asyncio.run(scenario())

@@ -6,15 +6,15 @@ import threading
 import pytest
 import uvicorn
 
+from orchestrator.config.settings import Settings
+from orchestrator.engine.router import OutputNotifier
 from orchestrator.faults import Alarm, start_vital
 from orchestrator.gateway.access import load_access
-from orchestrator.gateway.grpc_server import GrpcPort, Health
+from orchestrator.gateway.grpc.server import GrpcPort, Health
 from orchestrator.gateway.http.server import open_http
-from orchestrator.gateway.refusals import invalid
-from orchestrator.settings import Settings
+from orchestrator.limits import invalid
 from orchestrator.state import ServerState
 from orchestrator.tasks import in_daemon_thread
-from orchestrator.waking import Waker
 from workers.errors import ServingError
 from workers.machine import usable_cores
 
@@ -45,7 +45,7 @@ async def fail():
 @pytest.mark.parametrize(
     ("start", "cause"),
     [
-        (lambda: Waker().wake("no event"), r"\(Waker._take_turn\) .* AttributeError"),
+        (lambda: OutputNotifier().notify("no event"), r"\(Waker._take_turn\) .* AttributeError"),
         (
             lambda: asyncio.get_running_loop().call_later(0.01, usable_cores, 7),
             r"\(usable_cores\) .* TypeError",

@@ -72,7 +72,7 @@ def write_eagle(
         module = f"{prefix}.self_attn.{name}"
         tensors[f"{module}.bias"] = 0.3 * torch.randn(shapes[module][0])
     if draft_vocab:
-        # Half keep their ids. They get the target's noise, so a hot guess of one is often right.
+        # Half keep their ids. They get the target's noise, so a hot draft of one is often right.
         same = draft_vocab // 2
         moved = same + torch.randperm(vocab - same)[: draft_vocab - same].sort().values
         kept = torch.cat([torch.arange(same), moved])

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from orchestrator.cluster.shelves import Shelves
-from orchestrator.planning.guessing import plan_speculation
-from orchestrator.scheduling.picking import Pacing
+from orchestrator.cluster.channel import LoraCacheIndex
+from orchestrator.config.settings import Settings
+from orchestrator.planning.estimates import plan_speculation
+from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
-from orchestrator.settings import Settings
 from tests.support import reference
 from tests.support.plans import mesh_of, plan
 from workers.loading.adapters import read_adapter
@@ -24,7 +24,7 @@ class Answer:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     error: str | None = None
-    guessed: int = field(default=0, compare=False)
+    num_drafted: int = field(default=0, compare=False)
     steps: int = field(default=0, compare=False)  # That gave it tokens.
 
 
@@ -47,10 +47,14 @@ class LocalPipeline:
 
     def restart(self, limits=None, speculating=True):
         """A new scheduler, with an empty prefix cache and perhaps tighter limits."""
-        pacing = Pacing(len(self.plans), run_ahead=True)
-        guessing = plan_speculation(self.settings, self.plans[-1], "cpu") if speculating else None
-        self.scheduler = Scheduler(limits or self.plans[0].limits, pacing, True, guessing)
-        self._shelves = Shelves(self.plans, self.settings.adapter_shelves)
+        scheduler_config = SchedulerConfig(len(self.plans), run_ahead=True)
+        speculation = (
+            plan_speculation(self.settings, self.plans[-1], "cpu") if speculating else None
+        )
+        self.scheduler = Scheduler(
+            limits or self.plans[0].limits, scheduler_config, True, speculation
+        )
+        self._lora_cache = LoraCacheIndex(self.plans, self.settings.cpu_loras)
         self._steps, self._sampled = asyncio.Queue(), {}
 
     def adapter(self, folder):
@@ -59,10 +63,10 @@ class LocalPipeline:
             str(folder), layout.config, layout.dtype, rank, self.plans[0].checkpoint
         )
 
-    # These make it a channel, for a `Lane`.
+    # These make it a channel, for a `EngineCore`.
 
     def fill(self, slot, adapter):
-        for runner, message in zip(self.runners, self._shelves.fill(slot, adapter), strict=True):
+        for runner, message in zip(self.runners, self._lora_cache.fill(slot, adapter), strict=True):
             runner.take_adapter(*message)
 
     def send(self, step):
@@ -99,7 +103,7 @@ class LocalPipeline:
                 answer.token_ids += update.token_ids
                 answer.logprobs += update.logprobs
                 answer.error = update.error
-                answer.guessed += update.guessed
+                answer.num_drafted += update.num_drafted
                 answer.steps += 1
         return list(answers.values())
 

@@ -3,9 +3,9 @@
 import jax
 
 from orchestrator.cluster.agreement import agree
+from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
-from orchestrator.settings import Settings
 from workers.kernels.cpu import available_instruction_sets
 from workers.loading.placement import stage_mesh
 from workers.messages import HostFacts
@@ -23,7 +23,7 @@ def plan(folder, stages=1, width=1, platform="cpu", factory=None, **flags):
 
 
 def mesh_of(stage_plan):
-    return stage_mesh(jax.devices()[: stage_plan.layout.width])
+    return stage_mesh(jax.devices()[: stage_plan.layout.tp_size])
 
 
 def fingerprint(plans):

@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import pytest
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
-from orchestrator.settings import Settings
 from workers.messages import CompileJob, HostFacts
 
 needs_compiler = pytest.mark.skipif(

@@ -28,7 +28,7 @@ def _lower(jobs):
     from workers.loading.placement import stage_mesh
     from workers.runtime.stage import Stage
 
-    jax.config.update("jax_num_cpu_devices", max(job.plan.layout.width for job in jobs))
+    jax.config.update("jax_num_cpu_devices", max(job.plan.layout.tp_size for job in jobs))
     chip, lower = AbstractDevice("TPU v6 lite", 1, "tpu"), Traced.lower
     Traced.lower = lambda traced, **options: lower(traced, lowering_platforms=("tpu",))
     Mesh.abstract_mesh = property(
@@ -37,7 +37,7 @@ def _lower(jobs):
         )
     )
     for job in jobs:
-        stage = Stage(job.plan, stage_mesh(jax.devices()[: job.plan.layout.width]), job.kernels)
+        stage = Stage(job.plan, stage_mesh(jax.devices()[: job.plan.layout.tp_size]), job.kernels)
         largest = {
             prefix + program.__name__: (program, size)
             for prefix, model in zip(("", "draft."), stage.models, strict=False)

@@ -4,15 +4,15 @@ import pytest
 
 from tests.support.adapters import ATTENTION, KINDS, assert_batch_matches
 from tests.support.eagle import write_eagle
-from tests.support.guessing import speculating
 from tests.support.local import LocalPipeline
 from tests.support.plans import plan
+from tests.support.spec_decode import speculating
 from workers.errors import CheckpointError
 
 ALL = {"target_modules": "all-linear"}
 
 
-def test_r5_three_adapters_and_the_base_model_share_a_batch(tiny, lora):
+def test_three_adapters_and_the_base_model_share_a_batch(tiny, lora):
     """Gemma scales its embedding, and ties its head to it."""
     base = tiny("gemma2")
     pipeline = LocalPipeline(base, 2, 2, enable_lora=True)

@@ -14,8 +14,8 @@ from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.eagle import write_eagle
-from tests.support.guessing import speculating
 from tests.support.local import LocalPipeline
+from tests.support.spec_decode import speculating
 from workers.messages import Sampling
 from workers.vllm_backend import internals
 
@@ -30,7 +30,7 @@ class _Unset(SimpleNamespace):
 
 
 class TheirHead:
-    """It has no cache: each guess runs the whole sequence again."""
+    """It has no cache: each draft token runs the whole sequence again."""
 
     def __init__(self, target, folder, taps):
         raw = json.loads((folder / "config.json").read_text())
@@ -69,8 +69,8 @@ class TheirHead:
             if (method := getattr(module, "quant_method", None)) and hasattr(module, "weight"):
                 method.apply = lambda layer, x, bias=None: linear(x, layer.weight, bias)
 
-    def logits(self, known, guesses):
-        """For each of `guesses`, over the target's vocabulary."""
+    def logits(self, known, draft_ids):
+        """For each of `draft_ids`, over the target's vocabulary."""
         with self.built.running():
             states = self.target(
                 torch.tensor([known[:-1]]), output_hidden_states=True
@@ -78,8 +78,8 @@ class TheirHead:
             hidden = self.model.combine_hidden_states(
                 torch.hstack([states[n][0] for n in self.taps])
             )
-            for count in range(len(guesses)):
-                ids = torch.tensor([*known[1:], *guesses[:count]])
+            for count in range(len(draft_ids)):
+                ids = torch.tensor([*known[1:], *draft_ids[:count]])
                 final, carried = self.model.forward(ids, torch.arange(len(ids)), hidden.clone())
                 hidden = torch.vstack([hidden, carried[-1:]])
                 yield self.model.compute_logits(final[-1:])[0].numpy()
@@ -88,7 +88,7 @@ class TheirHead:
 def watch_draft(pipeline):
     """Lists that fill with the draft's rows of logits, and with the last stage's outcomes."""
     last, logits, outcomes = pipeline.runners[-1], [], []
-    programs, launch = last._drafter.runner._compiled, last.launch
+    programs, launch = last._proposer.runner._compiled, last.launch
     for key, head in programs.items():
         if key[0] == "head":
             programs[key] = lambda *given, head=head: logits.append(head(*given)) or logits[-1]
@@ -133,7 +133,7 @@ def test_the_heads_logits_match(tiny, tmp_path, name, stages, width, form, taps,
     pipeline = LocalPipeline(target, stages, width, **speculating(folder), **flags)
     logits, outcomes = watch_draft(pipeline)
     (known,) = reference.prompts([27])  # Two chunks.
-    # So hot that the head is often right, and goes on from the middle of its guesses.
+    # So hot that the head is often right, and goes on from the middle of its draft tokens.
     (answer,) = pipeline.run([Request(known, Sampling(30.0, seed=1), 30)])
     accepted = [len(outcome.token_ids) - 1 for outcome in outcomes]
     assert any(0 < count < GUESSES for count in accepted)

@@ -14,7 +14,7 @@ from tests.support.fp8 import is_projection, write_fp8
 from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.range_server import RangeServer
-from tests.workers.loading.test_arrivals import config_only, loaded
+from tests.workers.loading.test_iterator_loader import config_only, loaded
 from tests.workers.models.test_quantized import with_rounded_weights
 from workers.errors import CheckpointError
 from workers.loading.loader import load_stage

@@ -2,8 +2,8 @@
 
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from orchestrator.gateway.tokenizer import Tokenizer
-from orchestrator.gateway.tokenizer_files import load_pretrained
+from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.tokenizer_files import load_pretrained
 from tests.support.vocabularies import byte_level, write_tekken, write_tokenizer
 from workers.checkpoint.sources import Folder
 

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     sequences: jax.Array  # [T] The sequence that each token belongs to.
     kv_lens: jax.Array  # [S] Each sequence's length, with this step's tokens.
     query_starts: jax.Array  # [S + 1] Where each sequence's tokens begin; then num_tokens.
-    logit_rows: jax.Array  # [S], or more if there may be guesses. The tokens that need logits.
+    logit_rows: jax.Array  # [S], or more if there may be draft tokens. The tokens that need logits.
     adapters: jax.Array  # [T] Each token's slot, or -1. It is empty if there are no slots.
     state_slots: jax.Array  # [S] It is empty unless the model has recurrent layers.
     page_table: jax.Array  # [S, pages per sequence]

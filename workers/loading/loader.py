@@ -1,11 +1,13 @@
 """Loads this host's share of a stage: on one thread, a strip of a tensor at a time."""
 
+import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
+import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
@@ -14,9 +16,8 @@ from workers.checkpoint.index import open_reader
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.loading import placement
-from workers.loading.arrivals import Arrivals
-from workers.loading.digests import order_digest
-from workers.loading.dummy import MadeUp
+from workers.loading.digests import index_keys, order_digest
+from workers.loading.iterator_loader import IteratorLoader
 from workers.loading.placer import Placer
 from workers.loading.targets import Target, host_targets
 from workers.messages import Checkpoint, LoadReport, StagePlan
@@ -26,7 +27,7 @@ Weights = dict[str, jax.Array]
 _Strips = Sequence[tuple[Target, Region]]
 
 
-class _Supply(Protocol):
+class _WeightLoader(Protocol):
     @property
     def bytes_read(self) -> int: ...
 
@@ -51,13 +52,13 @@ def load_stage(
     return placer.finish(), LoadReport(order, placer.pieces(), supply.bytes_read)
 
 
-def _open(plan: StagePlan, on_progress: OnProgress) -> _Supply:
+def _open(plan: StagePlan, on_progress: OnProgress) -> _WeightLoader:
     if plan.factory is not None:
-        return Arrivals(plan.factory, plan.layout.config, on_progress)
-    return MadeUp() if plan.checkpoint is None else _Files(plan.checkpoint, on_progress)
+        return IteratorLoader(plan.factory, plan.layout.config, on_progress)
+    return DummyLoader() if plan.checkpoint is None else _FileLoader(plan.checkpoint, on_progress)
 
 
-class _Files:
+class _FileLoader:
     """Delivers in the canonical order."""
 
     def __init__(self, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
@@ -86,3 +87,32 @@ class _Files:
             stored = replace(stored, shape=(stored.shape[1], width), turned=None)
             strip = Region(strip.left, strip.right, first + strip.top, first + strip.bottom)
         return Read(name, stored, strip)
+
+
+_NORMS = re.compile(r"(norm|\bln_)\w*\.weight$")
+_LEVELS = np.linspace(-0.03, 0.03, 256)
+_FP8_SCALE = 2**-12
+_MATRIX_VALUES = _LEVELS.astype(ml_dtypes.bfloat16)
+_NORM_VALUES = (1 + _LEVELS).astype(ml_dtypes.bfloat16)
+_FP8_VALUES = (_LEVELS / _FP8_SCALE).astype(ml_dtypes.float8_e4m3fn)
+_SCALE_VALUES = ((1 + _LEVELS) * _FP8_SCALE).astype(np.float32)
+
+
+class DummyLoader:
+    """Each element follows from its name and index, so every layout gets the same model."""
+
+    bytes_read = 0
+
+    def deliver(
+        self, strips: Sequence[tuple[Target, Region]]
+    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+        for target, strip in strips:
+            rows, columns = (k.astype(np.uint32) for k in index_keys(target.tensor.name, strip))
+            yield target, strip, _levels(target)[np.outer(rows, columns) >> 24]
+
+
+def _levels(target: Target) -> NDArray[Any]:
+    if target.slot.parameter.scales:
+        return _SCALE_VALUES if target.tensor.block else _FP8_VALUES
+    is_norm = not target.slot.parameter.is_matrix and _NORMS.search(target.tensor.name)
+    return _NORM_VALUES if is_norm else _MATRIX_VALUES

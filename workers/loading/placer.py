@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
 from workers.loading import placement
-from workers.loading.canvases import open_canvas
 from workers.loading.digests import MODULUS, checksum
 from workers.loading.quantizing import quantize_rows
+from workers.loading.shard_buffers import open_shard_buffer
 from workers.loading.targets import Home, Target
 from workers.loading.transforms import device_tiles, pad_heads, padded_length, scales_by_row
 from workers.messages import Piece
@@ -25,8 +25,8 @@ class Placer:
     def __init__(self, layout: Layout, layers: range, mesh: Mesh) -> None:
         self._layout, self._mesh, self._arrays = layout, mesh, layout.arrays(layers)
         self._devices = placement.local_devices(mesh)
-        self._canvases = {
-            (key, rank): open_canvas(array, device, layout.style)
+        self._buffers = {
+            (key, rank): open_shard_buffer(array, device, layout.style)
             for key, array in self._arrays.items()
             for rank, device in self._devices.items()
         }
@@ -60,7 +60,7 @@ class Placer:
     def finish(self) -> dict[str, jax.Array]:
         return {
             key: placement.join(
-                array, self._mesh, [self._canvases.pop((key, n)).finish() for n in self._devices]
+                array, self._mesh, [self._buffers.pop((key, n)).finish() for n in self._devices]
             )
             for key, array in self._arrays.items()
         }
@@ -78,19 +78,19 @@ class Placer:
         layout, parameter = self._layout, target.slot.parameter
         for dimension, axis in enumerate(target.tensor.axes):
             rows = pad_heads(layout, axis, rows, dimension)
-        canvas, top = self._canvases[target.slot.key, home.rank], self._top(target, home, row)
+        buffer, top = self._buffers[target.slot.key, home.rank], self._top(target, home, row)
         if not parameter.is_matrix:
-            canvas.write((*home.place, top), rows[:, 0].astype(np.float32))
+            buffer.write((*home.place, top), rows[:, 0].astype(np.float32))
         else:
             cast = rows if parameter.scheme else rows.astype(layout.dtype, copy=False)
-            canvas.write((*home.place, top, 0), cast)
+            buffer.write((*home.place, top, 0), cast)
 
     def _write_scales(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
         """`rows` is [outputs, the whole matrix's tiles]."""
         rows = rows[:, device_tiles(self._layout, target.slot.parameter, home.features)]
         rows = pad_heads(self._layout, target.tensor.axes[0], rows, 0)
         start = (*home.place, 0, self._top(target, home, row))
-        self._canvases[target.slot.key + SCALES, home.rank].write(start, rows.T)
+        self._buffers[target.slot.key + SCALES, home.rank].write(start, rows.T)
 
     def _top(self, target: Target, home: Home, row: int) -> int:
         """Where a row of the tensor lies among the device's output features."""

@@ -14,7 +14,7 @@ from workers.checkpoint.index import open_reader
 from workers.checkpoint.reader import Reader
 from workers.checkpoint.sources import OnProgress
 from workers.loading import placement
-from workers.loading.canvases import open_canvas
+from workers.loading.shard_buffers import open_shard_buffer
 from workers.messages import LoadReport, StagePlan
 from workers.specs.tables import table_arrays, table_key, table_rows, table_shards
 from workers.tables.fetching import strips
@@ -36,13 +36,13 @@ def load_tables(
             reader = open_reader(plan.checkpoint.source, on_progress) if plan.checkpoint else None
             shards = []
             for rank, device in placement.local_devices(mesh).items():
-                canvas, top = open_canvas(array, device, plan.layout.style), 0
+                buffer, top = open_shard_buffer(array, device, plan.layout.style), 0
                 own = range(rows)[rank * array.shape[0] : (rank + 1) * array.shape[0]]
                 for strip in _strips(plan, reader, layer, own):
-                    canvas.write((top, 0), strip.view(array.dtype))
+                    buffer.write((top, 0), strip.view(array.dtype))
                     top += len(strip)
                     on_progress("loading a table", own.start + top, rows)
-                shards.append(canvas.finish())
+                shards.append(buffer.finish())
             weights[table_key(layer)] = placement.join(array, mesh, shards)
             fetched += reader.bytes_read if reader else 0
         pieces = [*report.pieces, *pieces]

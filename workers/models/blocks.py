@@ -49,7 +49,7 @@ def times(x: jax.Array, factor: float) -> jax.Array:
 
 
 def sum_over_devices(x: jax.Array, layout: Layout) -> jax.Array:
-    if layout.width == 1:
+    if layout.tp_size == 1:
         return x
     total: jax.Array = lax.psum(x.astype(layout.dtype), TENSOR_AXIS)
     return total.astype(jnp.float32)
@@ -109,7 +109,7 @@ class Embedding(nnx.Module):
         if self.adapters is not None:
             thin = look_up(token_ids % held, self.adapters)
             rows = self.kernels.expand(thin, rows, self.adapters, jnp.array([len(rows)]))
-        if layout.width > 1:
+        if layout.tp_size > 1:
             here = token_ids // held == lax.axis_index(TENSOR_AXIS)
             rows = sum_over_devices(jnp.where(here[:, None], rows, 0), layout)
         return times(rows, layout.config.multipliers.embedding)
@@ -189,7 +189,7 @@ class ExpertMlps(nnx.Module):
 
     def route(self, logits: jax.Array, rows: jax.Array) -> Routes:
         layout = self.kernels.layout
-        spread = layout.expert_parallel and layout.width > 1
+        spread = layout.expert_parallel and layout.tp_size > 1
         device = lax.axis_index(TENSOR_AXIS) if spread else jnp.int32(0)
         return self.kernels.route(logits, device * layout.experts, rows)
 

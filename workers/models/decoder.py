@@ -110,7 +110,7 @@ class Projection(nnx.Module):
 
     def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
         logits = self.linear(x, rows)
-        if self.layout.width > 1:
+        if self.layout.tp_size > 1:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
         config = self.layout.config
         return times(logits[:, : config.vocab_size], config.multipliers.logits)

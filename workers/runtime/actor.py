@@ -3,27 +3,28 @@
 The controller imports this module, so it must not import JAX until it runs on a worker.
 """
 
+import fnmatch
 import itertools
 import os
 import socket
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.machine import GPU_MEMORY_SHARE
 from workers.messages import (
+    Heartbeat,
     HostFacts,
     HostSetup,
     LoadReport,
     Progress,
-    Pulse,
     StagePlan,
     WarmReport,
     Wiring,
 )
 from workers.private_names import JAX_NAMES, require_names
-from workers.runtime.environment import apply_environment
 from workers.runtime.links import Inbox, Link, join_address
 
 if TYPE_CHECKING:
@@ -32,16 +33,16 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """It is loaded once. Each formation then calls `listen`, `connect`, `begin` and `settle`.
+    """It is loaded once. Each epoch then calls `listen`, `connect`, `begin` and `settle`.
 
-    `pulse`, `watch` and the methods for traces may be called while another method runs.
+    `heartbeat`, `watch` and the methods for traces may be called while another method runs.
     """
 
     _host: "Host"
 
     def __init__(self) -> None:
         self._progress = Progress("starting", 0, 0)
-        self._pulses = itertools.count()
+        self._heartbeats = itertools.count()
         self._inbox: Inbox | None = None
         self._links: dict[str, Link] = {}
         self._outputs: list[Link] = []
@@ -74,11 +75,11 @@ class Worker:
     def compile(self) -> None:
         self._host.compile()
 
-    def rehearse(self) -> WarmReport:
-        return self._host.rehearse()
+    def warm_up(self) -> WarmReport:
+        return self._host.warm_up()
 
     def listen(self, address: str, epoch: bytes) -> str:
-        """Closes the links of the last formation, so that nothing from it can arrive."""
+        """Closes the links of the last epoch, so that nothing from it can arrive."""
         with self._wiring:
             old, self._links = self._links, {}
             for link in old.values():
@@ -111,21 +112,21 @@ class Worker:
             serving[1].result()
 
     def settle(self, steps: int) -> None:
-        """Returns when no step of the last formation can touch a page any more."""
+        """Returns when no step of the last epoch can touch a page any more."""
         if serving := self._serving:
             serving[0].stop(after=steps)
             serving[1].result()
             self._serving = None
 
-    def pulse(self) -> Pulse:
-        number = next(self._pulses)
+    def heartbeat(self) -> Heartbeat:
+        number = next(self._heartbeats)
         cut = tuple(address for address, link in self._links.items() if link.was_cut())
         if not (serving := self._serving):
-            return Pulse(number, self._progress, cut)
+            return Heartbeat(number, self._progress, cut)
         loop, compilations = serving[0], self._host.compilations_since_warm()
         counts = (loop.started, loop.finished, compilations)
-        return Pulse(
-            number, self._progress, cut, *counts, loop.timesheet.read(), self._host.table_use()
+        return Heartbeat(
+            number, self._progress, cut, *counts, loop.utilization.read(), self._host.table_use()
         )
 
     def trace(self, seconds: float) -> dict[str, int]:
@@ -137,3 +138,15 @@ class Worker:
 
     def _note_progress(self, activity: str, done: int, total: int) -> None:
         self._progress = Progress(activity, done, total)
+
+
+def apply_environment(wanted: Mapping[str, str | None]) -> tuple[str, ...]:
+    """Returns what was there and had to change, as NAME=OLD."""
+    overridden = []
+    for pattern, value in wanted.items():
+        for name in fnmatch.filter(list(os.environ), pattern):
+            if (old := os.environ.pop(name)) != value:
+                overridden.append(f"{name}={old}")
+        if value is not None:
+            os.environ[pattern] = value
+    return tuple(overridden)

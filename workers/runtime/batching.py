@@ -18,12 +18,12 @@ _MAPPED_BYTES = 1 << 18
 
 # The smallest size and the ratio between sizes. The native kernels skip padding rows, so few sizes
 # do. XLA's CPU matmul is ten times slower on one row than on two. A TPU tile has 16 bf16 rows.
-_LADDERS: dict[Style, tuple[int, int]] = {"native": (1, 8), "plain": (2, 2), "tpu": (16, 2)}
+_BUCKETS: dict[Style, tuple[int, int]] = {"native": (1, 8), "plain": (2, 2), "tpu": (16, 2)}
 
 
-def ladder(largest: int, style: Style) -> tuple[int, ...]:
+def buckets(largest: int, style: Style) -> tuple[int, ...]:
     """The sizes to compile, ascending, for anything up to `largest` rows."""
-    size, ratio = _LADDERS[style]
+    size, ratio = _BUCKETS[style]
     sizes = []
     while size < largest:
         sizes.append(size)

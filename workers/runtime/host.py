@@ -2,21 +2,23 @@
 
 import gc
 import os
+import tempfile
+import threading
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
 from workers.checkpoint.sources import OnProgress
-from workers.errors import LayoutError
+from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
 from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, TableUse, WarmReport
-from workers.runtime.compile_cache import CompileCounter, enable_compile_cache
 from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link
 from workers.runtime.stage import Stage
 from workers.runtime.step_loop import StepLoop
-from workers.runtime.tracer import Tracer
 
 
 class Host:
@@ -47,9 +49,9 @@ class Host:
         for model in self._stage.models:
             check_kernels(model.kernels, model.plan.limits.page_size, bool(model.adapters))
 
-    def rehearse(self) -> WarmReport:
+    def warm_up(self) -> WarmReport:
         try:
-            self._runner.rehearse()
+            self._runner.warm_up()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -72,3 +74,62 @@ class Host:
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm
+
+
+def enable_compile_cache(folder: str | None) -> None:
+    if folder is None:
+        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or f"{caches}/sliceway/programs"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    # By default JAX keeps only programs that were slow to compile; we have many quick ones.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+class CompileCounter:
+    """Counts every program that JAX builds in this process, ours or not."""
+
+    def __init__(self) -> None:
+        self.built = 0
+        self.from_cache = 0
+        jax.monitoring.register_event_duration_secs_listener(self._record)
+
+    def _record(self, event: str, duration_secs: float, **details: str | int) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            self.built += 1
+        elif event == "/jax/compilation_cache/cache_retrieval_time_sec":
+            self.from_cache += 1
+
+
+_SUFFIXES = ("xplane.pb", "trace.json.gz")
+
+
+class Tracer:
+    """Hosts share no file system, so a trace is kept here until it has been read to its end."""
+
+    def __init__(self) -> None:
+        self._recording = threading.Lock()
+        self._files: dict[str, bytes] = {}
+
+    def record(self, seconds: float) -> dict[str, int]:
+        if not self._recording.acquire(blocking=False):
+            raise ServingError("an earlier trace is still being recorded")
+        try:
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # It would slow every step, and swell the trace.
+            with tempfile.TemporaryDirectory(prefix="sliceway-trace-") as folder:
+                with jax.profiler.trace(folder, profiler_options=options):
+                    time.sleep(seconds)
+                self._files = {
+                    suffix: path.read_bytes()
+                    for suffix in _SUFFIXES
+                    for path in Path(folder).rglob(f"*.{suffix}")
+                }
+            return {suffix: len(data) for suffix, data in self._files.items()}
+        finally:
+            self._recording.release()
+
+    def read(self, suffix: str, start: int, size: int) -> bytes:
+        data = self._files[suffix]
+        if start + size >= len(data):
+            del self._files[suffix]
+        return data[start : start + size]

@@ -21,7 +21,7 @@ import zmq.asyncio
 from numpy.typing import NDArray
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Fill, Hello, Message, TensorHeader
+from workers.messages import Activations, Departure, Hello, LoadLoRA, Message, TensorHeader
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,10 @@ class Link:
         self.send_tensors(Activations(number, TensorHeader.of(tensors)), tensors, copy=not large)
 
     def send_tensors(
-        self, message: Activations | Fill, tensors: Mapping[str, NDArray[Any]], copy: bool = False
+        self,
+        message: Activations | LoadLoRA,
+        tensors: Mapping[str, NDArray[Any]],
+        copy: bool = False,
     ) -> None:
         frames = [np.ascontiguousarray(t).reshape(-1).view(np.uint8).data for t in tensors.values()]
         self._socket.send_multipart([self._epoch, encode(message), *frames], copy=copy)
@@ -120,7 +123,7 @@ class _Receiver:
             logger.debug("Dropped a message from outside this pipeline")
             return None
         message = _DECODER.decode(frames[1])
-        headers = message.tensors or [] if isinstance(message, Activations | Fill) else []
+        headers = message.tensors or [] if isinstance(message, Activations | LoadLoRA) else []
         tensors = {
             header.name: np.frombuffer(frame, header.dtype).reshape(header.shape)
             for header, frame in zip(headers, frames[2:], strict=True)

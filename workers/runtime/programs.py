@@ -10,15 +10,16 @@ from jax.dtypes import canonicalize_dtype
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
+from workers.errors import ServingError
 from workers.kernels.batch import Samples
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.placement import describe
-from workers.messages import PENDING_TOKEN, StagePlan
+from workers.messages import PENDING_TOKEN, StagePlan, StepLimits
 from workers.models.blocks import Weights
-from workers.models.network import Network, Tensors
-from workers.runtime.batching import BatchShape, ladder
-from workers.runtime.networks import build_network
+from workers.models.hybrid.network import HybridNetwork
+from workers.models.network import FlaxNetwork, Network, Tensors
+from workers.runtime.batching import BatchShape, buckets
 from workers.specs.adapter_sites import adapter_arrays, one_adapter
 from workers.specs.caches import paged_caches, state_caches
 from workers.specs.layout import ceil_div
@@ -46,8 +47,8 @@ class StagePrograms:
     ) -> None:
         self.plan, self.mesh, self.kernels = plan, mesh, kernels
         layout, limits = plan.layout, plan.limits
-        self.token_sizes = ladder(limits.max_num_batched_tokens, layout.style)
-        row_sizes = ladder(limits.max_logit_rows, layout.style)
+        self.token_sizes = buckets(limits.max_num_batched_tokens, layout.style)
+        row_sizes = buckets(limits.max_logit_rows, layout.style)
         self.row_sizes, self.most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
         self.caches = paged_caches(layout, plan.layers, limits.num_pages, limits.page_size)
         self.caches |= state_caches(layout, plan.layers, limits.state_slots)
@@ -208,3 +209,17 @@ def _fill_pending(token_ids: jax.Array, sampled: jax.Array) -> jax.Array:
     # A row without finite logits gave -1. Its request has failed, so any token will do.
     known = jnp.maximum(sampled.take(PENDING_TOKEN - token_ids, mode="clip"), 0)
     return jnp.where(token_ids <= PENDING_TOKEN, known, token_ids)
+
+
+def build_network(kernels: Kernels, mesh: Mesh, layers: range, limits: StepLimits) -> Network:
+    if kernels.layout.config.hybrid is not None:
+        return HybridNetwork(kernels, layers, limits)
+    if kernels.layout.config.vllm is None:
+        return FlaxNetwork(kernels, layers)
+    try:
+        from workers.vllm_backend.network import VllmNetwork
+    except ImportError as error:
+        raise ServingError(
+            f"this model needs Sliceway's [vllm] extra on every host: {error}"
+        ) from error
+    return VllmNetwork(kernels, mesh, layers)

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Samples
 from workers.loading import placement
-from workers.loading.adapter_shards import Shard
 from workers.loading.adapters import Factors
-from workers.messages import Chunk, Fill, Outcome, Sampling
+from workers.messages import Chunk, LoadLoRA, Outcome, Sampling
 from workers.models.blocks import Weights
 from workers.models.network import Tensors
 from workers.runtime import sampler
-from workers.runtime.adapter_shelves import AdapterShelves
 from workers.runtime.batching import BatchShape, Ints, adapter_slots, smallest_fit
+from workers.runtime.lora_cache import LoraCpuCache, Shard
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
 from workers.specs.layout import ceil_div
@@ -55,11 +54,11 @@ class Runner(Protocol):
 
     def compile(self, on_progress: OnProgress = ...) -> None: ...
 
-    def rehearse(self) -> None: ...
+    def warm_up(self) -> None: ...
 
     def blank_inputs(self) -> HostTensors: ...
 
-    def take_adapter(self, fill: Fill, factors: Factors) -> None: ...
+    def take_adapter(self, fill: LoadLoRA, factors: Factors) -> None: ...
 
     def prepare(self, chunks: Sequence[Chunk]) -> Prepared: ...
 
@@ -84,7 +83,7 @@ class StageRunner:
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}
-        self._shelves = AdapterShelves(plan, mesh)
+        self._lora_cache = LoraCpuCache(plan, mesh)
         self._fills: list[tuple[int, list[Shard]]] = []
 
     def compile(self, on_progress: OnProgress = ignore_progress) -> None:
@@ -94,10 +93,10 @@ class StageRunner:
             self._compiled[lower.__name__, size] = lower(size).compile()
         on_progress("compiling", len(wanted), len(wanted))
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Runs the largest step, to show that it fits beside the weights and the pool."""
         if self._programs.adapters:
-            self.take_adapter(Fill(0, 0, []), {})
+            self.take_adapter(LoadLoRA(0, 0, []), {})
         self.launch(self.largest_step(), self._blank).collect()
 
     def largest_step(self) -> Prepared:
@@ -114,9 +113,9 @@ class StageRunner:
         """Inputs that padding turns into zeros, for a step whose result nobody wants."""
         return self._blank
 
-    def take_adapter(self, fill: Fill, factors: Factors) -> None:
+    def take_adapter(self, fill: LoadLoRA, factors: Factors) -> None:
         """It goes into its slot when the next step to be prepared is launched."""
-        self._fills.append((fill.slot, self._shelves.take(fill, factors)))
+        self._fills.append((fill.slot, self._lora_cache.take(fill, factors)))
 
     def prepare(self, chunks: Sequence[Chunk], at_least: int = 1, lead: int = 0) -> Prepared:
         """With a `lead`, rows of logits are for tokens that many positions further on."""
@@ -142,7 +141,7 @@ class StageRunner:
         """
         for slot, shards in step.fills:
             slots = {key: self.weights[key] for key in self._programs.adapters}
-            adapter = self._shelves.place(shards)
+            adapter = self._lora_cache.place(shards)
             self.weights |= self._compiled["fill", 1](slots, adapter, np.int32(slot))
         padded: dict[str, Tokens]
         if self.plan.is_first:

@@ -119,15 +119,17 @@ def row_masks(rows: Sequence[Row], size: int, vocab_size: int) -> NDArray[np.uin
             mask[:] = 0
             mask[row.known_token // 32] = 1 << row.known_token % 32
         elif (chunk := row.chunk).grammar_mask is not None:
-            own = np.frombuffer(chunk.grammar_mask, "<u4").reshape(1 + chunk.guesses, -1)
+            own = np.frombuffer(chunk.grammar_mask, "<u4").reshape(1 + chunk.num_draft_tokens, -1)
             mask[:] = own[row.position - chunk.start - len(chunk.token_ids) - 1, : len(mask)]
     return masks
 
 
 def count_right(chunk: Chunk, sampled: Sequence[int]) -> int:
-    """How many of a chunk's guesses stand, given the tokens from its rows of logits."""
-    guesses = chunk.token_ids[len(chunk.token_ids) - chunk.guesses :]
-    return next((n for n, guess in enumerate(guesses) if guess != sampled[n]), len(guesses))
+    """How many of a chunk's draft tokens stand, given the tokens from its rows of logits."""
+    draft_ids = chunk.token_ids[len(chunk.token_ids) - chunk.num_draft_tokens :]
+    return next(
+        (n for n, draft_id in enumerate(draft_ids) if draft_id != sampled[n]), len(draft_ids)
+    )
 
 
 def read_outcomes(chunks: Sequence[Chunk], samples: Samples | None) -> list[Outcome]:
@@ -145,7 +147,7 @@ def read_outcomes(chunks: Sequence[Chunk], samples: Samples | None) -> list[Outc
     rows = 0
     for chunk, outcome in zip(chunks, outcomes, strict=True):
         start, rows = rows, rows + chunk.logit_rows
-        end = start + count_right(chunk, tokens[start:rows]) + 1 if chunk.guesses else rows
+        end = start + count_right(chunk, tokens[start:rows]) + 1 if chunk.num_draft_tokens else rows
         if -1 in tokens[start:end]:
             outcome.error = NOT_FINITE
             continue

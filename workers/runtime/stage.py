@@ -10,10 +10,9 @@ from workers.kernels.plain import Kernels
 from workers.loading.loader import load_stage
 from workers.loading.tables import load_tables
 from workers.messages import KernelChoice, LoadReport, StagePlan
-from workers.runtime.draft_programs import draft_programs
-from workers.runtime.drafting import DraftingRunner
 from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import Runner, StageRunner
+from workers.runtime.spec_decode import SpecDecodeRunner, draft_programs
 from workers.tables.lookups import Lookups
 
 
@@ -42,4 +41,4 @@ class Stage:
 
     def allocate(self) -> Runner:
         runner = StageRunner(self.programs, self._weights[0], self.lookups)
-        return DraftingRunner(runner, self.draft, self._weights[1]) if self.draft else runner
+        return SpecDecodeRunner(runner, self.draft, self._weights[1]) if self.draft else runner

@@ -1,5 +1,7 @@
 """A worker's main loop: take a step and its activations, run it, and pass the output on."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,17 +10,16 @@ import numpy as np
 from jax.profiler import StepTraceAnnotation
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Fill, Sampled, Step, StepResult
+from workers.messages import Activations, Departure, LoadLoRA, Sampled, Step, StepResult, TimeSpent
 from workers.runtime.links import Envelope, Inbox, Link
 from workers.runtime.runner import HostTensors, Launch, Prepared, Runner
 from workers.runtime.sampler import Tokens
-from workers.runtime.timesheet import Timesheet
 
 _POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
 
 
 class StepLoop:
-    """Serves one formation of the pipeline.
+    """Serves one epoch of the pipeline.
 
     `links` lead to the next stage or the controller, and `links_back` to the first stage.
     """
@@ -38,7 +39,7 @@ class StepLoop:
         self._sampled: dict[int, Tokens] = {}  # By step, for those that run ahead.
         self._stop_at: int | None = None
         self._under_way = False  # Activations have been announced.
-        self.timesheet = Timesheet()
+        self.utilization = Utilization()
         self.started = 0
         self.finished = 0
 
@@ -68,7 +69,7 @@ class StepLoop:
         if not self._inbox.wait(_POLL_S):
             return
         was_under_way = self._under_way
-        self.timesheet.note(transferring=+1)
+        self.utilization.note(transferring=+1)
         match self._inbox.take():
             case Envelope(Step() as step):
                 self._steps.append((step, self._runner.prepare(step.chunks)))
@@ -77,11 +78,11 @@ class StepLoop:
                 self._under_way = False
             case Envelope(Sampled(number, token_ids)):
                 self._sampled[number] = np.array(token_ids, np.int32)
-            case Envelope(Fill() as fill, tensors):
+            case Envelope(LoadLoRA() as fill, tensors):
                 self._runner.take_adapter(fill, tensors)
             case Envelope(Departure()):
                 self._under_way = True
-        self.timesheet.note(transferring=self._under_way - was_under_way - 1)
+        self.utilization.note(transferring=self._under_way - was_under_way - 1)
 
     def _has_inputs(self, step: Step) -> bool:
         if self._stop_at is not None:
@@ -100,7 +101,7 @@ class StepLoop:
         if not step.number == number == self.started:
             raise ServingError(f"step {self.started} was lost on its way to this host")
         self.started += 1
-        self.timesheet.note(computing=+1)
+        self.utilization.note(computing=+1)
         self._sampled = {n: tokens for n, tokens in self._sampled.items() if n >= step.oldest}
         with StepTraceAnnotation("step", step_num=number):
             launch = self._runner.launch(prepared, inputs, self._sampled.get(step.oldest))
@@ -114,15 +115,39 @@ class StepLoop:
             for link in self._live(self._links_back):
                 link.send(tokens)
         output = launch.collect()
-        self.timesheet.note(computing=-1, transferring=+1)
+        self.utilization.note(computing=-1, transferring=+1)
         for link in self._live(self._links):
             if isinstance(output, list):
                 link.send(StepResult(number, output))
             else:
                 link.send_activations(number, output)
-        self.timesheet.note(transferring=-1)
+        self.utilization.note(transferring=-1)
         self.finished += 1
 
     def _live(self, links: Sequence[Link]) -> Sequence[Link]:
         """After a stop, the output may have come from blank inputs."""
         return links if self._stop_at is None else ()
+
+
+class Utilization:
+    """Each moment counts once: as compute if any goes on, else as transfer, else as idle."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._since = time.perf_counter()
+        self._seconds = [0.0, 0.0, 0.0]
+        self._computing = self._transferring = 0
+
+    def note(self, computing: int = 0, transferring: int = 0) -> None:
+        """How many of each begin now, or if negative end. Any thread may call it."""
+        with self._lock:
+            now = time.perf_counter()
+            column = 0 if self._computing else 1 if self._transferring else 2
+            self._seconds[column] += now - self._since
+            self._since = now
+            self._computing += computing
+            self._transferring += transferring
+
+    def read(self) -> TimeSpent:
+        self.note()
+        return TimeSpent(*self._seconds)

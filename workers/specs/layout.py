@@ -94,7 +94,7 @@ class Slot(NamedTuple):
 class Layout:
     config: ModelConfig
     dtype: DType
-    width: int  # Devices in a stage.
+    tp_size: int  # Devices in a stage.
     style: Style
     kv_dtype: KvDType = "auto"  # As asked for; see `kv_is_fp8`.
     expert_parallel: bool = False  # Whether devices hold whole experts, or a part of each.
@@ -116,7 +116,7 @@ class Layout:
     @property
     def kv_heads(self) -> int:
         """KV heads on each device, with padding."""
-        heads = ceil_div(self.config.num_kv_heads, self.width)
+        heads = ceil_div(self.config.num_kv_heads, self.tp_size)
         if self.style != "tpu":
             return heads
         # The Pallas kernel tiles a power of two, or a multiple of 8 (in fp8, of 16).
@@ -125,7 +125,7 @@ class Layout:
     @property
     def kv_is_fp8(self) -> bool:
         """The Pallas kernel needs two fp8 heads on a device. Padding one would save nothing."""
-        lone_head = self.style == "tpu" and self.config.num_kv_heads <= self.width
+        lone_head = self.style == "tpu" and self.config.num_kv_heads <= self.tp_size
         return self.kv_dtype == "fp8" and not (lone_head and self.config.hybrid is None)
 
     @property
@@ -150,7 +150,7 @@ class Layout:
     @property
     def experts(self) -> int:
         """Experts on each device, with padding."""
-        return ceil_div(Axis.EXPERTS.size(self.config), self.width if self.expert_parallel else 1)
+        return ceil_div(Axis.EXPERTS.size(self.config), self.tp_size if self.expert_parallel else 1)
 
     def experts_on(self, device: int) -> range:
         first = device * self.experts if self.expert_parallel else 0
@@ -168,7 +168,7 @@ class Layout:
     @property
     def _kv_copies(self) -> int:
         """With more devices than KV heads, this many hold each and split its query heads."""
-        return max(1, self.width // self.config.num_kv_heads)
+        return max(1, self.tp_size // self.config.num_kv_heads)
 
     def size(self, axis: AnyAxis) -> int:
         """The length of `axis` on each device, with padding."""
@@ -178,14 +178,14 @@ class Layout:
 
     def heads(self, axis: Heads) -> int:
         """On each device, with padding."""
-        copies, members = max(1, self.width // axis.groups), axis.count // axis.groups
-        return ceil_div(axis.groups, self.width) * ceil_div(members, copies)
+        copies, members = max(1, self.tp_size // axis.groups), axis.count // axis.groups
+        return ceil_div(axis.groups, self.tp_size) * ceil_div(members, copies)
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:
         return {
             Axis.HIDDEN: self.config.hidden_size,
-            Axis.VOCAB: ceil_div(self.config.vocab_size, self.width),
+            Axis.VOCAB: ceil_div(self.config.vocab_size, self.tp_size),
             Axis.MLP: self._evenly(Axis.MLP),
             Axis.QUERY: self.query_heads * self.head_dim,
             Axis.KV: self.kv_heads * self.head_dim,
@@ -196,11 +196,11 @@ class Layout:
 
     def _evenly(self, axis: AnyAxis) -> int:
         whole = axis.size(self.config)
-        if self.width == 1 or not self.is_sharded(axis):
+        if self.tp_size == 1 or not self.is_sharded(axis):
             return whole
         # A cut through a tile of scales makes every tile smaller, so cuts keep to round numbers.
         tiles = self.config.quantization.tiles
-        return round_up(ceil_div(whole, self.width), math.gcd(32, *tiles) if tiles else 1)
+        return round_up(ceil_div(whole, self.tp_size), math.gcd(32, *tiles) if tiles else 1)
 
     def is_sharded(self, axis: AnyAxis) -> bool:
         if isinstance(axis, Features):
@@ -225,8 +225,8 @@ class Layout:
         return Share(min(start, whole), min(stop, whole), size)
 
     def _heads_on(self, axis: Heads, device: int) -> tuple[int, int]:
-        copies = max(1, self.width // axis.groups)
-        held = ceil_div(axis.groups, self.width) * (axis.count // axis.groups)
+        copies = max(1, self.tp_size // axis.groups)
+        held = ceil_div(axis.groups, self.tp_size) * (axis.count // axis.groups)
         owner, copy = divmod(device, copies)
         first, end = owner * held, (owner + 1) * held
         if axis.shared:
@@ -273,11 +273,11 @@ class Layout:
         axis, head = parameter.parts[0].axes[1], self.config.head_dim
         tile = math.gcd(self.size(axis), (parameter.scheme and parameter.scheme.tile) or 0)
         if parameter.scheme and parameter.scheme.tile and isinstance(axis, Heads):
-            return math.gcd(tile, axis.each) if self.width > 1 else tile
+            return math.gcd(tile, axis.each) if self.tp_size > 1 else tile
         if parameter.scheme and parameter.scheme.tile and axis is Axis.QUERY:
             if self.head_dim != head:
                 return math.gcd(tile, head // 2, self.head_dim // 2)
-            if self.width > 1:
+            if self.tp_size > 1:
                 return math.gcd(tile, head)
         return tile
 

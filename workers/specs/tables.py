@@ -64,7 +64,7 @@ def table_arrays(layout: Layout, layers: range) -> dict[str, LocalArray]:
         return {}
     width = round_up(tables.width, LANES if layout.style == "tpu" else 1)
     return {
-        table_key(layer): LocalArray((ceil_div(rows, layout.width), width), bits_dtype(tables), 0)
+        table_key(layer): LocalArray((ceil_div(rows, layout.tp_size), width), bits_dtype(tables), 0)
         for layer, rows in table_rows(layout.config, layers).items()
     }
 

@@ -50,16 +50,16 @@ class ShardedBlocks:
             own = {**own, parameter.name + ADAPTED: adapters}
             y = Linear(self._kernels, own, parameter.name, sum(sizes), by_rows)(x, rows)
             # A device has some of each fused part, so the parts are put together separately.
-            return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if layout.width > 1 else [y]
+            return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if layout.tp_size > 1 else [y]
 
         if by_rows:
-            x = jnp.pad(x, [(0, 0), (0, layout.size(inputs) * layout.width - x.shape[1])])
+            x = jnp.pad(x, [(0, 0), (0, layout.size(inputs) * layout.tp_size - x.shape[1])])
         adapters, adapter_specs = self._adapted(slot, len(x), lookup=False)
         specs = (_BY_FEATURES if by_rows else _WHOLE, _WHOLE, adapter_specs)
         parts = self._on_devices(multiply, [slot], specs, _BY_FEATURES if by_columns else _WHOLE)(
             x, rows, adapters
         )
-        if layout.width > 1:
+        if layout.tp_size > 1:
             parts = [y[:, : self._count(axis)] for y, axis in zip(parts, outputs, strict=True)]
         return jnp.concatenate(parts, axis=1)
 
@@ -137,7 +137,7 @@ class ShardedBlocks:
         """The head in each place of each device. Padding, whose result is dropped, repeats one."""
         layout, size = self._layout, self._layout.config.head_dim
         places = layout.size(axis) // layout.head_dim
-        shares = (layout.share(axis, device) for device in range(layout.width))
+        shares = (layout.share(axis, device) for device in range(layout.tp_size))
         held = ([*range(share.start // size, share.stop // size)] for share in shares)
         return [head for own in held for head in own + [-1] * (places - len(own))]
 
@@ -154,7 +154,7 @@ class ShardedBlocks:
             return function(as_parameters(self._layout, weights, slots), *arguments)
 
         run: Callable[..., Any] = with_parameters
-        if self._layout.width > 1:
+        if self._layout.tp_size > 1:
             specs = {key: describe(each, self._mesh).sharding.spec for key, each in arrays.items()}
             run = jax.shard_map(
                 run,

@@ -4,8 +4,8 @@ from orchestrator.cluster.placement.bundles import BundlePool
 from orchestrator.cluster.placement.pool import HostPool, HostShortage, Reservation
 from orchestrator.cluster.placement.single_nodes import NodePool
 from orchestrator.cluster.placement.whole_slices import SlicePool
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.settings import Settings
 
 __all__ = ["HostPool", "HostShortage", "Reservation", "open_pool"]
 

@@ -8,8 +8,8 @@ from orchestrator.cluster.nodes import bundle_nodes, placed_nodes
 from orchestrator.cluster.placement.pool import HostPool, Reservation
 from orchestrator.cluster.ray_internals import draining_nodes
 from orchestrator.cluster.slices import Slice, find_slices
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.settings import Settings
 from workers.errors import LayoutError
 
 _LOOK_S = 0.25

@@ -11,8 +11,8 @@ from ray.util.placement_group import PlacementGroup
 from orchestrator.cluster.nodes import SLICE_LABEL, Node
 from orchestrator.cluster.slices import shape_of
 from orchestrator.cluster.tpu_environment import tpu_environment
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.settings import Settings
 from workers.errors import LayoutError
 from workers.messages import Platform
 

@@ -10,8 +10,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from orchestrator.cluster.connection import cluster_address
 from orchestrator.cluster.nodes import NODE_ID_LABEL, describe_nodes, live_nodes, placed_nodes
 from orchestrator.cluster.placement.pool import POLL_S, HostPool, Reservation
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.settings import Settings
 
 logger = logging.getLogger(__name__)
 

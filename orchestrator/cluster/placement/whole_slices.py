@@ -14,8 +14,8 @@ from orchestrator.cluster.nodes import NODE_ID_LABEL, SLICE_LABEL, Node, live_no
 from orchestrator.cluster.placement.pool import POLL_S, HostPool, Reservation
 from orchestrator.cluster.ray_internals import draining_nodes, free_resources
 from orchestrator.cluster.slices import UNLABELLED, Slice, find_slices
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.settings import Settings
 
 _LOOK_S = 0.25
 # Another job may have got there first, or a node may be lost without Ray knowing it yet.

@@ -12,16 +12,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.frontend.generation import Backend
+from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import ApiKeys
-from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
 from orchestrator.gateway.http.endpoint import Json
 from orchestrator.gateway.http.errors import BadRequest, error_body, error_headers, error_status
 from orchestrator.gateway.http.exchange import find_model
 from orchestrator.gateway.http.replies import Generating, JsonReply
-from orchestrator.gateway.refusals import unauthenticated
-from orchestrator.gateway.request_log import choose_request_id, note_failure
+from orchestrator.limits import unauthenticated
 from sliceway.requests import REQUEST_ID
 
 _OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.gateway import limits
+from orchestrator import limits
 from orchestrator.gateway.http.errors import BadRequest
-from orchestrator.gateway.json_objects import explain_json_error
+from orchestrator.text.json_objects import explain_json_error
 
 # These do not change the result.
 _HARMLESS = {

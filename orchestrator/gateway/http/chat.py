@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from orchestrator.gateway import limits
-from orchestrator.gateway.chat_messages import VALUES_PER_PART, ValueCounter, check_length
-from orchestrator.gateway.generation import Generator
+from orchestrator import limits
+from orchestrator.frontend.generation import Generator
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.endpoint import (
     Endpoint,
@@ -17,6 +16,7 @@ from orchestrator.gateway.http.endpoint import (
 )
 from orchestrator.gateway.http.errors import BadRequest
 from orchestrator.gateway.http.parameters import read_delivery, read_options
+from orchestrator.text.chat_messages import VALUES_PER_PART, ValueCounter, check_length
 from sliceway.requests import chat_message, options_message
 from sliceway.results import call_as_json
 from sliceway.v1 import inference_pb2 as pb

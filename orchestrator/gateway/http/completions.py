@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.gateway import limits
-from orchestrator.gateway.generation import Generator
+from orchestrator import limits
+from orchestrator.frontend.generation import Generator
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.endpoint import (
     Endpoint,
@@ -72,7 +72,7 @@ class _Choice:
         echo: tuple[pb.Prompt, Sequence[int]] | None,
     ) -> None:
         self._generator, self._options, self._echo = generator, options, echo
-        self._language = generator.language
+        self._processor = generator.processor
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
@@ -84,8 +84,8 @@ class _Choice:
         if self._echo is not None:
             (prompt, ids), self._echo = self._echo, None
             text = prompt.text
-            if self._language and not text:
-                text = self._language.tokenizer.decode(list(ids))
+            if self._processor and not text:
+                text = self._processor.tokenizer.decode(list(ids))
             if logprobs is not None:
                 self._add_prompt(logprobs, text, ids, output)
             self._offset = len(text)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.gateway.generation import Generator
+from orchestrator.frontend.generation import Generator
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.parameters import Delivery
 from sliceway.v1 import inference_pb2 as pb
@@ -35,8 +35,8 @@ class Endpoint:
 
 
 def token_bytes(generator: Generator, token: int) -> bytes:
-    language = generator.language
-    return language.token_bytes(token) if language else b"token_id:%d" % token
+    processor = generator.processor
+    return processor.token_bytes(token) if processor else b"token_id:%d" % token
 
 
 def token_name(data: bytes) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from orchestrator.gateway.refusals import TOO_LONG
+from orchestrator.limits import TOO_LONG
 from sliceway import SlicewayError
 
 # The HTTP status, and OpenAI's type and code.

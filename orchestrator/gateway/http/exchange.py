@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import msgspec
 from grpc import StatusCode
 
-from orchestrator.gateway.backend import Backend
-from orchestrator.gateway.generation import Generator, Pieces
+from orchestrator.frontend.generation import Backend, Generator, Pieces
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, WriteChoice, encoded
-from orchestrator.gateway.offloading import offload
+from orchestrator.offloading import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.results import FINISH_REASONS, WholeOutput

@@ -5,7 +5,7 @@ from typing import Any, Literal, cast
 
 import msgspec
 
-from orchestrator.gateway import limits
+from orchestrator import limits
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.errors import BadRequest
 from sliceway import Options

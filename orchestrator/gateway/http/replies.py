@@ -8,13 +8,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.gateway import limits
-from orchestrator.gateway.backend import Backend
+from orchestrator import limits
+from orchestrator.frontend.generation import Backend
+from orchestrator.frontend.stats import note_failure
 from orchestrator.gateway.http.endpoint import Endpoint, Json
 from orchestrator.gateway.http.errors import BadRequest, error_body
 from orchestrator.gateway.http.exchange import Exchange, open_exchange
-from orchestrator.gateway.offloading import collected_afterwards
-from orchestrator.gateway.request_log import note_failure
+from orchestrator.offloading import collected_afterwards
 from orchestrator.tasks import background, first_of
 
 _PING_S = 15  # So that no proxy gives up on a stream while it is queued or its pipeline recovers.

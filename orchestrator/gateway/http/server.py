@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, closing, contextmanager
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from orchestrator import limits
 from orchestrator.faults import start_vital
-from orchestrator.gateway import limits
+from orchestrator.frontend.generation import Backend
 from orchestrator.gateway.access import Access
-from orchestrator.gateway.backend import Backend
 from orchestrator.gateway.http.app import make_app
 from orchestrator.gateway.ports import GRACE_S, listen
 from workers.runtime.links import join_address

@@ -55,7 +55,7 @@ def test_chat_matches_the_reference_and_ends_at_eos(client, smollm, tokenizer):
     assert client.chat(QUESTION, max_tokens=1).usage.cached_tokens == (len(prompt) - 1) // 16 * 16
 
 
-def test_r2_chunks_join_to_the_unary_result(client):
+def test_chunks_join_to_the_unary_result(client):
     options = {"max_tokens": 20, "temperature": 0, "logprobs": 2, "seed": 1}
     prompt = "🦜鬱" * 8
     chunks, whole = list(client.stream(prompt, **options)), client.generate(prompt, **options)
@@ -68,7 +68,7 @@ def test_r2_chunks_join_to_the_unary_result(client):
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
 
 
-def test_r1_stop_strings_and_ids(client, tokenizer):
+def test_stop_strings_and_ids(client, tokenizer):
     prompt, options = "1, 2, 3, 4,", {"max_tokens": 20, "temperature": 0}
     assert client.generate(prompt, **options).text.startswith(" 5, 6, 7, 8")
     chunks = list(client.stream(prompt, stop=["never", "6, 7"], **options))
@@ -86,7 +86,7 @@ def test_the_seed_that_the_server_picks_repeats_the_result(client):
     assert again.token_ids == first.token_ids
 
 
-def test_r3_l3_mixed_traffic_changes_no_result_and_compiles_nothing(client):
+def test_mixed_traffic_changes_no_result_and_compiles_nothing(client):
     jobs = mixed_jobs(32, 49152, long_prompt=600)
     together = run_together(client, jobs)
     for job, result in list(zip(jobs, together, strict=True))[::4]:

@@ -9,7 +9,7 @@ from orchestrator.batch.job import open_job
 from orchestrator.batch.lines import BadLine
 from orchestrator.batch.records import Reply, reply_record
 from orchestrator.batch.runner import Runner
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.state import ServerState
 from tests.orchestrator.batch.samples import jsonl, records, request
 from tests.support.processes import run

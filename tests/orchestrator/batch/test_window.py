@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from orchestrator.batch.lines import COMPLETIONS_URL, RequestLine
 from orchestrator.batch.window import Window
-from orchestrator.settings import Settings
+from orchestrator.config.settings import Settings
 
 
 def line(number, choices=1):

@@ -2,7 +2,7 @@ import pytest
 from cyclopts import CycloptsError
 
 from orchestrator.cli.app import app
-from orchestrator.settings import Settings, UsageError
+from orchestrator.config.settings import Settings, UsageError
 
 CLEAN = """\
 model: org/model

@@ -7,11 +7,11 @@ import jax
 import pytest
 import yaml
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.report import make_report
-from orchestrator.settings import Settings
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.hybrid import FULL_SIZE
 from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.cluster.tpu_environment import tpu_environment
 from orchestrator.planning.tpus import parse_slice
-from workers.runtime.environment import apply_environment
+from workers.runtime.actor import apply_environment
 
 STALE = {"TPU_HOST_BOUNDS": "4,4,1", "TPU_VISIBLE_CHIPS": "0", "MEGASCALE_SLICE_ID": "1"}
 
@@ -23,7 +23,7 @@ def applied(shape, addresses, rank):
     ("name", "bounds"),
     [("v5e:2x4", "1,2,1"), ("v6e:4x8", "2,4,1"), ("v5p:2x2x4", "1,1,4"), ("tpu7x:2x4x4", "1,2,4")],
 )
-def test_f5_a_stage_over_a_slice(name, bounds):
+def test_a_stage_over_a_slice(name, bounds):
     shape = parse_slice(name)
     addresses = [f"10.0.0.{n}" for n in range(shape.hosts)]
     env = applied(shape, addresses, 1)
@@ -41,7 +41,7 @@ def test_f5_a_stage_over_a_slice(name, bounds):
         (parse_slice("v6e:2x4", host_devices=8), "2x4", "2,4,1"),
     ],
 )
-def test_f5_a_stage_on_one_host(shape, topology, chips):
+def test_a_stage_on_one_host(shape, topology, chips):
     env = applied(shape, ["10.0.0.3"], 0)
     assert (env["TPU_PROCESS_BOUNDS"], env["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == ("1,1,1", chips)
     assert (env["TPU_TOPOLOGY"], env["CLOUD_TPU_TASK_ID"]) == (topology, "0")

@@ -8,9 +8,9 @@ import grpc
 import pytest
 import trustme
 
-from orchestrator.gateway import limits
-from orchestrator.gateway.doors import open_gateway
-from orchestrator.settings import Settings, UsageError
+from orchestrator import limits
+from orchestrator.config.settings import Settings, UsageError
+from orchestrator.gateway.servers import open_gateway
 from orchestrator.state import ServerState
 from sliceway import Client, SlicewayError, Tls
 from tests.support import web

@@ -16,18 +16,18 @@ import psutil
 import pytest
 
 from benchmarks.heavy_requests import grammar_processes
-from orchestrator.adapter_registry import AdapterRegistry
-from orchestrator.engine import Engine
-from orchestrator.gateway import limits
-from orchestrator.gateway.doors import open_gateway
-from orchestrator.gateway.generation import Generator
-from orchestrator.gateway.language import load_language
-from orchestrator.gateway.validation import RequestRules
-from orchestrator.lane import Lane
+from orchestrator import limits
+from orchestrator.config.settings import Settings
+from orchestrator.engine.core import EngineCore
+from orchestrator.engine.router import Router
+from orchestrator.frontend.generation import Generator
+from orchestrator.frontend.lora_registry import AdapterRegistry
+from orchestrator.frontend.validation import RequestRules
+from orchestrator.gateway.servers import open_gateway
 from orchestrator.planning.inspection import inspect_model
-from orchestrator.settings import Settings
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background
+from orchestrator.text.processor import load_processor
 from sliceway import Client, SlicewayError
 from sliceway.errors import RETRY_HINT
 from sliceway.v1 import inference_pb2 as pb
@@ -48,20 +48,20 @@ def on_a_thread(folder, pipeline, queue=64):
     """Without a pipeline, requests stay in the queue."""
     model, served, ready = inspect_model(str(folder)), SimpleNamespace(), threading.Event()
     settings = Settings(grpc_port=0, http_port=0)
-    language = load_language(model, settings) if pipeline else None
+    processor = load_processor(model, settings) if pipeline else None
     rules = RequestRules(49_152, CONTEXT, frozenset([2]), model.defaults, pb.ModelIdentity())
 
     async def serve():
-        state, engine = ServerState("model"), Engine(queue)
+        state, router = ServerState("model"), Router(queue)
         adapters = AdapterRegistry("model", None, 1)
-        generator = Generator(engine, language, rules, adapters, state.metrics)
-        state.serving = Serving(None, engine, generator)
+        generator = Generator(router, processor, rules, adapters, state.metrics)
+        state.serving = Serving(None, router, generator)
         served.loop, served.stop = asyncio.get_running_loop(), asyncio.Event()
         with ExitStack() as stack:
             if pipeline:
-                lane = Lane(pipeline.scheduler, pipeline, 0)
-                engine.attach(lane)
-                stack.enter_context(background(lane.run(engine.deliver)))
+                core = EngineCore(pipeline.scheduler, pipeline, 0)
+                router.attach(core)
+                stack.enter_context(background(core.run(router.deliver)))
             async with open_gateway(settings, state) as gateway:
                 served.address, served.url = gateway.grpc_address, gateway.http_url
                 ready.set()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
-from orchestrator.settings import Settings
 from workers.errors import CheckpointError
 
 CONFIG = {

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware, named_hardware
 from orchestrator.planning.layouts import choose_layout
 from orchestrator.planning.model import GenerationDefaults, Model
 from orchestrator.planning.tpus import parse_slice
-from orchestrator.settings import Settings, UsageError
 from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B
 from workers.checkpoint.sources import Folder
 from workers.errors import LayoutError
@@ -22,7 +22,7 @@ def chosen(raw, hardware=None, **flags):
     model = Model(Folder(Path()), translate_config(raw), None, "bfloat16", GenerationDefaults())
     settings = Settings(**{NAMES.get(name, name): value for name, value in flags.items()})
     layout = choose_layout(model, settings, hardware or named_hardware(settings))
-    return layout.stages, layout.width, layout.host_devices, layout.slices
+    return layout.stages, layout.tp_size, layout.host_devices, layout.slices
 
 
 @pytest.mark.parametrize(

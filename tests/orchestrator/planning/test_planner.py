@@ -4,12 +4,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.model import GenerationDefaults, Model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.split import split_layers
 from orchestrator.planning.vllm_models import has_vllm
-from orchestrator.settings import Settings, UsageError
 from tests.support.kernels import LLAMA, LLAMA_3_70B
 from workers.errors import CheckpointError, LayoutError
 from workers.messages import HostFacts
@@ -29,7 +29,7 @@ def plan(raw, platform, gib, native=True, **flags):
 
 @example(vocab=2000, capacities=[16, 32, 24], tied=False)
 @given(st.integers(10, 4000), st.lists(st.integers(1, 100), min_size=1, max_size=7), st.booleans())
-def test_l4_the_split_is_as_good_as_brute_force(vocab, capacities, tied):
+def test_the_split_is_as_good_as_brute_force(vocab, capacities, tied):
     raw = LLAMA | {"num_hidden_layers": 7, "vocab_size": vocab, "tie_word_embeddings": tied}
     layout = Layout(translate_config(raw), "float32", 1, "plain")
     layer, table = 64 * (64 + 32 + 32 + 64 + 3 * 96 + 2), 64 * vocab

@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict, deque
 
-from orchestrator.scheduling.picking import Pacing
+from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.loading.adapters import Adapter
@@ -39,15 +39,28 @@ class Rig:
     """Runs steps on a pool that stores token ids, so any misuse of a page changes the output."""
 
     def __init__(
-        self, pages=64, seqs=8, tokens=16, depth=1, caching=True, slots=0, guessing=None, **pacing
+        self,
+        pages=64,
+        seqs=8,
+        tokens=16,
+        depth=1,
+        caching=True,
+        slots=0,
+        speculation=None,
+        **scheduler_config,
     ):
-        guesses = guessing.config.num_speculative_tokens if guessing else 0
+        draft_ids = speculation.config.num_speculative_tokens if speculation else 0
         self.limits = StepLimits(
-            pages * PAGE, min(seqs, tokens), tokens, PAGE, pages, guesses, slots
+            pages * PAGE, min(seqs, tokens), tokens, PAGE, pages, draft_ids, slots
         )
-        pacing = Pacing(depth, **pacing)
-        self.scheduler = Scheduler(self.limits, pacing, caching, guessing)
-        self.depth, self.sampled, self.fills, self.slots = pacing.steps_in_flight, {}, [], {}
+        scheduler_config = SchedulerConfig(depth, **scheduler_config)
+        self.scheduler = Scheduler(self.limits, scheduler_config, caching, speculation)
+        self.depth, self.sampled, self.fills, self.slots = (
+            scheduler_config.steps_in_flight,
+            {},
+            [],
+            {},
+        )
         self.updates, self.draft_pool, self.is_right = [], {}, lambda position: position % 5
         self.pool, self.steps, self.outputs, self.ended = {}, deque(), defaultdict(list), []
 
@@ -106,15 +119,15 @@ class Rig:
         context, made = [self.pool[slot] for slot in slots], []
         for length in range(end - chunk.logit_rows + 1, end + 1):
             made.append(next_token(context[:length]))
-            if chunk.guesses and length < end and made[-1] != tokens[length - chunk.start]:
+            if chunk.num_draft_tokens and length < end and made[-1] != tokens[length - chunk.start]:
                 del context[length:]
                 break
-        drafted = self._draft(chunk, context, made, own) if chunk.drafting else []
+        drafted = self._draft(chunk, context, made, own) if chunk.draft_request else []
         return Outcome(made, drafted=drafted)
 
     def _draft(self, chunk, context, made, own):
         """The same model with pages of its own, which errs on purpose at some positions."""
-        wanted, pages, guesses = chunk.drafting, array("i", chunk.pages), []
+        wanted, pages, draft_ids = chunk.draft_request, array("i", chunk.pages), []
         assert [stored(t, own) for t in wanted.before] == context[wanted.start : chunk.start]
         start = min(wanted.start, len(context))
         context = context + [stored(token, own) for token in made[-1:] if wanted.count]
@@ -122,9 +135,9 @@ class Rig:
             slots = [(pages[n // PAGE], n % PAGE) for n in range(len(context))]
             self.draft_pool.update(zip(slots[start:], context[start:], strict=True))
             assert [self.draft_pool[slot] for slot in slots] == context
-            guesses.append(next_token(context) + (not self.is_right(len(context))))
-            start, context = len(context), [*context, stored(guesses[-1], own)]
-        return guesses[: wanted.count]
+            draft_ids.append(next_token(context) + (not self.is_right(len(context))))
+            start, context = len(context), [*context, stored(draft_ids[-1], own)]
+        return draft_ids[: wanted.count]
 
 
 def mixed_traffic(rig, rng, count):

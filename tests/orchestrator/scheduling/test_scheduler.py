@@ -24,7 +24,7 @@ def test_any_traffic_gives_each_request_its_own_tokens(seed, **options):
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_l5_every_page_is_back_after_a_thousand_requests(depth):
+def test_every_page_is_back_after_a_thousand_requests(depth):
     rig = Rig(pages=14, depth=depth, run_ahead=True)
     cancelled = mixed_traffic(rig, random.Random(depth), 1000)
     assert min(len(cancelled), len(rig.ended), rig.scheduler.preemptions) > 100

@@ -5,14 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.scheduling.ngrams import Match, continuation, find_match
-from orchestrator.scheduling.speculation import Speculation
-from orchestrator.speculative_config import SpeculativeConfig
+from orchestrator.config.speculative_config import SpeculativeConfig
+from orchestrator.scheduling.speculation import Match, Speculation, continuation, find_match
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
 from workers.specs.layout import ceil_div
 
 
-def guessing(method, tokens=4, **keys):
+def speculation(method, tokens=4, **keys):
     config = SpeculativeConfig(tokens, prompt_lookup_min=1, **keys)
     return Speculation(config, method, free_rows=8, draft_cost=0.1 * (method != "ngram"))
 
@@ -25,8 +24,8 @@ def guessing(method, tokens=4, **keys):
     depth=st.integers(1, 3),
     run_ahead=st.booleans(),
     slots=st.integers(0, 2),
-    guessing=st.builds(
-        guessing,
+    speculation=st.builds(
+        speculation,
         st.sampled_from(["ngram", "draft_model"]),
         st.integers(1, 6),
         back_off=st.booleans(),
@@ -39,59 +38,59 @@ def test_any_traffic_gives_each_request_its_own_tokens(seed, **options):
 
 
 def test_rejected_guesses_give_their_pages_back():
-    rig = Rig(guessing=guessing("draft_model", 12, back_off=False))
+    rig = Rig(speculation=speculation("draft_model", 12, back_off=False))
     rig.is_right = lambda position: False
     request = rig.add([1], 60)
     rig.advance(3)
     rig.fill()
-    assert rig.steps[0].chunks[0].guesses == 12
+    assert rig.steps[0].chunks[0].num_draft_tokens == 12
     most = rig.scheduler.pages.num_used
     rig.retire()
     assert rig.scheduler.pages.num_used == ceil_div(len(request.token_ids) + 12, PAGE) < most
 
 
-def guessed(updates):
-    return sum(update.guessed for update in updates)
+def num_drafted(updates):
+    return sum(update.num_drafted for update in updates)
 
 
 def test_a_poor_draft_is_left_alone_until_it_gets_better():
-    rig = Rig(pages=200, guessing=guessing("draft_model"), run_ahead=True)
+    rig = Rig(pages=200, speculation=speculation("draft_model"), run_ahead=True)
     rig.is_right = lambda position: position > 200
     request = rig.add([1], 400)
     rig.advance(100)
     rig.fill()
-    assert guessed(rig.updates[:5]) > 5
-    assert guessed(rig.updates[30:]) == 0
+    assert num_drafted(rig.updates[:5]) > 5
+    assert num_drafted(rig.updates[30:]) == 0
     assert len(rig.steps) == 2  # It runs ahead again.
     rig.advance()
-    assert [update.guessed for update in rig.updates[-6:-1]] == [4] * 5
+    assert [update.num_drafted for update in rig.updates[-6:-1]] == [4] * 5
     assert rig.outputs[request] == alone(request)
 
 
 def test_lookups_that_fail_are_no_longer_checked():
     """The toy model has seven tokens, so there is always a match, and it is seldom right."""
-    rig = Rig(pages=200, guessing=guessing("ngram"), run_ahead=True)
+    rig = Rig(pages=200, speculation=speculation("ngram"), run_ahead=True)
     rig.add([1], 700)
     rig.advance()
-    assert guessed(rig.updates[400:]) < 30
+    assert num_drafted(rig.updates[400:]) < 30
 
 
 def test_a_fuller_batch_gets_fewer_guesses():
-    def guesses_for_each(requests):
-        rig = Rig(pages=2000, seqs=64, tokens=128, guessing=guessing("draft_model"))
+    def drafted_for_each(requests):
+        rig = Rig(pages=2000, seqs=64, tokens=128, speculation=speculation("draft_model"))
         rig.is_right = lambda position: True
         for _ in range(requests):
             rig.add([1], 100)
         rig.advance(20)
-        return guessed(rig.updates[-requests:]) / requests
+        return num_drafted(rig.updates[-requests:]) / requests
 
-    assert 4 == guesses_for_each(1) > guesses_for_each(16) > guesses_for_each(64) == 0
+    assert 4 == drafted_for_each(1) > drafted_for_each(16) > drafted_for_each(64) == 0
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 @pytest.mark.parametrize(("requests", "keys"), [(8, {}), (1, {"max_model_len": 2})])
 def test_steps_run_ahead_when_there_is_no_room_to_guess(method, requests, keys):
-    rig = Rig(pages=400, guessing=guessing(method, back_off=False, **keys), run_ahead=True)
+    rig = Rig(pages=400, speculation=speculation(method, back_off=False, **keys), run_ahead=True)
     for _ in range(requests):
         rig.add([1], 100)
     for _ in range(50):

@@ -52,7 +52,7 @@ def _install_in_controller():
 
     import orchestrator.cli  # noqa: F401  (it has to come before gRPC)
     from orchestrator.cluster.channel import Channel
-    from orchestrator.engine import Engine
+    from orchestrator.engine.router import Router
 
     send = Channel.send
 
@@ -61,7 +61,7 @@ def _install_in_controller():
         if UNSENDABLE in starts:
             raise OverflowError
         if BREAKS_A_TIMER in starts:  # The step is held back, so that its request stays open.
-            asyncio.get_running_loop().call_later(0, Engine(1).attach, "no lane")
+            asyncio.get_running_loop().call_later(0, Router(1).attach, "no engine core")
         else:
             send(channel, step)
 

@@ -37,7 +37,7 @@ def assert_same_weights(folder, tiny):
     assert plans.fingerprint(plans.plan(folder)) == plans.fingerprint(plans.plan(tiny("qwen3")))
 
 
-def test_c2_the_index_wins_over_stale_copies(sharded, tiny):
+def test_the_index_wins_over_stale_copies(sharded, tiny):
     name = "model.layers.2.input_layernorm.weight"
     others = set(homes(sharded).values()) - {homes(sharded)[name]}
     assert min(others) < homes(sharded)[name] < max(others)
@@ -46,18 +46,18 @@ def test_c2_the_index_wins_over_stale_copies(sharded, tiny):
     assert_same_weights(sharded, tiny)
 
 
-def test_c2_a_missing_shard_is_named(sharded):
+def test_a_missing_shard_is_named(sharded):
     shard = homes(sharded)[NORM]
     (sharded / shard).unlink()
     refused(sharded, f"missing: {shard}")
 
 
-def test_c2_a_tensor_missing_from_its_shard_is_named(sharded):
+def test_a_tensor_missing_from_its_shard_is_named(sharded):
     edit_tensors(sharded / homes(sharded)[NORM], lambda tensors: tensors.pop(NORM))
     refused(sharded, f"puts {NORM} in .* missing")
 
 
-def test_c3_rotary_buffers_are_skipped(single, tiny):
+def test_rotary_buffers_are_skipped(single, tiny):
     buffers = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(20, dtype=torch.float64),
         "model.rotary_emb.inv_freq": torch.ones(20),
@@ -77,7 +77,7 @@ def test_c3_rotary_buffers_are_skipped(single, tiny):
         (NORM, torch.ones(72, dtype=torch.int8), "{} is I8"),
     ],
 )
-def test_c2_c3_tensors_that_contradict_the_config_are_named(single, name, tensor, message):
+def test_tensors_that_contradict_the_config_are_named(single, name, tensor, message):
     edit_tensors(
         single / "model.safetensors",
         lambda tensors: tensors.pop(name) if tensor is None else tensors.update({name: tensor}),
@@ -86,7 +86,7 @@ def test_c2_c3_tensors_that_contradict_the_config_are_named(single, name, tensor
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_c4_a_consolidated_file_is_never_opened(kind, request, tiny):
+def test_a_consolidated_file_is_never_opened(kind, request, tiny):
     folder = request.getfixturevalue(kind)
     # A regular file of which every read fails.
     (folder / "consolidated.safetensors").symlink_to("/proc/self/mem")
@@ -94,12 +94,12 @@ def test_c4_a_consolidated_file_is_never_opened(kind, request, tiny):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
-def test_c8_an_lfs_pointer_is_called_that(single, file):
+def test_an_lfs_pointer_is_called_that(single, file):
     (single / file).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     refused(single, f"{file} is a Git LFS pointer.*git lfs pull")
 
 
-def test_c8_a_cut_off_shard_gets_both_sizes(sharded):
+def test_a_cut_off_shard_gets_both_sizes(sharded):
     path = sharded / homes(sharded)[NORM]
     data = path.read_bytes()
     path.write_bytes(data[:-1000])

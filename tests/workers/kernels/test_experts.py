@@ -23,7 +23,7 @@ def normal(*shape):
 def mixture_kernels(choice, dtype="float32", count=7, per_token=3, normalize=True, devices=1):
     experts = Experts(count, per_token, 32, normalize, frozenset({0}))
     kernels = with_config(kernels_for(choice, dtype), experts=experts)
-    return replace(kernels, layout=replace(kernels.layout, width=devices, expert_parallel=True))
+    return replace(kernels, layout=replace(kernels.layout, tp_size=devices, expert_parallel=True))
 
 
 def stack_for(kernels, scheme=None):
@@ -48,7 +48,7 @@ def mix(kernels, x, logits, weight, rows, first=0, base=BASE):
 def test_each_token_meets_its_own_experts(choice, dtype, scheme, options):
     kernels = mixture_kernels(choice, dtype, **options)
     layout, experts = kernels.layout, kernels.layout.config.experts
-    (weight, exact), first = stack_for(kernels, scheme), layout.experts * (layout.width - 1)
+    (weight, exact), first = stack_for(kernels, scheme), layout.experts * (layout.tp_size - 1)
     x = normal(128, INPUTS).astype(dtype).astype(np.float32)
     logits = normal(128, experts.count).round(1)  # Among equals, the lower number wins.
     logits[0] = np.resize([-0.0, 0.0], experts.count)

@@ -110,7 +110,7 @@ def test_dummy_weights_need_only_a_config_and_give_one_model(tiny, tmp_path):
     assert len(one[0].token_ids) == 8
 
 
-def test_l1_l2_a_host_loads_its_share_alone_and_never_holds_the_whole(smollm):
+def test_a_host_loads_its_share_alone_and_never_holds_the_whole(smollm):
     command = [
         sys.executable,
         "-m",

@@ -26,7 +26,7 @@ LORA = {"enable_lora": True}
     ],
     ids=str,
 )
-def test_r5_three_adapters_and_the_base_model_share_a_batch(tiny, lora, name, stages, width, flags):
+def test_three_adapters_and_the_base_model_share_a_batch(tiny, lora, name, stages, width, flags):
     pipeline = LocalPipeline(tiny(name), stages, width, **LORA, **flags)
     assert_batch_matches(pipeline, [lora(tiny(name), kind) for kind in KINDS])
 

@@ -18,7 +18,7 @@ def test_float32_matches_at_every_layout(checkpoints, name, stages, width):
     LocalPipeline(checkpoints(name), stages, width, dtype="float32").assert_matches_reference()
 
 
-def test_l6_two_kv_heads_at_width_four_in_a_pipeline(tiny):
+def test_two_kv_heads_at_width_four_in_a_pipeline(tiny):
     pipeline = LocalPipeline(tiny("llama"), stages=2, width=4)
     assert pipeline.plans[0].layout.config.num_kv_heads == 2
     pipeline.assert_matches_reference()
@@ -69,7 +69,7 @@ def test_heads_wider_than_128_have_pages_of_their_own_on_tpu(tiny):
 
 
 @pytest.mark.parametrize("stored", ["embedding", "both", "both, different", "head"])
-def test_c1_tied_embeddings_at_two_stages(tiny, tmp_path, stored):
+def test_tied_embeddings_at_two_stages(tiny, tmp_path, stored):
     def change(tensors):
         table = tensors["model.embed_tokens.weight"]
         assert "lm_head.weight" not in tensors
@@ -98,7 +98,7 @@ def test_c1_tied_embeddings_at_two_stages(tiny, tmp_path, stored):
     ],
     ids=["linear", "llama3", "yarn"],
 )
-def test_c5_rope_scaling_matches(tiny, tmp_path, scaling):
+def test_rope_scaling_matches(tiny, tmp_path, scaling):
     folder = copy_of(tiny("llama"), tmp_path)
     edit_json(folder / "config.json", ["rope_parameters"], rope_theta=500.0, rope_scaling=scaling)
     LocalPipeline(folder).assert_matches_reference()

@@ -10,9 +10,9 @@ from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.adapters import assert_batch_matches
 from tests.support.fp8 import write_fp8
-from tests.support.guessing import speculating
 from tests.support.hybrid import as_released, assert_matches, prompts, with_narrow_table
 from tests.support.local import LocalPipeline
+from tests.support.spec_decode import speculating
 from workers.messages import Sampling
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -54,7 +54,7 @@ def test_two_stages_with_an_fp8_table_and_fused_experts(tiny, tmp_path):
     narrow, wide = with_narrow_table(tiny("qwen4_exp"), tmp_path, torch.float8_e4m3fn)
     folder = as_released(narrow, tmp_path / "released")
     pipeline = LocalPipeline(folder, 2, dtype="float32", **FEW | speculating())
-    assert pipeline.plans[0].limits.most_guesses == 0
+    assert pipeline.plans[0].limits.max_draft_tokens == 0
     assert_matches(pipeline, wide)
 
 

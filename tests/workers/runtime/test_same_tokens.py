@@ -94,7 +94,7 @@ def test_at_any_stage_count(solo, stages):
     assert pipeline.run([subject(), *crowd(4)])[0] == alone
 
 
-def test_r3_each_of_a_mixed_batch_gets_what_it_gets_alone(solo):
+def test_each_of_a_mixed_batch_gets_what_it_gets_alone(solo):
     pipeline, _ = solo
     pipeline.restart()
     together = pipeline.run(crowd(9, max_tokens=8))

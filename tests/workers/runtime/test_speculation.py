@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.scheduling.request import Request
-from orchestrator.settings import Settings, UsageError
 from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_json, edit_tensors
 from tests.support.eagle import write_eagle
-from tests.support.guessing import assert_same_as_without, speculating
 from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, plan
+from tests.support.spec_decode import assert_same_as_without, speculating
 from workers.errors import CheckpointError
 from workers.messages import Sampling
 
@@ -27,11 +27,11 @@ def drafts(tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3"])
-def test_r5_the_same_tokens_with_and_without(tiny, drafts, method, stages):
+def test_the_same_tokens_with_and_without(tiny, drafts, method, stages):
     assert_same_as_without(LocalPipeline(tiny(), stages, **speculating(drafts[method])))
 
 
-def test_r5_together_with_an_adapter(tiny, lora):
+def test_together_with_an_adapter(tiny, lora):
     pipeline = LocalPipeline(tiny(), 2, enable_lora=True, **speculating(tiny()))
     assert_same_as_without(pipeline, pipeline.adapter(lora(tiny(), "everything")))
 
@@ -49,7 +49,7 @@ def twins(tiny):
 
 
 def assert_always_right(answer):
-    assert 0 < answer.guessed == len(answer.token_ids) - answer.steps
+    assert 0 < answer.num_drafted == len(answer.token_ids) - answer.steps
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
@@ -66,7 +66,7 @@ def test_a_draft_catches_up_after_a_full_batch_and_leaves_whole_pages(twins):
     *others, last = twins.run(
         [Request(p, Sampling(), 70 if p is prompts[-1] else 25) for p in prompts]
     )
-    assert last.steps > 30  # It went without guesses while the others ran.
+    assert last.steps > 30  # It went without draft tokens while the others ran.
     assert_always_right(last)
     again = Request([*prompts[2], *others[2].token_ids, 9], Sampling(), 20)
     assert_always_right(twins.run([again])[0])

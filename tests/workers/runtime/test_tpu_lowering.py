@@ -18,11 +18,11 @@ def test_adapters_and_an_eagle_head_keep_the_pallas_kernel_and_add_no_collective
     (tmp_path / "head").mkdir()
     head = LLAMA_3_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
     (tmp_path / "head" / "config.json").write_text(json.dumps(head))
-    guessing = json.dumps({"model": str(tmp_path / "head"), "num_speculative_tokens": 3})
+    speculation = json.dumps({"model": str(tmp_path / "head"), "num_speculative_tokens": 3})
     plain, both = lower_programs(
         [
             last_stage(tmp_path, LLAMA_3_8B, parse_slice("v6e:2x2"), **flags)
-            for flags in ({}, {"enable_lora": True, "speculative_config": guessing})
+            for flags in ({}, {"enable_lora": True, "speculative_config": speculation})
         ]
     )
     for text in (plain["layers"], both["layers"]):

@@ -26,7 +26,7 @@ SCALINGS = [
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
-def test_c5_rope_is_read_in_both_spellings(spelling, scaling):
+def test_rope_is_read_in_both_spellings(spelling, scaling):
     raw = LLAMA | {"head_dim": 64, "max_position_embeddings": 4096}
     if spelling == "rope_scaling":
         raw |= {"rope_theta": 70_000.0, "rope_scaling": dict(scaling)}

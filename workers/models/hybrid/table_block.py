@@ -21,7 +21,7 @@ def take_table_rows(layout: Layout, table: jax.Array, ids: jax.Array) -> jax.Arr
     """From a table that is on the devices, the same bits that the host would read from disk."""
     assert layout.config.tables is not None
     rows = table[ids % len(table)][..., : layout.config.tables.width]
-    if layout.width > 1:
+    if layout.tp_size > 1:
         here = ids // len(table) == lax.axis_index(TENSOR_AXIS)
         own = jnp.where(here[..., None], rows, 0).astype(jnp.uint32)
         rows = lax.psum(own, TENSOR_AXIS).astype(table.dtype)

@@ -4,10 +4,10 @@ import pytest
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 
-from orchestrator.gateway.language import load_language
-from orchestrator.gateway.tools.toolbox import read_tools
+from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
-from orchestrator.settings import Settings
+from orchestrator.text.processor import load_processor
+from orchestrator.text.tools.toolbox import read_tools
 from sliceway.v1 import inference_pb2 as pb
 from tests.support import hub
 from tests.support.range_server import Reply, xml_error
@@ -92,10 +92,10 @@ def test_a_chat_is_rendered_by_the_template_for_its_use(place, url, folder, tmp_
         hub.point_at(address, tmp_path, monkeypatch)
         settings = Settings(load_format="dummy")
         if place == "offline":
-            load_language(inspect_model(hub.NAME, settings), settings)
+            load_processor(inspect_model(hub.NAME, settings), settings)
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         model = inspect_model(name.get(place, hub.NAME), settings)
-        template = load_language(model, settings).template
+        template = load_processor(model, settings).template
     chat = pb.Chat(messages=[pb.ChatMessage(role="user", content="Hello")])
     assert template.render(chat) == f"{FOLDER}/default.jinja: Hello"
     assert template.render(chat, read_tools([pb.Tool(name="search")])) == "search for Hello"

@@ -1,0 +1,71 @@
+"""The JSON of --speculative-config. It has vLLM's keys, and `back_off`."""
+
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_MOST_TOKENS = 32
+_LONGEST_NGRAM = 64
+
+
+class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    num_speculative_tokens: Annotated[int, msgspec.Meta(gt=0, le=_MOST_TOKENS)]
+    # Without one, it follows from `model`.
+    method: Literal["ngram", "draft_model", "eagle3"] | None = None
+    model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    prompt_lookup_min: Annotated[int, msgspec.Meta(gt=0, le=_LONGEST_NGRAM)] | None = None
+    prompt_lookup_max: Annotated[int, msgspec.Meta(gt=0, le=_LONGEST_NGRAM)] | None = None
+    quantization: str | None = None
+    draft_tensor_parallel_size: _Count | None = None
+    max_model_len: _Count | None = None
+    disable_by_batch_size: _Count | None = None
+    num_speculative_tokens_per_batch_size: tuple[tuple[_Count, _Count, int], ...] | None = None
+    back_off: bool = True
+
+    @property
+    def draft_name(self) -> str | None:
+        """Of the draft's checkpoint; None for n-gram lookup."""
+        return None if self.model in ("ngram", "[ngram]") else self.model
+
+    @property
+    def ngram_sizes(self) -> range:
+        most = self.prompt_lookup_max or max(5, self.prompt_lookup_min or 0)
+        return range(self.prompt_lookup_min or min(2, most), most + 1)
+
+    def tokens_at(self, batch: int) -> int:
+        """The most to draft for each request, in a step of that many."""
+        if self.disable_by_batch_size is not None and batch > self.disable_by_batch_size:
+            return 0
+        ranges = sorted(self.num_speculative_tokens_per_batch_size or ())
+        given = [tokens for first, _, tokens in ranges if first <= batch]
+        return max(0, min([self.num_speculative_tokens, *given[-1:]]))
+
+
+@lru_cache(maxsize=8)
+def parse_speculative_config(text: str) -> SpeculativeConfig:
+    """Raises `ValueError`."""
+    try:
+        raw: Any = msgspec.json.decode(text.encode(errors="replace"))
+    except msgspec.DecodeError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+    if isinstance(raw, dict) and isinstance(raw.get("method"), str):
+        raw["method"] = raw["method"].strip().lower()
+    try:
+        config = msgspec.convert(raw, SpeculativeConfig, strict=False)
+    except msgspec.ValidationError as error:
+        known = ", ".join(SpeculativeConfig.__struct_fields__)
+        hint = f". The keys are {known}" if "unknown field" in str(error) else ""
+        if "$.method" in str(error):
+            hint = ". The methods are ngram, draft_model and eagle3"
+        raise ValueError(f"{error}{hint}") from None
+    if config.method is None and config.model is None:
+        raise ValueError('give "method": "ngram", or a draft as "model"')
+    if config.method == "ngram" and config.draft_name:
+        raise ValueError('the method ngram takes no "model"')
+    if config.method not in (None, "ngram") and not config.draft_name:
+        raise ValueError(f'the method {config.method} needs a "model"')
+    if not config.ngram_sizes:
+        raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
+    return config

@@ -1,0 +1,172 @@
+"""The engine core: the schedule, execute, record loop of one replica."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NoReturn, Protocol
+
+from orchestrator.faults import report_fault
+from orchestrator.scheduling.request import Guide, Request, Update
+from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.tasks import first_of
+from workers.errors import ServingError
+from workers.loading.adapters import Adapter
+from workers.messages import Sampling, Step, StepResult
+
+# How long the next step waits for grammars' masks. A request whose mask is later sits it out.
+_MASK_WAIT_S = 0.004
+
+
+class EngineCoreFault(ServingError):
+    """An exception in an engine core, after which its scheduler and requests cannot be trusted."""
+
+
+class StepChannel(Protocol):
+    def send(self, step: Step) -> None: ...
+
+    def fill(self, slot: int, adapter: Adapter) -> None:
+        """Takes effect with the next step that is sent."""
+
+    async def receive(self) -> StepResult:
+        """It has no deadline of its own: whoever runs the engine core also watches the workers."""
+
+
+class EngineCore:
+    """Runs one replica's steps. It is rebuilt after a failure, so no KV page outlives one."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        channel: StepChannel,
+        replica: int,
+        diagnose: Callable[[], Awaitable[str]] | None = None,
+        note_failure: Callable[[str], None] = lambda cause: None,
+    ) -> None:
+        """`diagnose` may know better than the last stage why a request has failed.
+
+        `note_failure` is told of a fault that costs a request, but not the engine core.
+        """
+        self._diagnose = diagnose
+        self._note_failure = note_failure
+        self.scheduler, self._channel, self.replica = scheduler, channel, replica
+        self.attached_at = 0.0
+        self.tokens_made = 0
+        self.retiring = False  # It gets no new requests.
+        self._closed = False
+        self._held = False  # Or the first mask to be ready would get a step to itself.
+        self._dispatch_due = False
+        self._dispatch_errors: asyncio.Queue[Exception] = asyncio.Queue()
+
+    async def probe(self) -> None:
+        """Ready means that a token has passed through every link."""
+        await self._supervise(self._probe())
+
+    async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
+        """Raises `ServingError`, which is a `EngineCoreFault` if the controller is to blame."""
+        await self._supervise(self._run(deliver))
+        raise AssertionError("a lane runs until it fails")
+
+    async def _supervise(self, work: Awaitable[None]) -> None:
+        async def raise_dispatch_error() -> None:
+            raise await self._dispatch_errors.get()
+
+        try:
+            await first_of(raise_dispatch_error(), work)
+        except ServingError:
+            raise
+        except Exception as error:
+            raise EngineCoreFault(report_fault("scheduling", error)) from error
+
+    async def _probe(self) -> None:
+        self.scheduler.add(Request([0], Sampling(), max_tokens=1))
+        self._dispatch()
+        (update,) = self.scheduler.record(await self._receive())
+        if update.error:
+            raise ServingError(
+                f"the first step failed: {update.error}. The weights may be damaged."
+            )
+
+    async def _run(self, deliver: Callable[[Update], None]) -> NoReturn:
+        while True:
+            result = await self._receive()
+            if self._closed:
+                continue
+            updates = self.scheduler.record(result)
+            masks = [
+                self._advance(update.request.guide, update, deliver)
+                for update in updates
+                if update.request.guide is not None and not update.request.finished
+            ]
+            if not masks:
+                self._dispatch()  # The workers get going before any text is made.
+            self.tokens_made += len(updates)
+            for update in updates:
+                deliver(update)
+            if masks:
+                self._held = True
+                await asyncio.wait(masks, timeout=_MASK_WAIT_S)
+                self._held = False
+                self._dispatch()
+            await asyncio.sleep(0)  # If the next result is there already, `receive` does not yield.
+
+    def add(self, request: Request) -> None:
+        if request.guide is not None:
+            request.guide.on_ready = self._dispatch_soon
+        self.scheduler.add(request)
+        self._dispatch_soon()
+
+    def cancel(self, request: Request) -> None:
+        self.scheduler.cancel(request)
+        self._dispatch_soon()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _advance(
+        self, guide: Guide, update: Update, deliver: Callable[[Update], None]
+    ) -> asyncio.Future[None]:
+        """Starts on a request's next masks. If they never come, only that request fails."""
+        masks: asyncio.Future[None]
+        try:
+            masks = asyncio.ensure_future(guide.advance(update.token_ids, update.draft_ids))
+        except Exception as error:
+            masks = asyncio.get_running_loop().create_future()
+            masks.set_exception(error)
+        masks.add_done_callback(partial(self._check_masks, update.request, deliver))
+        return masks
+
+    def _check_masks(
+        self, request: Request, deliver: Callable[[Update], None], masks: asyncio.Future[None]
+    ) -> None:
+        if masks.cancelled():
+            deliver(Update(request, [], [], error="the work on the grammar was cancelled"))
+        elif error := masks.exception():
+            cause = report_fault("following a grammar", error)
+            self._note_failure(cause)
+            deliver(Update(request, [], [], error=cause))
+
+    async def _receive(self) -> StepResult:
+        result = await self._channel.receive()
+        if self._diagnose and (failed := [each for each in result.outcomes if each.error]):
+            cause = await self._diagnose()
+            for outcome in failed:
+                outcome.error = cause or outcome.error
+        return result
+
+    def _dispatch_soon(self) -> None:
+        """Requests that arrive together get to share a step."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        """It is often a callback of the event loop, so `run` raises its exceptions for it."""
+        self._dispatch_due = False
+        try:
+            while not (self._closed or self._held) and (step := self.scheduler.schedule()):
+                for slot, adapter in self.scheduler.adapters.take_fills().items():
+                    self._channel.fill(slot, adapter)
+                self._channel.send(step)
+        except Exception as error:
+            self.close()
+            self._dispatch_errors.put_nowait(error)

@@ -1,0 +1,1 @@
+"""Turns what a caller asks for into requests for the engine, and its tokens into output."""

@@ -1,0 +1,140 @@
+"""The LoRA adapters that requests may name. They live here, so no worker's loss touches them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from grpc import StatusCode
+
+from orchestrator.config.lora_modules import check_entry
+from orchestrator.config.settings import Settings, UsageError
+from orchestrator.planning.model import Model
+from orchestrator.tasks import in_daemon_thread
+from sliceway import SlicewayError
+from sliceway.v1 import inference_pb2 as pb
+from workers.errors import CheckpointError
+from workers.loading.adapters import Adapter, read_adapter
+
+logger = logging.getLogger(__name__)
+
+_READERS = 4
+
+
+class AdapterRegistry:
+    """Its methods raise `SlicewayError`.
+
+    A request holds its adapter itself, so it does not notice what becomes of the name.
+    """
+
+    def __init__(self, model_name: str, read: Callable[[str], Adapter], timeout: float) -> None:
+        self._model_name, self._read, self._timeout = model_name, read, timeout
+        self._adapters: dict[str, Adapter] = {}
+        self._loading: set[str] = set()
+        self._readers = asyncio.Semaphore(_READERS)
+
+    @property
+    def by_name(self) -> Mapping[str, Adapter]:
+        return self._adapters
+
+    def find(self, name: str) -> Adapter:
+        if name not in self._adapters:
+            raise SlicewayError(
+                StatusCode.NOT_FOUND,
+                f"the adapter {name[:200]!r} does not exist; this server has {self.summary}",
+            )
+        return self._adapters[name]
+
+    @property
+    def summary(self) -> str:
+        """For messages."""
+        names = [*map(repr, self._adapters)]
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return f"the adapters {', '.join(names[:5])}{more}" if names else "no adapters"
+
+    def describe(self, name: str) -> pb.AdapterStatus:
+        own = self.find(name)
+        return pb.AdapterStatus(name=name, digest=own.digest, rank=own.rank, bytes=own.nbytes)
+
+    async def load(self, name: str, path: str, replace: bool = False) -> None:
+        """If it fails or is cancelled, nothing has changed."""
+        self._check(name, path, replace)
+        self._loading.add(name)
+        try:
+            async with asyncio.timeout(self._timeout):
+                adapter = await self._read_aside(path)
+        except TimeoutError:
+            raise SlicewayError(
+                StatusCode.DEADLINE_EXCEEDED,
+                f"reading the adapter {name!r} took more than {self._timeout:g} s "
+                "(--startup-timeout)",
+            ) from None
+        except (CheckpointError, OSError) as error:
+            raise _invalid(f"the adapter {name!r}: {error}") from None
+        finally:
+            self._loading.remove(name)
+        self._adapters[name] = adapter
+        logger.info("Loaded the adapter %s: rank %d, digest %s", name, adapter.rank, adapter.digest)
+
+    def unload(self, name: str) -> None:
+        self._check_idle(name)
+        self.find(name)
+        del self._adapters[name]
+        logger.info("Unloaded the adapter %s", name)
+
+    def _check(self, name: str, path: str, replace: bool) -> None:
+        try:
+            check_entry(name, path)
+        except ValueError as error:
+            raise _invalid(str(error)) from None
+        if name == self._model_name:
+            raise _invalid(f"{name!r} is the served model's name; give the adapter another")
+        self._check_idle(name)
+        if name in self._adapters and not replace:
+            raise SlicewayError(
+                StatusCode.ALREADY_EXISTS,
+                f"there is an adapter {name!r} already; unload it, or ask to replace it",
+            )
+
+    def _check_idle(self, name: str) -> None:
+        if name in self._loading:
+            raise SlicewayError(
+                StatusCode.ABORTED, f"the adapter {name!r} is being loaded by another call"
+            )
+
+    async def _read_aside(self, path: str) -> Adapter:
+        """A read that was given up on keeps its place among the readers until it returns."""
+        loop = asyncio.get_running_loop()
+
+        def work() -> Adapter:
+            try:
+                return self._read(path)
+            finally:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(self._readers.release)
+
+        await self._readers.acquire()
+        return await in_daemon_thread(work, "adapter-reader")
+
+
+async def open_registry(model_name: str, model: Model, settings: Settings) -> AdapterRegistry:
+    """With all of --lora-modules in it. Raises `UsageError` or `CheckpointError`."""
+    if model_name in settings.adapter_paths:
+        raise UsageError(
+            f"--lora-modules: {model_name!r} is the served model's name; give the adapter another"
+        )
+    dtype, rank = model.dtype(settings), settings.max_lora_rank
+    base = None if model.factory else model.checkpoint
+    read = partial(read_adapter, config=model.config, dtype=dtype, max_rank=rank, base=base)
+    registry = AdapterRegistry(model_name, read, settings.startup_timeout)
+    try:
+        for name, path in settings.adapter_paths.items():
+            await registry.load(name, path)
+    except SlicewayError as error:
+        raise CheckpointError(error.message) from None
+    return registry
+
+
+def _invalid(message: str) -> SlicewayError:
+    return SlicewayError(StatusCode.INVALID_ARGUMENT, message)

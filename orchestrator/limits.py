@@ -1,0 +1,97 @@
+"""The limits on one request, and the errors that refuse one.
+
+Each limit is far above real use, and a refusal names the one that was passed.
+"""
+
+import random
+
+from grpc import StatusCode
+
+from sliceway import SlicewayError
+
+MESSAGE_BYTES = 16 << 20  # A gRPC message or an HTTP body.
+BODY_ITEMS = 1 << 21  # Values in an HTTP body, such as token ids. Parsing holds up all threads.
+MESSAGE_FIELDS = 1 << 19  # In a gRPC message. A list of numbers is one, of up to BODY_ITEMS.
+HEADER_BYTES = 64 << 10
+UPLOAD_SECONDS = 60  # For an HTTP request to arrive in full.
+
+UNBROKEN_TEXT_BYTES = 512 << 10  # With no end of a word, it has to be tokenized in one piece.
+
+CHAT_MESSAGES = 16_384
+# About two million tokens. Rendering holds several copies of them, at up to 4 bytes each.
+CHAT_CHARACTERS = 8 << 20
+TEMPLATE_SECONDS = 10
+TEMPLATE_KWARGS_BYTES = 1 << 20
+
+# These are gone through for each token, so their cost has to be bounded.
+STOP_STRINGS = 256
+STOP_STRING_LENGTH = 1024
+STOP_TOKEN_IDS = 1024
+LOGIT_BIASES = 1024
+CACHE_SALT_LENGTH = 1024
+
+SAMPLES = 128  # `n`
+CHOICES = 1024  # Prompts times `n`.
+PROMPT_TOKENS = 1 << 23  # Of all choices together.
+ECHO_BYTES = 32 << 20
+HELD_LOGPROBS = 1 << 20  # Of prompts, and of an output that is not streamed.
+
+# Also of a regex or a list of choices. It bounds how deep the grammar compiler can recurse.
+SCHEMA_BYTES = 256 << 10
+SCHEMA_DEPTH = 64  # JSON objects and arrays, one within the other.
+GRAMMAR_SECONDS = 10  # To compile it, and for each mask.
+GRAMMAR_BYTES = 200 << 20  # To compile it, and to follow all of a request's choices through it.
+TOOLS = 512
+TOOLS_BYTES = 2 << 20
+
+PROFILE_SECONDS = 60
+
+
+def check(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise invalid(f"{what} is {amount}; the limit is {limit}")
+
+
+TOO_LONG = "the prompt is too long"
+
+
+def invalid(message: str) -> SlicewayError:
+    return SlicewayError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def too_long(how: str, context: int) -> SlicewayError:
+    """Clients such as LiteLLM and LangChain know an overflow by these words, and shorten a chat."""
+    return invalid(
+        f"{TOO_LONG}: {how}. This model's maximum context length is {context} tokens "
+        "(--max-model-len), for the prompt and the output together"
+    )
+
+
+def unsupported(message: str) -> SlicewayError:
+    """The request is fine, but this model cannot serve it."""
+    return SlicewayError(StatusCode.FAILED_PRECONDITION, message)
+
+
+def overloaded(message: str) -> SlicewayError:
+    # The hint varies, so that those who were refused together do not come back together.
+    seconds = round(random.uniform(0.5, 1.5), 1)
+    return SlicewayError(
+        StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again in {seconds} s", retry_after=seconds
+    )
+
+
+def unavailable(message: str) -> SlicewayError:
+    return SlicewayError(StatusCode.UNAVAILABLE, message)
+
+
+def no_admins() -> SlicewayError:
+    return SlicewayError(
+        StatusCode.PERMISSION_DENIED,
+        "changing adapters at run time is off; start the server with --admin-key",
+    )
+
+
+def unauthenticated(kind: str = "API") -> SlicewayError:
+    return SlicewayError(
+        StatusCode.UNAUTHENTICATED, f"the {kind} key is missing or wrong; send it as a bearer token"
+    )

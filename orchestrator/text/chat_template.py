@@ -1,0 +1,298 @@
+"""Renders a chat as text, with the model's template in Jinja's sandbox.
+
+A template gets the chat as the client sent it. If it refuses that, or leaves a message out of the
+prompt, the chat is rearranged for it. If no arrangement helps, the request is refused.
+"""
+
+import inspect
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from orchestrator import limits
+from orchestrator.config.settings import UsageError
+from orchestrator.limits import invalid, unsupported
+from orchestrator.text.chat_messages import (
+    INSTRUCTING_ROLES,
+    Message,
+    check_length,
+    instruct_as_user,
+    merge_instructions,
+    read_messages,
+    text_of,
+)
+from orchestrator.text.json_objects import read_object
+from orchestrator.text.template_probes import (
+    ContentForm,
+    Item,
+    MarkedChat,
+    find_content_forms,
+    fit_content,
+)
+from orchestrator.text.tools.formats import FORMATS, HERMES, LLAMA3, detect_format, knows_tools
+from orchestrator.text.tools.prompting import one_call_a_turn, spell_out
+from orchestrator.text.tools.toolbox import Tool
+from sliceway import SlicewayError
+from sliceway.requests import lone_surrogate
+from sliceway.v1 import inference_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
+# Other APIs put part of what was said in these.
+_KEYS_WITH_CONTENT = {"audio", "function_call", "images"}
+
+_Tools = list[dict[str, Any]]
+
+
+class _RefusedError(Exception):
+    """The template raised an error."""
+
+
+class _Instructions(Enum):
+    """Where the system and developer messages go."""
+
+    IN_PLACE = auto()
+    MERGED = auto()
+    IN_USER_TURN = auto()
+
+
+@dataclass(frozen=True)
+class _Arrangement:
+    spelled_out: bool  # Tools, calls and results are written into plain messages.
+    instructions: _Instructions = _Instructions.IN_PLACE
+
+
+@dataclass(frozen=True)
+class _Traits:
+    """What one template takes."""
+
+    keys: frozenset[str]  # Those that it may read from a message, as opposed to a part.
+    knows_tools: bool
+    knows_developer: bool
+    content_forms: dict[str, ContentForm]
+
+
+class ChatTemplate:
+    """A model's chat template. Threads may share it."""
+
+    def __init__(self, pretrained: Any, parser: str = "auto") -> None:
+        self._pretrained = pretrained
+        self.call_format = FORMATS.get(parser) or detect_format(self._source(with_tools=True))
+        # As variables, these would change how it is rendered, or bring another template.
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages"} - {"documents"}
+        self._traits = lru_cache(8)(self._find_traits)
+
+    def render(self, chat: pb.Chat, tools: Sequence[Tool] = ()) -> str:
+        """The prompt, which has every message and tool of the request in it."""
+        source = self._source(bool(tools))
+        if not source:
+            raise unsupported(
+                "this model has no chat template, in tokenizer_config.json or chat_template.jinja; "
+                "send text instead of messages, or start the server with --chat-template"
+            )
+        messages = read_messages(chat)
+        check_length(sum(len(text_of(message)) for message in messages))
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("continue_final_message and add_generation_prompt cannot both be true")
+        begin_turn = not (chat.continue_final_message or chat.HasField("add_generation_prompt"))
+        variables = self._variables(chat.template_kwargs) | {
+            "chat_template": source,
+            "add_generation_prompt": begin_turn or chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
+        described = [tool.for_template() for tool in tools]
+        with _limited(limits.TEMPLATE_SECONDS):
+            traits = self._traits(bool(tools), chat.template_kwargs)
+            _check_keys(messages, traits)
+            return self._render_whole(messages, described, traits, variables)
+
+    def _render_whole(
+        self, messages: list[Message], tools: _Tools, traits: _Traits, variables: dict[str, Any]
+    ) -> str:
+        """Goes from arrangement to arrangement until one gives a prompt that has lost nothing."""
+        arrangement = _Arrangement(spelled_out=not traits.knows_tools)
+
+        def attempt(messages: list[Message], tools: _Tools) -> str:
+            return self._apply(*self._arrange(messages, tools, traits, arrangement), variables)
+
+        while True:
+            lost: list[Item] = []
+            try:
+                prompt = attempt(messages, tools)
+                if not (lost := _find_lost(attempt, messages, tools)):
+                    return prompt
+                del prompt
+                problem = (
+                    f"the chat template leaves out {lost[0].description}, so the model would not "
+                    "see it; change the chat, or start the server with another --chat-template"
+                )
+            except _RefusedError as error:
+                problem = f"the chat template refused the messages: {error}"
+            if (following := _next_arrangement(arrangement, messages, tools, lost)) is None:
+                raise invalid(problem)
+            arrangement = following
+
+    def _arrange(
+        self, messages: list[Message], tools: _Tools, traits: _Traits, arrangement: _Arrangement
+    ) -> tuple[list[Message], _Tools]:
+        if not traits.knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if arrangement.instructions is not _Instructions.IN_PLACE:
+            messages = merge_instructions(messages)
+        if arrangement.spelled_out:
+            messages, tools = spell_out(messages, tools, self.call_format or HERMES), []
+        elif self.call_format is LLAMA3:
+            messages = one_call_a_turn(messages)  # Its templates refuse more.
+        if arrangement.instructions is _Instructions.IN_USER_TURN:
+            messages = instruct_as_user(messages)
+        return [fit_content(message, traits.content_forms) for message in messages], tools
+
+    def _apply(self, messages: list[Message], tools: _Tools, variables: dict[str, Any]) -> str:
+        try:
+            text: str = self._pretrained.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, **variables
+            )
+            text.encode()  # Escapes in a call's arguments may have left half a character.
+        except SlicewayError:
+            raise
+        except UnicodeEncodeError as error:
+            problem = lone_surrogate(ord(error.object[error.start]))
+            raise invalid(f"invalid messages: {problem}") from None
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise _RefusedError(f"{error!s:.500}") from None
+        return text
+
+    def _find_traits(self, with_tools: bool, template_kwargs: str) -> _Traits:
+        source = self._source(with_tools)
+        variables = self._variables(template_kwargs) | {"chat_template": source}
+        example = Tool("f", "Does it.", {"type": "object", "properties": {}}, strict=False)
+        tools = [example.for_template()] if with_tools and knows_tools(source) else []
+
+        def render(messages: list[Message]) -> str:
+            try:
+                return self._apply(messages, tools, variables)
+            except _RefusedError:
+                return ""
+
+        return _Traits(
+            keys=frozenset(re.findall(r"""[.'"](\w+)""", source)) - {"text", "type"},
+            knows_tools=knows_tools(source),
+            knows_developer="'developer'" in source or '"developer"' in source,
+            content_forms=find_content_forms(render),
+        )
+
+    def _source(self, with_tools: bool) -> str:
+        source: Any = self._pretrained.chat_template
+        if isinstance(source, dict):  # Several, by name.
+            names = ("tool_use", "default") if with_tools else ("default", "tool_use")
+            source = source.get(names[0], source.get(names[1]))
+        return source or ""
+
+    def _variables(self, given: str) -> dict[str, Any]:
+        variables = read_object("chat_template_kwargs", given or "{}", limits.TEMPLATE_KWARGS_BYTES)
+        if taken := sorted(self._reserved & variables.keys()):
+            raise invalid(f"chat_template_kwargs may not set {', '.join(taken)}")
+        return variables
+
+
+def _check_keys(messages: list[Message], traits: _Traits) -> None:
+    """Refuses a message that says something in a key that the template does not read."""
+    for number, message in enumerate(messages):
+        unread = {key for key in message.keys() - _USUAL_KEYS - traits.keys if message[key]}
+        is_empty = not any(message.get(key) for key in message.keys() - unread - {"role"})
+        if lost := unread if is_empty else unread & _KEYS_WITH_CONTENT:
+            raise invalid(
+                f"the chat template does not read the key {min(lost)[:100]!r} of "
+                f"messages[{number}]; text goes in content, and calls in tool_calls"
+            )
+
+
+def _find_lost(
+    attempt: Callable[[list[Message], _Tools], str], messages: list[Message], tools: _Tools
+) -> list[Item]:
+    """What the template leaves out. One that refuses any change to the text does read it."""
+    for keep_text in (False, True):
+        marked = MarkedChat(messages, tools, keep_text)
+        with suppress(_RefusedError):
+            return marked.lost_from(attempt(marked.messages, marked.tools))
+    return []
+
+
+def _next_arrangement(
+    failed: _Arrangement, messages: list[Message], tools: _Tools, lost: list[Item]
+) -> _Arrangement | None:
+    """What to try after the template lost these items or, if there are none, refused the chat."""
+    if not failed.spelled_out and any(item.of_tools for item in lost):
+        return replace(failed, spelled_out=True)
+    instructed = any(message["role"] in INSTRUCTING_ROLES for message in messages)
+    if failed.instructions is _Instructions.IN_PLACE and instructed:
+        return replace(failed, instructions=_Instructions.MERGED)
+    # A template that refuses the client's own system message has the last word.
+    movable = bool(lost) if instructed else failed.spelled_out and bool(tools)
+    if failed.instructions is not _Instructions.IN_USER_TURN and movable:
+        return replace(failed, instructions=_Instructions.IN_USER_TURN)
+    return None
+
+
+@contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    """Interrupts this thread when the time is up, or when a template has written too much.
+
+    The time is checked at each function call: the sandbox allows no long loop without one. Jinja
+    compiles a template to a generator named `root`, so each piece of a prompt is seen as it leaves.
+    A short chat can make a long prompt: Mistral's repeat the tools if the last question recurs.
+    """
+    end, before = time.monotonic() + seconds, sys.gettrace()
+    written = 0
+
+    def on_call(frame: FrameType, *_: object) -> Any:
+        if time.monotonic() > end:
+            raise invalid(f"the chat template ran for over {seconds} s, which is the limit")
+        if frame.f_code.co_name != "root":
+            return None
+        frame.f_trace_lines = False
+        return on_piece
+
+    def on_piece(_: FrameType, event: str, piece: object) -> Any:
+        nonlocal written
+        if event == "return":
+            written = written + len(piece) if isinstance(piece, str) else 0
+            check_length(written)
+        return on_piece
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def read_template(path: str) -> str:
+    """The template in a file, without any blank lines that an editor left after its last tag."""
+    try:
+        template = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read --chat-template {path}: {error}") from None
+    if "messages" not in template:
+        raise UsageError(f"--chat-template {path} is no chat template: it never uses `messages`")
+    if template.rstrip().endswith(("%}", "#}")):
+        template = template.rstrip()
+    # They may be meant, as after "Assistant:", so they stay.
+    if spaced := re.search(r"(?<!-%\})(?<![ \t])[ \t]+$", template, re.MULTILINE):
+        logger.warning(
+            "Line %d of --chat-template %s ends in spaces, which may become part of every prompt",
+            *(template.count("\n", 0, spaced.start()) + 1, path),
+        )
+    return template

@@ -1,0 +1,43 @@
+"""All that the gateway needs in order to deal in text, loaded once from the model's files."""
+
+from dataclasses import dataclass
+
+from orchestrator.config.settings import Settings
+from orchestrator.planning.model import Model
+from orchestrator.text.chat_template import ChatTemplate, read_template
+from orchestrator.text.grammars.compiler import GrammarCompiler, load_compiler
+from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.tokenizer_files import load_pretrained
+
+
+@dataclass(frozen=True)
+class TextProcessor:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    grammars: GrammarCompiler | None
+    eos_ids: frozenset[int]
+
+    def token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        if self.grammars is not None and token < self.tokenizer.size:
+            return self.grammars.token_bytes(token)
+        return self.tokenizer.decode([token]).encode()
+
+
+def load_processor(model: Model, settings: Settings) -> TextProcessor | None:
+    """None if the checkpoint has no tokenizer. Such a model can still serve token ids."""
+    pretrained = load_pretrained(model.source, model.hub_config)
+    if pretrained is None:
+        return None
+    if settings.chat_template is not None:
+        pretrained.chat_template = read_template(settings.chat_template)
+    tokenizer = Tokenizer(pretrained, settings.max_model_len or model.config.max_positions)
+    vocab_size = model.config.vocab_size
+    eos_ids = frozenset(model.eos_ids)
+    # A tuned model often ends its turns with the tokenizer's, and keeps its base's config.
+    if pretrained.eos_token_id is not None and pretrained.eos_token_id < vocab_size:
+        eos_ids |= {pretrained.eos_token_id}
+    template = ChatTemplate(pretrained, settings.tool_call_parser)
+    return TextProcessor(
+        tokenizer, template, load_compiler(tokenizer, vocab_size, eos_ids), eos_ids
+    )

@@ -1,0 +1,134 @@
+"""Weights from a user's iterator, which may yield them in any order."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.checkpoint.headers import STORED_DTYPES
+from workers.checkpoint.reader import Region
+from workers.checkpoint.sources import OnProgress
+from workers.errors import CheckpointError
+from workers.loading.targets import Target
+from workers.messages import WeightsFactory
+from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
+from workers.specs.matching import dtype_fault, shape_fault, some
+from workers.specs.naming import cuts, our_names
+from workers.specs.tensors import Cut
+from workers.specs.weights import stage_tensors
+
+_STORED_NAMES = {dtype.name: stored for stored, dtype in STORED_DTYPES.items()}
+
+
+class IteratorLoader:
+    """Delivers each tensor's strips as it comes, and is done with it before taking the next."""
+
+    def __init__(self, factory: WeightsFactory, config: ModelConfig, on_progress: OnProgress):
+        self._factory, self._config, self._on_progress = factory, config, on_progress
+        self._known = {tensor.name for tensor, _ in stage_tensors(config, range(config.num_layers))}
+        self._known |= {EMBEDDING_TENSOR, HEAD_TENSOR}  # A `state_dict` has both of a tied pair.
+        self.bytes_read = 0
+
+    def deliver(
+        self, strips: Sequence[tuple[Target, Region]]
+    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+        waiting: dict[str, list[tuple[Target, Region]]] = {}
+        for target, strip in strips:
+            waiting.setdefault(target.tensor.name, []).append((target, strip))
+        needed = frozenset(waiting)
+
+        def wanted(name: str) -> bool:
+            return not needed.isdisjoint(our_names(self._config, name))
+
+        passed = 0
+        for name, tensor in self._pairs(wanted):
+            for cut in cuts(self._config, name, tuple(tensor.shape)):
+                if cut.name in waiting:
+                    self._check(waiting[cut.name][0][0], cut, tensor)
+                    tensor = _as_numpy(tensor)  # So a stack leaves its device only once.
+                    yield from self._strips(waiting.pop(cut.name), cut, tensor)
+                elif cut.name in needed:
+                    raise CheckpointError(f"the weights' iterator gave {cut.name} twice")
+                elif cut.name not in self._known:
+                    raise CheckpointError(
+                        f"the weights' iterator gave {name}, which is no tensor of this "
+                        f"{self._config.architecture}"
+                    )
+                else:
+                    passed += 1
+                    self._on_progress("passing other hosts' tensors", passed, len(self._known))
+            del tensor  # Or it would stay in memory while the next is made.
+        if waiting:
+            raise CheckpointError(f"the weights' iterator ended without {some(list(waiting))}")
+
+    def _pairs(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+        given = self._factory(wanted=wanted) if _takes_wanted(self._factory) else self._factory()
+        pairs = given.items() if hasattr(given, "items") else given
+        if not isinstance(pairs, Iterable):
+            raise CheckpointError(
+                f"the weights' factory must return an iterable, not {type(given).__name__}"
+            )
+        return map(_checked, pairs)
+
+    def _check(self, target: Target, cut: Cut, tensor: Any) -> None:
+        dtype = _dtype_name(tensor)
+        fp8 = bool(target.slot.parameter.scales) and not target.tensor.block
+        if fault := (
+            shape_fault(self._config, target.tensor, cut.shape)
+            or dtype_fault(target.tensor, fp8, _STORED_NAMES.get(dtype, dtype))
+        ):
+            raise CheckpointError(f"from the weights' iterator, {fault}")
+
+    def _strips(
+        self, strips: list[tuple[Target, Region]], cut: Cut, values: NDArray[Any]
+    ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
+        target = strips[0][0]
+        rows, *rest = target.tensor.shape(self._config)
+        columns, values = math.prod(rest), values.reshape(-1)[cut.start :]
+        if cut.turned:
+            width, first = cut.turned
+            values = values[: columns * width].reshape(columns, width)[:, first : first + rows].T
+        else:
+            values = values[: rows * columns].reshape(rows, columns)
+        for _, strip in strips:
+            # A copy, so that no view of the tensor outlives its turn.
+            own = values[strip.top : strip.bottom, strip.left : strip.right].copy()
+            self.bytes_read += own.nbytes
+            yield target, strip, own
+
+
+def _takes_wanted(factory: WeightsFactory) -> bool:
+    try:
+        return "wanted" in inspect.signature(factory).parameters
+    except ValueError:  # Some built-in callables have no signature.
+        return False
+
+
+def _checked(pair: Any) -> tuple[str, Any]:
+    match pair:
+        case (str() as name, tensor) if hasattr(tensor, "shape") and hasattr(tensor, "dtype"):
+            return name, tensor
+    found = [type(item).__name__ for item in (pair if isinstance(pair, tuple | list) else [pair])]
+    raise CheckpointError(
+        f"the weights' iterator must give (name, tensor) pairs, not ({', '.join(found[:3])})"
+    )
+
+
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _as_numpy(tensor: Any) -> NDArray[Any]:
+    """Without a copy, if it lies in this host's memory in the usual order."""
+    torch = sys.modules.get("torch")  # Whoever made such a tensor has imported it.
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return np.asarray(tensor, order="C")
+    bits = getattr(torch, f"int{8 * tensor.element_size()}")  # It gives NumPy no narrow floats.
+    values: NDArray[Any] = (
+        tensor.detach().cpu().contiguous().view(bits).numpy().view(_dtype_name(tensor))
+    )
+    return values
