@@ -42,7 +42,7 @@ WAYS: dict[str, dict[str, Any]] = {
 
 def shapes_of(folder: Path) -> dict[str, tuple[int, ...]]:
     config = translate_config(json.loads((folder / "config.json").read_text()))
-    return {t.name: t.shape(config) for t, _ in stage_tensors(config, range(config.num_layers))}
+    return {t.name: t.shape for t in stage_tensors(config, range(config.num_layers))}
 
 
 def tensors(folder: Path) -> Iterator[tuple[str, Any]]:
@@ -67,8 +67,8 @@ def memory(field: str) -> int:
 def excess(model: str, way: str) -> int:
     import jax
 
+    from workers.loading.global_arrays import stage_mesh
     from workers.loading.loader import load_stage
-    from workers.loading.placement import stage_mesh
 
     if way == "Run:ai streamer":
         import runai_model_streamer  # noqa: F401  (it brings torch, whose code is no part of a load)

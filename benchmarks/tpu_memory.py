@@ -77,7 +77,7 @@ def main() -> None:
                 used: Any = stage_for(job).programs.layers(args.tokens).compile().memory_analysis()
                 pool = used.alias_size_in_bytes
                 sizes = used.argument_size_in_bytes - pool, pool, used.temp_size_in_bytes
-                kv = "fp8" if job.plan.layout.kv_is_fp8 else "bf16"
+                kv = "fp8" if job.plan.layout.sharding.kv_is_fp8 else "bf16"
                 cells = name, str(shape), label, kv, *(f"{size / 2**20:,.0f}" for size in sizes)
                 print("|", " | ".join(cells), "|", flush=True)
 

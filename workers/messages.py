@@ -12,7 +12,8 @@ import msgspec
 from workers.checkpoint.headers import StoredTensor
 from workers.checkpoint.reader import Region
 from workers.checkpoint.sources import Source
-from workers.specs.layout import Layout, ceil_div
+from workers.specs.backends import ceil_div
+from workers.specs.layout import Layout
 
 Platform = Literal["cpu", "gpu", "tpu"]
 KernelChoice = Literal["auto", "avx512-bf16", "avx2", "portable", "jax"]

@@ -51,8 +51,8 @@ def _check_complete(stage: int, plan: StagePlan, hosts: Mapping[str, LoadReport]
     loaded: Counter[str] = Counter()
     for name, region in {piece[:2] for report in hosts.values() for piece in report.pieces}:
         loaded[name] += region.size
-    for tensor, _ in stage_tensors(config, plan.layers):
-        if loaded[tensor.name] != (size := math.prod(tensor.shape(config))):
+    for tensor in stage_tensors(config, plan.layers):
+        if loaded[tensor.name] != (size := math.prod(tensor.shape)):
             raise ServingError(
                 f"stage {stage} loaded {loaded[tensor.name]} elements of {tensor.name}, which has "
                 f"{size}"

@@ -16,6 +16,7 @@ from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.speculation import Speculation
 from workers.errors import CheckpointError
 from workers.messages import StagePlan
+from workers.specs.backends import PLAIN, TPU
 from workers.specs.tables import table_bytes
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Deployment:
 
 def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> None:
     layout, limits = plans[0].layout, plans[0].limits
-    if settings.tpu is not None and layout.style != "tpu":
+    if settings.tpu is not None and layout.backend != TPU:
         logger.warning(
             "This is a rehearsal: %s slices are reserved, but CPUs compute", settings.tpu
         )
@@ -93,14 +94,14 @@ def _log_plan(plans: list[StagePlan], settings: Settings, device_kind: str) -> N
         logger.info("N-gram tables: %s, %s", format_bytes(tables), where)
     for message in switched_off(layout.config, settings):
         logger.warning(message)
-    if layout.kv_dtype == "fp8" and not layout.kv_is_fp8:
+    if layout.kv_dtype == "fp8" and not layout.sharding.kv_is_fp8:
         logger.warning(FP8_SAVES_NOTHING)
     if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:
         logger.warning(
             "The KV cache holds less than the model's context of %d tokens; see --kv-cache-tokens",
             layout.config.max_positions,
         )
-    if device_kind == "cpu" and layout.style == "plain" and settings.kernels == "auto":
+    if device_kind == "cpu" and layout.backend == PLAIN and settings.kernels == "auto":
         logger.warning(
             "The CPU kernels are missing on some host, so plain JAX runs, which is much slower. "
             "Install Sliceway again with a C++ compiler at hand."

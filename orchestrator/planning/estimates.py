@@ -11,9 +11,11 @@ from orchestrator.scheduling.speculation import Method, Speculation
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.loading.targets import host_region
 from workers.messages import Platform, StagePlan
+from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout
-from workers.specs.tables import table_bytes, table_rows, table_shards
-from workers.specs.tensors import Parameter, Tensor
+from workers.specs.parameters import Parameter
+from workers.specs.tables import stage_tables, table_bytes, table_shards
+from workers.specs.tensors import STORED_FP8, Tensor
 from workers.specs.weights import end_parameters, layer_parameters, stage_parameters, stage_tensors
 
 
@@ -21,16 +23,14 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
     """Without the checkpoint's headers, what one in the plan's dtype would cost."""
     layout, total = stage.layout, 0
     ranks = range(rank * host_devices, (rank + 1) * host_devices)
-    experts = len({expert for device in ranks for expert in layout.experts_on(device)})
     for parameter in stage_parameters(layout.config, stage.layers):
-        for tensor in (*parameter.parts, *parameter.scales):
-            region = host_region(layout, parameter, tensor, ranks, streams(stage))
-            size = region.size
+        held = (layout.sharding.experts_on(parameter.num_experts, device) for device in ranks)
+        count = len({*chain(*held)}) if parameter.num_experts else 1
+        for tensor in parameter.tensors:
+            size = host_region(layout.sharding, parameter, tensor, ranks, streams(stage)).size
             if size and stage.factory is not None:  # An iterator gives whole tensors.
-                size = math.prod(tensor.shape(layout.config))
-            count = experts if parameter.per_expert else 1
-            fp8 = bool(parameter.scales) and not tensor.block
-            total += count * size * _item_bytes(stage, tensor, fp8)
+                size = math.prod(tensor.shape)
+            total += count * size * _item_bytes(stage, tensor)
     tables = table_bytes(layout.config, stage.layers)
     if not layout.tables_on_disk:
         total += tables * host_devices // layout.tp_size
@@ -54,12 +54,12 @@ def _of_files(stage: StagePlan) -> int:
     config = stage.layout.config
     tensors = stage_tensors(config, stage.layers)
     if stage.checkpoint is None:
-        return sum(
-            math.prod(t.shape(config)) * _item_bytes(stage, t, fp8) for t, fp8 in tensors
-        ) + table_bytes(config, stage.layers)
+        return sum(math.prod(t.shape) * _item_bytes(stage, t) for t in tensors) + table_bytes(
+            config, stage.layers
+        )
     stored = stage.checkpoint.tensors
-    ends = dict.fromkeys((stored[tensor.name].file for tensor, _ in tensors), 0)
-    for layer in table_rows(config, stage.layers):
+    ends = dict.fromkeys((stored[tensor.name].file for tensor in tensors), 0)
+    for layer in stage_tables(config, stage.layers):
         ends |= dict.fromkeys((shard.file for shard in table_shards(stored, layer).values()), 0)
     for each in stored.values():
         if each.file in ends:
@@ -71,9 +71,9 @@ def _end(tensor: StoredTensor) -> int:
     return tensor.offset + math.prod(tensor.shape) * STORED_DTYPES[tensor.dtype].itemsize
 
 
-def _item_bytes(stage: StagePlan, tensor: Tensor, fp8: bool) -> int:
+def _item_bytes(stage: StagePlan, tensor: Tensor) -> int:
     if stage.checkpoint is None:
-        return 1 if fp8 else stage.layout.item_bytes
+        return 1 if tensor.dtypes == STORED_FP8 else stage.layout.sharding.item_bytes
     return STORED_DTYPES[stage.checkpoint.tensors[tensor.of_expert(0).name].dtype].itemsize
 
 
@@ -121,11 +121,12 @@ def draft_cost(target: Layout, draft: Layout) -> float:
 
 def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, float]:
     """A device's bytes read, and its operations at the rate of bf16. Routing counts as even."""
-    size = float(layout.parameter_bytes(parameter))
-    operations = 2.0 * tokens * math.prod(layout.local_arrays(parameter)[0].shape)
-    if parameter.scheme and parameter.scheme.activations:
+    size = float(parameter.nbytes(layout.sharding))
+    operations = 2.0 * tokens * math.prod(parameter.arrays(layout.sharding)[0].shape)
+    if parameter.method.scheme and parameter.method.scheme.activations:
         operations /= 2  # No generation multiplies 8 bits more than twice as fast.
-    if parameter.per_expert and (experts := layout.config.experts):
+    if parameter.num_experts:
+        experts = layout.config.blocks(ExpertsSpec)[parameter.layer or 0]
         share = experts.per_token / experts.count
         return size * (1 - (1 - share) ** tokens), operations * share
     return size, operations

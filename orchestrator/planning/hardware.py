@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from orchestrator.config.settings import Settings
 from orchestrator.planning.tpus import SliceShape, parse_slice
 from workers.messages import HostFacts, Platform
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def inspect_model(
     if (
         (config := settings.speculation) is None
         or config.draft_name is None
-        or target.config.hybrid
+        or target.config.is_recurrent
     ):
         return target
     try:
@@ -57,7 +57,7 @@ def _inspect_draft(
     draft = inspect_checkpoint(
         source, replace(settings, quantization=config.quantization, model_impl="auto")
     )
-    if draft.config.hybrid:
+    if draft.config.is_recurrent:
         raise CheckpointError("it has recurrent layers, which cannot take a wrong guess back")
     ours, theirs = draft.config.vocab_size, target.config.vocab_size
     if abs(ours - theirs) > _VOCABULARY_SLACK * theirs:

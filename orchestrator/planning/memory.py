@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from orchestrator.config.settings import Settings
 from workers.messages import Platform, StepLimits
-from workers.specs.adapter_sites import adapter_arrays, padded_rank
-from workers.specs.caches import paged_caches, state_caches, total_bytes
-from workers.specs.layout import PANEL, Layout, ceil_div
-from workers.specs.tables import table_arrays
-from workers.specs.tensors import Axis
+from workers.specs.adapter_sites import adapter_arrays, adapter_sites, output_places, padded_rank
+from workers.specs.backends import PANEL, ceil_div, total_bytes
+from workers.specs.layers import ExpertsSpec
+from workers.specs.layout import Layout
+from workers.specs.tables import NgramSpec, table_arrays
 
 # A CPU host's memory is not ours alone. By default its pool gets this much, or this many tokens if
 # that is more, and never over half of what is spare.
@@ -63,8 +63,10 @@ def budget(
     draft_ids = settings.speculation.num_speculative_tokens if settings.speculation else 0
     slots, rank = settings.adapter_slots, settings.max_lora_rank
     limits = StepLimits(context, seqs, tokens, page_size, 1, draft_ids, slots, rank)
-    if layout.config.hybrid:
-        back = layout.config.tables.order - 1 if layout.config.tables else 0
+    if layout.config.is_recurrent:
+        back = max(
+            (table.order - 1 for table in layout.config.blocks(NgramSpec).values()), default=0
+        )
         limits = replace(limits, max_draft_tokens=0, state_slots=seqs, tokens_back=back)
 
     memory = [
@@ -105,11 +107,13 @@ def _stage_memory(
     scratch = _scratch_bytes(layout, layers, tokens, limits.max_logit_rows)
     scratch += 6 * tokens * len(config.taps) * config.hidden_size
     if slots:  # An adapter on its way into a slot, and a step's products with all slots.
+        sites = (site for site in adapter_sites(config, layers) if site.parameter.layer is not None)
+        widest = max((output_places(layout, site)[-1] for site in sites), default=0)
         thin = 3 * slots * padded_rank(limits.adapter_rank)
-        scratch += adapters // slots + 4 * tokens * (2 * thin + 2 * layout.size(Axis.MLP))
+        scratch += adapters // slots + 4 * tokens * (2 * thin + widest)
     buffers = config.vllm.buffer_bytes if config.vllm else 0
-    page = total_bytes(paged_caches(layout, layers, 1, limits.page_size))
-    state = total_bytes(state_caches(layout, layers, limits.state_slots))
+    page = total_bytes(layout.caches(layers, 1, limits.page_size, 0))
+    state = total_bytes(layout.caches(layers, 0, limits.page_size, limits.state_slots))
     weights = layout.weight_bytes(layers) + total_bytes(table_arrays(layout, layers))
     return StageMemory(usable, weights + buffers + adapters, scratch, page, state, adapters)
 
@@ -143,21 +147,15 @@ def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int
 
     The layers are done with theirs before sampling begins. Hosts verify it by running a step.
     """
-    hidden = layout.size(Axis.HIDDEN)
-    mlp = 3 * layout.size(Axis.MLP)
-    if experts := layout.config.experts:
-        # There is room for all of a token's choices, because they may all fall to one device.
-        routed = experts.per_token * (2 * hidden + 3 * layout.size(Axis.EXPERT_MLP))
-        mlp = routed if experts.layers >= set(layers) else max(routed, mlp)
-    if any(rule.scheme and rule.scheme.activations for rule in layout.config.quantization.rules):
-        # Rows are kept in float32 until they are quantized, which may copy them into other tiles.
-        mlp += (1 + (experts.per_token if experts else 1)) * hidden
-    of_layers = tokens * (4 * hidden + mlp + 4 * layout.size(Axis.QUERY))
-    if hybrid := layout.config.hybrid:
-        mixed = sum(map(layout.size, hybrid.delta_net.qkv))
-        of_layers += tokens * (8 * hybrid.streams * hidden + 6 * mixed)
+    hidden, of_token = layout.config.hidden_size, 0
+    for spec in {*layout.config.layers[layers.start : layers.stop]}:
+        own = spec.scratch(layout.sharding, hidden)
+        if layout.config.quantization.quantizes_inputs:
+            # Rows stay in float32 until they are quantized, which may copy them into other tiles.
+            own += (1 + (spec.ffn.per_token if isinstance(spec.ffn, ExpertsSpec) else 1)) * hidden
+        of_token = max(of_token, own)
     logits = seqs * layout.config.vocab_size if layers.stop == layout.config.num_layers else 0
-    return 4 * max(of_layers, 8 * logits + max(tokens * hidden, logits // 8))
+    return 4 * max(tokens * of_token, 8 * logits + max(tokens * hidden, logits // 8))
 
 
 def format_bytes(count: int) -> str:

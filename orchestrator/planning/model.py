@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from orchestrator.config.settings import Settings
+from orchestrator.planning.identity import describe_config
 from orchestrator.planning.vllm_models import INSTALL, ask_vllm, has_vllm
 from workers.checkpoint.headers import StoredTensor
 from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, read_json
@@ -15,14 +16,15 @@ from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
 from workers.loading.runai import RunaiStreamer
 from workers.messages import Checkpoint, WeightsFactory
-from workers.specs.architectures import UnknownArchitecture, translate_config
-from workers.specs.config import DType, ModelConfig
+from workers.specs.architectures import UnknownArchitecture, text_config, translate_config
+from workers.specs.config import ModelConfig
 from workers.specs.matching import match_checkpoint, without_headers
 from workers.specs.naming import is_weight
 from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8
 from workers.specs.quantization import Quantization
-from workers.specs.qwen4_exp import text_config
 from workers.specs.rules import quantized
+from workers.specs.sharding import DType
+from workers.specs.tables import NgramSpec
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -71,14 +73,14 @@ class Model:
         A stream resumes only where it is the same, also on a later version. So a new field may
         count only for the checkpoints whose tokens it changes.
         """
-        config = replace(self.config, taps=(), lends_embedding=False)
         defaults = msgspec.structs.asdict(self.defaults)
         del defaults["max_new_tokens"]  # It ends a stream, and changes none of its tokens.
         for penalty in ("presence_penalty", "frequency_penalty"):
             if not defaults[penalty]:
                 del defaults[penalty]
-        in_field_order = msgspec.Raw(msgspec.json.encode(defaults))
-        described = msgspec.json.encode((config, in_field_order), order="deterministic")
+        described = msgspec.json.encode(
+            (describe_config(self.config, self.hub_config or {}), defaults)
+        )
         return hashlib.sha256(described).hexdigest()[:32]
 
 
@@ -91,12 +93,16 @@ def inspect_checkpoint(
     """
     raw = read_json(source, "config.json")
     config = _own_config(raw, settings)
-    if config and config.tables and (factory or settings.load_format == "runai_streamer"):
+    if (
+        config
+        and config.blocks(NgramSpec)
+        and (factory or settings.load_format == "runai_streamer")
+    ):
         raise CheckpointError(
             f"{config.architecture} has tables that are read from its files while it serves, so "
             "its weights cannot come from an iterator or the Run:ai streamer"
         )
-    text = text_config(raw) if config and config.hybrid else raw
+    text = text_config(raw) if config else raw
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
     if settings.load_format == "dummy" or (factory is not None and not has_files):
         config = without_headers(config or _vllm_config(raw, None, settings), said_to_be_fp8(raw))

@@ -9,11 +9,15 @@ from orchestrator.planning.model import Model
 from orchestrator.planning.split import split_layers
 from workers.errors import LayoutError
 from workers.messages import HostFacts, Platform, StagePlan
+from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend
 from workers.specs.config import ModelConfig
-from workers.specs.layout import Layout, Style
+from workers.specs.layers import ExpertsSpec
+from workers.specs.layout import Layout
+from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
 from workers.specs.tables import table_bytes
 
 _LARGE_TABLE_BYTES = 1 << 30
+_ATTENDING = (AttentionSpec, SparseAttentionSpec)
 
 FP8_SAVES_NOTHING = (
     "The KV cache is not in fp8, which would save nothing here: each device has one KV head, and "
@@ -48,6 +52,14 @@ class Plan:
             raise LayoutError(f"{self.problem}. `sliceway plan` shows what would fit.")
 
 
+def most_devices(config: ModelConfig) -> int:
+    """The widest that a stage can be: a device for each query head."""
+    heads = [
+        layer.mixer.num_heads for layer in config.layers if isinstance(layer.mixer, _ATTENDING)
+    ]
+    return min(heads or [net.values.count for net in config.blocks(DeltaNetSpec).values()])
+
+
 def check_layout(config: ModelConfig, settings: Settings) -> None:
     """Refuses what cannot work on any hardware, before a host is asked for."""
     if settings.stages > config.num_layers:
@@ -57,21 +69,18 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
         )
     if settings.stages > 1 and config.vllm is not None and not config.vllm.carried:
         raise LayoutError(f"vLLM's {config.architecture} cannot be cut into pipeline stages")
-    if settings.tp_size > config.num_heads:
+    if settings.tp_size > (heads := most_devices(config)):
         raise LayoutError(
             f"--tensor-parallel-size {settings.tp_size} is more than the model's "
-            f"{config.num_heads} attention heads; use more stages instead"
+            f"{heads} attention heads; use more stages instead"
         )
-    if settings.enable_expert_parallel and config.experts is None:
+    experts = min((each.count for each in config.blocks(ExpertsSpec).values()), default=0)
+    if settings.enable_expert_parallel and not experts:
         raise LayoutError(f"--enable-expert-parallel: {config.architecture} has no experts")
-    if (
-        settings.enable_expert_parallel
-        and config.experts
-        and settings.tp_size > config.experts.count
-    ):
+    if settings.enable_expert_parallel and settings.tp_size > experts:
         raise LayoutError(
             f"--tensor-parallel-size {settings.tp_size} is more than the model's "
-            f"{config.experts.count} experts; leave out --enable-expert-parallel"
+            f"{experts} experts; leave out --enable-expert-parallel"
         )
     wanted = settings.speculation and settings.speculation.draft_tensor_parallel_size
     if wanted and settings.tensor_parallel_size not in (None, wanted):
@@ -100,12 +109,11 @@ def draft_plan(
 ) -> Plan:
     check_layout(model.config, settings)
     native = all(host.has_native_kernels for hosts in stages for host in hosts)
-    style = _style(settings, platform, native)
     layout = Layout(
         model.config,
         model.dtype(settings),
         settings.tp_size,
-        style,
+        _backend(settings, platform, native),
         settings.kv_cache_dtype,
         settings.enable_expert_parallel,
         _tables_on_disk(model.config, settings),
@@ -131,7 +139,7 @@ def draft_plan(
 
 def switched_off(config: ModelConfig, settings: Settings) -> list[str]:
     """Messages for what the settings ask for, and this model has to go without."""
-    if config.hybrid is None:
+    if not config.is_recurrent:
         return []
     reasons = {
         "Prefix caching is off: pages alone do not hold a prefix": settings.enable_prefix_caching,
@@ -147,12 +155,12 @@ def _tables_on_disk(config: ModelConfig, settings: Settings) -> bool:
     return size >= _LARGE_TABLE_BYTES
 
 
-def _style(settings: Settings, platform: Platform, native: bool) -> Style:
+def _backend(settings: Settings, platform: Platform, native: bool) -> KernelBackend:
     if settings.kernels not in ("auto", "jax") and not native:
         raise LayoutError(
             f"--kernels {settings.kernels} needs CPU hosts on which Sliceway was installed with a "
             "C++ compiler at hand"
         )
     if platform == "tpu":
-        return "tpu"
-    return "native" if native and settings.kernels != "jax" else "plain"
+        return TPU
+    return NATIVE if native and settings.kernels != "jax" else PLAIN

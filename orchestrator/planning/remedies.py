@@ -7,9 +7,12 @@ from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
+from orchestrator.planning.planner import most_devices
 from orchestrator.planning.tpus import GENERATIONS, Generation, SliceShape
 from workers.errors import LayoutError
+from workers.specs.layers import ExpertsSpec
 from workers.specs.rules import quantized
+from workers.specs.tables import NgramSpec
 
 _MOST_SLICES = 32
 _Attempt = tuple[str, Settings, Hardware]
@@ -26,14 +29,14 @@ def find_remedies(model: Model, layout: Settings, hardware: Hardware) -> list[st
         kinds.append([("--gpu-memory-utilization 0.98", bolder, hardware)])
     if layout.dtype != "bfloat16" and "float32" in (layout.dtype, model.natural_dtype):
         kinds.append([("--dtype bfloat16", replace(layout, dtype="bfloat16"), hardware)])
-    if model.config.experts and not layout.enable_expert_parallel:
+    if model.config.blocks(ExpertsSpec) and not layout.enable_expert_parallel:
         whole = replace(layout, enable_expert_parallel=True)
         kinds.append([("--enable-expert-parallel", whole, hardware)])
-    if model.config.tables and layout.table_placement != "disk":
+    if model.config.blocks(NgramSpec) and layout.table_placement != "disk":
         kinds.append(
             [("--table-placement disk", replace(layout, table_placement="disk"), hardware)]
         )
-    if model.config.hybrid:
+    if model.config.is_recurrent:
         counts = (count for count in (128, 64, 32, 16, 8) if count < (layout.max_num_seqs or 256))
         kinds.append(
             (f"--max-num-seqs {n}", replace(layout, max_num_seqs=n), hardware) for n in counts
@@ -94,7 +97,7 @@ def _one_slice_each(model: Model, layout: Settings, generation: Generation) -> I
     replicas = layout.data_parallel_size
     for topology in generation.topologies:
         shape = SliceShape(generation, topology)
-        if shape.devices > model.config.num_heads:
+        if shape.devices > most_devices(model.config):
             return
         flags = f"--tpu {shape}" + (f" --slices {replicas}" if replicas > 1 else "")
         yield flags, _open(layout, replicas, shape.devices), Hardware.of_slices(shape)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from workers.specs.caches import total_bytes
+from workers.specs.backends import total_bytes
 from workers.specs.layout import Layout
 from workers.specs.tables import table_arrays
 from workers.specs.weights import stage_parameters
@@ -23,7 +23,7 @@ def split_layers(layout: Layout, capacities: Sequence[int], draft_bytes: int = 0
     layer_bytes = [0] * layers
     for parameter in stage_parameters(layout.config, range(layers)):
         if parameter.layer is not None:
-            layer_bytes[parameter.layer] += layout.parameter_bytes(parameter)
+            layer_bytes[parameter.layer] += parameter.nbytes(layout.sharding)
     for layer in range(layers):
         layer_bytes[layer] += total_bytes(table_arrays(layout, range(layer, layer + 1)))
     before = [0, *accumulate(layer_bytes)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.scheduling.request import Request
 from workers.messages import Chunk, StepLimits
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 # A request whose next token is still being sampled, and the row of logits that will give it.
 Follower = tuple[Request, int]

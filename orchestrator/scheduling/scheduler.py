@@ -12,7 +12,7 @@ from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from orchestrator.scheduling.speculation import Speculation, Speculator
 from workers.errors import ServingError
 from workers.messages import Chunk, Outcome, Step, StepLimits, StepResult
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 _WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be computed twice.
 

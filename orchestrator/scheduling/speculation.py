@@ -15,7 +15,7 @@ from orchestrator.config.speculative_config import SpeculativeConfig
 from orchestrator.scheduling.pages import PageAllocator
 from orchestrator.scheduling.request import Request, Update
 from workers.messages import Chunk, DraftRequest, StepLimits
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 Method = Literal["ngram", "draft_model", "eagle3"]
 

@@ -35,6 +35,17 @@ ARCHITECTURES = {
         "sliding_window": 19,
         "layer_types": ["full_attention", "sliding_attention"] * 2,
     },
+    "gemma3_text": {
+        "head_dim": 24,
+        "query_pre_attn_scalar": 17,
+        "sliding_window": 11,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3000.0},
+        },
+        "tie_word_embeddings": False,  # Tied, a random one repeats its last token for ever.
+    },
     "qwen3": {"head_dim": 40, "num_attention_heads": 6, "num_key_value_heads": 3},
 }
 MIXTURES = {
@@ -69,7 +80,6 @@ BORROWED = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 4.0,
     },
-    "gemma3_text": {**_WINDOWS, "head_dim": 24, "query_pre_attn_scalar": 17},
     "glm4_moe": {
         **_EXPERTS,
         "head_dim": 24,

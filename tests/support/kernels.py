@@ -1,15 +1,13 @@
 """Kernels for a made-up model, to call directly."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from workers.kernels.choice import choose_kernels
 from workers.kernels.matrix import Matrix
 from workers.loading.transforms import pack_panels
-from workers.specs.architectures import translate_config
-from workers.specs.layout import PANEL, Layout
+from workers.specs.backends import NATIVE, PANEL, PLAIN, TPU
+from workers.specs.sharding import Sharding
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -37,17 +35,16 @@ LLAMA_3_405B = LLAMA_3_70B | {"hidden_size": 16_384, "intermediate_size": 53_248
 LLAMA_3_405B |= {"num_hidden_layers": 126, "num_attention_heads": 128}
 
 
-def kernels_for(choice, dtype="float32", kv_dtype="auto", **config):
+def kernels_for(choice, dtype="float32", kv_dtype="auto"):
     """`choice` is an instruction set, "jax" or "tpu"."""
-    style = {"jax": "plain", "tpu": "tpu"}.get(choice, "native")
-    layout = Layout(translate_config(LLAMA | config), dtype, 1, style, kv_dtype)
-    return choose_kernels(layout, "auto" if choice == "tpu" else choice)
+    backend = {"jax": PLAIN, "tpu": TPU}.get(choice, NATIVE)
+    sharding = Sharding(dtype, 1, backend, kv_is_fp8=kv_dtype == "fp8")
+    return choose_kernels(sharding, "auto" if choice == "tpu" else choice)
 
 
-def with_config(kernels, **fields):
-    """The same kernels, for a model that differs in these fields of its `ModelConfig`."""
-    config = replace(kernels.layout.config, **fields)
-    return replace(kernels, layout=replace(kernels.layout, config=config))
+def kv_pool(plan):
+    """The array that holds a stage's pages."""
+    return plan.layout.caches(plan.layers, plan.limits.num_pages, plan.limits.page_size, 0)["pool"]
 
 
 def only_native(choice):
@@ -64,7 +61,7 @@ def random_matrix(kernels, shape, scheme=None, tiles=1):
     rng = np.random.default_rng(0)
     values = rng.standard_normal(shape, np.float32)
     if scheme is None:
-        return place(kernels, values.astype(kernels.layout.dtype))
+        return place(kernels, values.astype(kernels.sharding.dtype))
     scales = rng.uniform(0.01, 0.03, (*shape[:-2], tiles, shape[-2])).astype(np.float32)
     return place(kernels, (values * 50).clip(-128, 127).astype(scheme.qtype), scales, scheme)
 
@@ -74,7 +71,7 @@ def place(kernels, values, scales=None, scheme=None):
     exact = values.astype(np.float64)
     if scheme:
         exact *= scales.swapaxes(-1, -2).repeat(inputs // scales.shape[-2], axis=-1)
-    if kernels.layout.style == "native":
+    if kernels.sharding.backend == NATIVE:
         values = np.stack([pack_panels(one) for one in values]) if stack else pack_panels(values)
         if scheme:
             scales = np.pad(scales, [(0, 0)] * (len(stack) + 1) + [(0, -outputs % PANEL)])

@@ -35,7 +35,7 @@ class LocalPipeline:
         self.settings = Settings(
             **{k: v for k, v in flags.items() if k not in ("platform", "factory")}
         )
-        kernels = kernel_class and kernel_class(self.plans[0].layout)
+        kernels = kernel_class and kernel_class(self.plans[0].layout.sharding)
         self.runners = []
         for each in self.plans:
             stage = Stage(each, mesh_of(each), self.settings.kernels, kernels)

@@ -7,7 +7,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.kernels.cpu import available_instruction_sets
-from workers.loading.placement import stage_mesh
+from workers.loading.global_arrays import stage_mesh
 from workers.messages import HostFacts
 from workers.runtime.stage import Stage
 

@@ -16,9 +16,9 @@ def assert_matches(folder, *layout, **flags):
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("name", BORROWED)
+@pytest.mark.parametrize("name", [*BORROWED, "gemma3_text"])
 def test_float32_matches(tiny, name, stages):
-    assert_matches(tiny(name), stages)
+    assert_matches(tiny(name), stages, **({} if name in BORROWED else VLLM))
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -59,7 +59,7 @@ def test_a_state_dict_needs_only_the_config(tiny, tmp_path):
 
 
 def test_dummy_weights_give_one_model_in_any_layout(tiny, tmp_path):
-    shutil.copy(tiny("gemma3_text") / "config.json", tmp_path)
+    shutil.copy(tiny("gemma2") / "config.json", tmp_path)
     one, many = (
         LocalPipeline(tmp_path, *layout, load_format="dummy").run([Request([5, 6], Sampling(), 8)])
         for layout in ((1, 1), (2, 2))

@@ -18,7 +18,7 @@ from workers.errors import CheckpointError
         ("falcon", "FalconForCausalLM", {"alibi": True}, "ALiBi"),
         ("whisper", "WhisperForConditionalGeneration", {}, "an encoder and a decoder"),
         ("t5", "T5ForConditionalGeneration", {}, "an encoder and a decoder"),
-        ("gemma3", "Gemma3ForConditionalGeneration", {}, "images or other media"),
+        ("paligemma", "PaliGemmaForConditionalGeneration", {}, "images or other media"),
         ("llava", "LlavaForConditionalGeneration", {}, "images or other media"),
         ("llama4_text", "Llama4ForCausalLM", {}, "chunked_attention layers"),
         ("gpt_oss", "GptOssForCausalLM", {}, "attention with sinks"),

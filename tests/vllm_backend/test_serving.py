@@ -6,7 +6,7 @@ from tests.support.streams import JOBS, LONG_CONTEXT, ROOMY, recovered, run_stre
 
 
 def test_streams_on_a_stage_that_spans_hosts_outlive_a_killed_worker(tiny, tmp_path):
-    folder, jobs = tiny("gemma3_text", **LONG_CONTEXT), [j | {"max_tokens": 60} for j in JOBS[:4]]
+    folder, jobs = tiny("gemma2", **LONG_CONTEXT), [j | {"max_tokens": 60} for j in JOBS[:4]]
     flags = ["-pp", 2, "-tp", 2, "--devices-per-host", 1, *ROOMY]
     with ray_cluster(tmp_path, nodes=4) as cluster, cluster.serve(folder, *flags) as server:
         status, client = server.ready(), server.client

@@ -1,4 +1,4 @@
-"""A step's ragged batch, as the model and the kernels see it."""
+"""What kernels take and give beside plain arrays: a step's ragged batch, routes and samples."""
 
 from typing import NamedTuple
 

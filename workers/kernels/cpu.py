@@ -20,14 +20,15 @@ from workers.kernels.matrix import Matrix, quantize_inputs, scale_rows
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
 from workers.machine import usable_cores
-from workers.specs.layout import PANEL
-from workers.specs.quantization import FP8
+from workers.specs.backends import FP8, PANEL
+from workers.specs.layers import Activation, ExpertsSpec
+from workers.specs.mixers import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
 INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
 _TARGETS = (
-    *("matmul", "attention", "rms_norm", "swiglu", "rotate", "add", "sample"),
+    *("matmul", "attention", "rms_norm", "glu", "rotate", "add", "sample"),
     *("route", "dispatch", "combine", "shrink", "expand"),
 )
 _ITEMS = (None, "int8", FP8)  # What a matrix is quantized to.
@@ -64,7 +65,7 @@ class CpuKernels(Kernels):
         return self._multiply(x, weight, features, rows, jnp.int32(0))
 
     def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
-        item = weight.scheme.qtype if weight.scheme else self.layout.dtype
+        item = weight.scheme.qtype if weight.scheme else self.sharding.dtype
         values = lax.bitcast_convert_type(weight.values[ids // PANEL, :, ids % PANEL], item)
         return scale_rows(values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32), weight, ids)
 
@@ -87,15 +88,13 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
-        experts = self.layout.config.experts
-        assert experts is not None
-        count, each = len(logits), experts.per_token
+    def route(
+        self, logits: jax.Array, spec: ExpertsSpec, first: jax.Array, rows: jax.Array
+    ) -> Routes:
+        count, each = len(logits), spec.per_token
         results = [_ints(count * each), _ints(count, each), _floats(count, each)]
-        results += [_ints(self.layout.experts), _ints(1)]
-        return Routes(
-            *self._call("route", results, rows, logits, first, normalize=experts.normalize)
-        )
+        results += [_ints(self.sharding.experts(spec.count)), _ints(1)]
+        return Routes(*self._call("route", results, rows, logits, first, normalize=spec.normalize))
 
     def dispatch(self, x: jax.Array, routes: Routes) -> jax.Array:
         result = _floats(len(routes.tokens), x.shape[1])
@@ -112,21 +111,21 @@ class CpuKernels(Kernels):
         (out,) = self._call("combine", [result], rows, y, routes.places, routes.gates)
         return out
 
-    def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
-        eps = np.float32(self.layout.config.norm_eps)
-        (out,) = self._call(
-            "rms_norm", [_floats(*x.shape)], rows, x, weight, divisor=np.int32(size), eps=eps
-        )
-        return out
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, size: int, eps: float, rows: jax.Array
+    ) -> jax.Array:
+        attributes: dict[str, Any] = {"divisor": np.int32(size), "eps": np.float32(eps)}
+        return self._call("rms_norm", [_floats(*x.shape)], rows, x, weight, **attributes)[0]
 
-    def swiglu(self, gate_up: jax.Array, rows: jax.Array) -> jax.Array:
-        (out,) = self._call("swiglu", [_floats(len(gate_up), gate_up.shape[1] // 2)], rows, gate_up)
-        return out
+    def glu(self, gate_up: jax.Array, activation: Activation, rows: jax.Array) -> jax.Array:
+        result = _floats(len(gate_up), gate_up.shape[1] // 2)
+        return self._call("glu", [result], rows, gate_up, gelu=activation == "gelu_tanh")[0]
 
-    def rotate(self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, rows: jax.Array) -> jax.Array:
-        heads = np.int32(self.layout.query_heads + self.layout.kv_heads)
-        (out,) = self._call("rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, heads=heads)
-        return out
+    def rotate(
+        self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, heads: int, rows: jax.Array
+    ) -> jax.Array:
+        result = _floats(*qkv.shape)
+        return self._call("rotate", [result], rows, qkv, cos, sin, heads=np.int32(heads))[0]
 
     def add(
         self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False, scale: float = 1.0
@@ -142,9 +141,9 @@ class CpuKernels(Kernels):
         pool: jax.Array,
         batch: Batch,
         first_page: jax.Array,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> tuple[jax.Array, jax.Array]:
-        mixed = _floats(len(qkv), self.layout.query_heads, self.layout.head_dim)
+        mixed = _floats(len(qkv), self.sharding.heads(spec.queries), qkv.shape[2])
         out, pool = self._call(
             "attention",
             [mixed, Shape(pool.shape, pool.dtype)],
@@ -152,10 +151,10 @@ class CpuKernels(Kernels):
             *(batch.page_table, first_page),
             in_place={2: 1},
             bf16=self._bf16,
-            fp8=self.layout.kv_is_fp8,
-            window=np.int32(window or 0),
-            scale=np.float32(self.score_scale),
-            cap=np.float32(self.layout.config.multipliers.cap or 0),
+            fp8=self.sharding.kv_is_fp8,
+            window=np.int32(spec.window or 0),
+            scale=np.float32(spec.score_scale),
+            cap=np.float32(spec.cap or 0),
         )
         return out, pool
 
@@ -169,7 +168,7 @@ class CpuKernels(Kernels):
 
     @property
     def _bf16(self) -> bool:
-        return self.layout.dtype == "bfloat16"
+        return self.sharding.dtype == "bfloat16"
 
     def _multiply(
         self, x: jax.Array, weight: Matrix, features: int, sizes: jax.Array, base: jax.Array

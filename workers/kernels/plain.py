@@ -10,7 +10,9 @@ from workers.kernels import low_rank, matrix, plain_attention, plain_experts, pl
 from workers.kernels.batch import Batch, Routes, Samples
 from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
-from workers.specs.layout import Layout
+from workers.specs.layers import Activation, ExpertsSpec
+from workers.specs.mixers import AttentionSpec
+from workers.specs.sharding import Sharding
 
 MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
 FP8_MAX = 448.0
@@ -25,7 +27,7 @@ class Kernels:
     anything, including NaN.
     """
 
-    layout: Layout
+    sharding: Sharding
 
     @property
     def name(self) -> str:
@@ -33,7 +35,7 @@ class Kernels:
 
     def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
         """[T, inputs] -> [T, features]"""
-        return matrix.multiply(x, weight, self.layout.dtype)
+        return matrix.multiply(x, weight, self.sharding.dtype)
 
     def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
         """The rows `ids` of a matrix, as [len(ids), inputs]."""
@@ -41,19 +43,19 @@ class Kernels:
 
     def shrink(self, x: jax.Array, adapters: LowRank, rows: jax.Array) -> jax.Array:
         """[T, inputs] -> [T, parts * rank], each row by its adapter's first factor."""
-        return low_rank.shrink(x, adapters, self.layout.dtype)
+        return low_rank.shrink(x, adapters, self.sharding.dtype)
 
     def expand(
         self, thin: jax.Array, y: jax.Array, adapters: LowRank, rows: jax.Array
     ) -> jax.Array:
         """Adds what the second factor makes of `shrink`'s result to [T, outputs]."""
-        return low_rank.expand(thin, y, adapters, self.layout.dtype)
+        return low_rank.expand(thin, y, adapters, self.sharding.dtype)
 
-    def route(self, logits: jax.Array, first: jax.Array, rows: jax.Array) -> Routes:
+    def route(
+        self, logits: jax.Array, spec: ExpertsSpec, first: jax.Array, rows: jax.Array
+    ) -> Routes:
         """Picks each token's experts by [T, all experts]. This device has those from `first` on."""
-        experts = self.layout.config.experts
-        assert experts is not None
-        return plain_experts.route(logits, experts, first, self.layout.experts, rows)
+        return plain_experts.route(logits, spec, first, self.sharding.experts(spec.count), rows)
 
     def dispatch(self, x: jax.Array, routes: Routes) -> jax.Array:
         """[T, features] -> [T * K, features]"""
@@ -76,19 +78,24 @@ class Kernels:
         """[T * K, features] -> [T, features]: each token's rows, gated and added up."""
         return plain_experts.combine(y, routes)
 
-    def rms_norm(self, x: jax.Array, weight: jax.Array, size: int, rows: jax.Array) -> jax.Array:
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, size: int, eps: float, rows: jax.Array
+    ) -> jax.Array:
         """Normalizes the last axis, of which `size` features are not padding."""
         mean_square = jnp.square(x).sum(axis=-1, keepdims=True) / size
-        return x * lax.rsqrt(mean_square + self.layout.config.norm_eps) * weight
+        return x * lax.rsqrt(mean_square + eps) * weight
 
-    def swiglu(self, gate_up: jax.Array, rows: jax.Array) -> jax.Array:
+    def glu(self, gate_up: jax.Array, activation: Activation, rows: jax.Array) -> jax.Array:
+        """[T, 2 * features] -> [T, features]: the activated first half, times the second."""
         gate, up = jnp.split(gate_up, 2, axis=-1)
-        gated: jax.Array = jax.nn.silu(gate) * up
+        gated: jax.Array = (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate)) * up
         return gated
 
-    def rotate(self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, rows: jax.Array) -> jax.Array:
-        """Rotates the queries and keys in [T, all heads, head_dim] by [T, head_dim / 2] angles."""
-        turned, values = jnp.split(qkv, [self.layout.query_heads + self.layout.kv_heads], axis=1)
+    def rotate(
+        self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, heads: int, rows: jax.Array
+    ) -> jax.Array:
+        """Rotates the first `heads` of [T, all heads, head_dim] by [T, head_dim / 2] angles."""
+        turned, values = jnp.split(qkv, [heads], axis=1)
         a, b = jnp.split(turned, 2, axis=-1)
         cos, sin = cos[:, None], sin[:, None]
         turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
@@ -100,7 +107,7 @@ class Kernels:
         """`a + b * scale`, which if `rounded` has only the precision of the model's dtype."""
         total = a + (b if scale == 1 else b * scale)
         # XLA may drop a cast, but not this.
-        bits = MANTISSA_BITS[self.layout.dtype]
+        bits = MANTISSA_BITS[self.sharding.dtype]
         return lax.reduce_precision(total, 8, bits) if rounded else total
 
     def attention(
@@ -109,25 +116,25 @@ class Kernels:
         pool: jax.Array,
         batch: Batch,
         first_page: jax.Array,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> tuple[jax.Array, jax.Array]:
         """Stores the new keys and values, then attends: [T, query heads, head_dim], and the pool.
 
         The layer's pages begin at `first_page` of the pool. An fp8 pool holds keys and values as
         they come, clipped to its range.
         """
-        heads = self.layout.query_heads
-        queries, stored = jnp.split(qkv, [heads], axis=1)
-        if self.layout.kv_is_fp8:
+        heads = spec.paged_heads(self.sharding)
+        queries, stored = jnp.split(qkv, [heads.query_heads], axis=1)
+        if self.sharding.kv_is_fp8:
             stored = stored.clip(-FP8_MAX, FP8_MAX)
-        keys, values = jnp.split(stored.astype(self.layout.kv_item), 2, axis=1)
-        queries = queries.astype(self.layout.dtype)
-        parts, mixed = self.layout.kv_heads // self.layout.heads_per_page, []
+        keys, values = jnp.split(stored.astype(self.sharding.kv_item), 2, axis=1)
+        queries = queries.astype(self.sharding.dtype)
+        parts, mixed = heads.pages_per_id, []
         batch = batch._replace(page_table=batch.page_table * parts) if parts > 1 else batch
         split = (jnp.split(each, parts, axis=1) for each in (queries, keys, values))
         for part, (q, k, v) in enumerate(zip(*split, strict=True)):
             pool = plain_attention.store_kv(pool, k, v, batch, first_page + part)
-            mixed.append(self._attend(q, pool, batch, first_page + part, window))
+            mixed.append(self._attend(q, pool, batch, first_page + part, spec))
         return jnp.concatenate(mixed, axis=1), pool
 
     def sample(
@@ -135,19 +142,13 @@ class Kernels:
     ) -> Samples:
         return plain_sampling.sample(raw, logits, settings)
 
-    @property
-    def score_scale(self) -> float:
-        config = self.layout.config
-        return config.multipliers.scores or float(config.head_dim**-0.5)
-
     def _attend(
         self,
         queries: jax.Array,
         pool: jax.Array,
         batch: Batch,
         first_page: jax.Array,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> jax.Array:
-        scale, item = self.score_scale, self.layout.kv_item
-        cap = self.layout.config.multipliers.cap
-        return plain_attention.attend(queries, pool, item, batch, first_page, scale, cap, window)
+        item, options = self.sharding.kv_item, (spec.score_scale, spec.cap, spec.window)
+        return plain_attention.attend(queries, pool, item, batch, first_page, *options)

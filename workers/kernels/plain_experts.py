@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from workers.kernels.batch import Routes
-from workers.specs.config import Experts
+from workers.specs.layers import ExpertsSpec
 
 _ROWS_PER_TILE = 32
 
 
 def route(
-    logits: jax.Array, experts: Experts, first: jax.Array, held: int, rows: jax.Array
+    logits: jax.Array, experts: ExpertsSpec, first: jax.Array, held: int, rows: jax.Array
 ) -> Routes:
     # top_k alone would put 0 before -0, where the other kernels see a tie.
     top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), experts.per_token)

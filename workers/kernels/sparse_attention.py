@@ -15,7 +15,7 @@ from jax import lax
 
 from workers.kernels.batch import Batch
 from workers.kernels.ragged import Piece, walk
-from workers.specs.config import Indexer
+from workers.specs.mixers import Indexer
 
 _DECODES_TOGETHER = 8
 _QUERIES_PER_TILE = 64

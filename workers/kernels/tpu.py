@@ -11,7 +11,8 @@ from workers.kernels.batch import Batch, Routes
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.kernels.tpu_grouped import VMEM_LIMIT_BYTES, choose_blocks, multiply_groups
-from workers.specs.layout import LANES
+from workers.specs.backends import LANES
+from workers.specs.mixers import AttentionSpec
 
 # The kernel's default block sizes look at the local device, which an ahead-of-time compile lacks.
 # These fit the vector memory of every generation. They have not been tuned on a chip.
@@ -28,20 +29,20 @@ class TpuKernels(Kernels):
 
     def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
         # XLA fuses the widening of a matrix into its product only if it has one tile of scales.
-        blocks = weight.tiles > 1 and choose_blocks(len(x), 1, weight, self.layout.dtype)
+        blocks = weight.tiles > 1 and choose_blocks(len(x), 1, weight, self.sharding.dtype)
         if not blocks:
             return super().matmul(x, weight, features, rows)
         if (depth := weight.depth) is None:
             weight, depth = jax.tree.map(lambda array: array[None], weight), jnp.int32(0)
-        return multiply_groups(x, weight, jnp.array([len(x)]), depth, self.layout.dtype, blocks)
+        return multiply_groups(x, weight, jnp.array([len(x)]), depth, self.sharding.dtype, blocks)
 
     def grouped_matmul(
         self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
     ) -> jax.Array:
-        blocks = choose_blocks(len(x), len(routes.sizes), weight, self.layout.dtype)
+        blocks = choose_blocks(len(x), len(routes.sizes), weight, self.sharding.dtype)
         if not blocks:
             return super().grouped_matmul(x, weight, features, routes, base)
-        return multiply_groups(x, weight, routes.sizes, base, self.layout.dtype, blocks)
+        return multiply_groups(x, weight, routes.sizes, base, self.sharding.dtype, blocks)
 
     def pallas_arguments(
         self,
@@ -49,15 +50,20 @@ class TpuKernels(Kernels):
         pool: jax.Array,
         batch: Batch,
         first_page: jax.Array,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
         """The arguments that the kernel shares with its reference function."""
         table = batch.page_table + first_page
         arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
-        cap = self.layout.config.multipliers.cap
-        options = {"sm_scale": self.score_scale, "sliding_window": window, "soft_cap": cap}
+        options = {
+            "sm_scale": spec.score_scale,
+            "sliding_window": spec.window,
+            "soft_cap": spec.cap,
+        }
         # Only if it has scales does the kernel widen fp8. The real ones are applied around it.
-        return arrays, options | ({"k_scale": 1.0, "v_scale": 1.0} if self.layout.kv_is_fp8 else {})
+        return arrays, options | (
+            {"k_scale": 1.0, "v_scale": 1.0} if self.sharding.kv_is_fp8 else {}
+        )
 
     def _attend(
         self,
@@ -65,11 +71,11 @@ class TpuKernels(Kernels):
         pool: jax.Array,
         batch: Batch,
         first_page: jax.Array,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> jax.Array:
-        if self.layout.head_dim > LANES and pool.dtype == jnp.float32:  # See `heads_per_page`.
-            return super()._attend(queries, pool, batch, first_page, window)
-        arrays, options = self.pallas_arguments(queries, pool, batch, first_page, window)
+        if queries.shape[2] > LANES and pool.dtype == jnp.float32:  # See `heads_per_page`.
+            return super()._attend(queries, pool, batch, first_page, spec)
+        arrays, options = self.pallas_arguments(queries, pool, batch, first_page, spec)
         _, page_size, heads, head_dim = pool.shape
         token_bytes = heads * head_dim * pool.dtype.itemsize
         keys = min(_MAX_KEYS_PER_BLOCK, max(128, _KV_BYTES_PER_BLOCK // token_bytes))

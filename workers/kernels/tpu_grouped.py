@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from workers.kernels.matrix import Matrix, quantize_inputs
-from workers.specs.layout import LANES, ceil_div, round_up
+from workers.specs.backends import LANES, ceil_div, round_up
 
 # The smallest vector memory since v5e has 64 MiB. None of these has been tuned on a chip.
 VMEM_LIMIT_BYTES = 48 << 20

@@ -22,9 +22,10 @@ from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
 from workers.messages import Checkpoint
 from workers.specs.adapter_sites import DOWN, UP, adapter_sites
-from workers.specs.config import DType, ModelConfig
-from workers.specs.matching import STORED_WIDE
+from workers.specs.config import ModelConfig
 from workers.specs.peft import match_adapter
+from workers.specs.sharding import DType
+from workers.specs.tensors import STORED_WIDE
 
 Factors = Mapping[str, NDArray[Any]]  # By `Site.name` and DOWN or UP.
 

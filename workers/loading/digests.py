@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
-from workers.specs.tensors import Parameter
+from workers.specs.parameters import Parameter
 
 MODULUS = 1 << 64
 

@@ -17,7 +17,7 @@ from workers.loading.targets import Target
 from workers.messages import WeightsFactory
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.matching import dtype_fault, shape_fault, some
-from workers.specs.naming import cuts, our_names
+from workers.specs.naming import cuts
 from workers.specs.tensors import Cut
 from workers.specs.weights import stage_tensors
 
@@ -29,7 +29,7 @@ class IteratorLoader:
 
     def __init__(self, factory: WeightsFactory, config: ModelConfig, on_progress: OnProgress):
         self._factory, self._config, self._on_progress = factory, config, on_progress
-        self._known = {tensor.name for tensor, _ in stage_tensors(config, range(config.num_layers))}
+        self._known = {tensor.name for tensor in stage_tensors(config, range(config.num_layers))}
         self._known |= {EMBEDDING_TENSOR, HEAD_TENSOR}  # A `state_dict` has both of a tied pair.
         self.bytes_read = 0
 
@@ -42,7 +42,7 @@ class IteratorLoader:
         needed = frozenset(waiting)
 
         def wanted(name: str) -> bool:
-            return not needed.isdisjoint(our_names(self._config, name))
+            return not needed.isdisjoint(cut.name for cut in cuts(self._config, name))
 
         passed = 0
         for name, tensor in self._pairs(wanted):
@@ -76,10 +76,9 @@ class IteratorLoader:
 
     def _check(self, target: Target, cut: Cut, tensor: Any) -> None:
         dtype = _dtype_name(tensor)
-        fp8 = bool(target.slot.parameter.scales) and not target.tensor.block
         if fault := (
-            shape_fault(self._config, target.tensor, cut.shape)
-            or dtype_fault(target.tensor, fp8, _STORED_NAMES.get(dtype, dtype))
+            shape_fault(target.tensor, cut.shape)
+            or dtype_fault(target.tensor, _STORED_NAMES.get(dtype, dtype))
         ):
             raise CheckpointError(f"from the weights' iterator, {fault}")
 
@@ -87,7 +86,7 @@ class IteratorLoader:
         self, strips: list[tuple[Target, Region]], cut: Cut, values: NDArray[Any]
     ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
         target = strips[0][0]
-        rows, *rest = target.tensor.shape(self._config)
+        rows, *rest = target.tensor.shape
         columns, values = math.prod(rest), values.reshape(-1)[cut.start :]
         if cut.turned:
             width, first = cut.turned

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 from workers.checkpoint.index import open_reader
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress, ignore_progress
-from workers.loading import placement
+from workers.loading import global_arrays
 from workers.loading.digests import index_keys, order_digest
 from workers.loading.iterator_loader import IteratorLoader
 from workers.loading.placer import Placer
 from workers.loading.targets import Target, host_targets
 from workers.messages import Checkpoint, LoadReport, StagePlan
+from workers.specs.tensors import STORED_FP8
 from workers.specs.weights import stage_parameters
 
-Weights = dict[str, jax.Array]
 _Strips = Sequence[tuple[Target, Region]]
 
 
@@ -39,10 +39,10 @@ class _WeightLoader(Protocol):
 
 def load_stage(
     plan: StagePlan, mesh: Mesh, on_progress: OnProgress = ignore_progress
-) -> tuple[Weights, LoadReport]:
+) -> tuple[dict[str, jax.Array], LoadReport]:
     layout, supply = plan.layout, _open(plan, on_progress)
-    targets = host_targets(layout, plan.layers, list(placement.local_devices(mesh)))
-    strips = [(target, strip) for target in targets for strip in target.strips(layout)]
+    targets = host_targets(layout, plan.layers, list(global_arrays.local_devices(mesh)))
+    strips = [(target, strip) for target in targets for strip in target.strips()]
     placer = Placer(layout, plan.layers, mesh)
     with closing(supply.deliver(strips)) as delivered:
         for done, strip in enumerate(delivered, 1):
@@ -112,7 +112,9 @@ class DummyLoader:
 
 
 def _levels(target: Target) -> NDArray[Any]:
-    if target.slot.parameter.scales:
-        return _SCALE_VALUES if target.tensor.block else _FP8_VALUES
-    is_norm = not target.slot.parameter.is_matrix and _NORMS.search(target.tensor.name)
+    if target.tensor.dtypes == STORED_FP8:
+        return _FP8_VALUES
+    if target.tensor.block and target.placed.scales:
+        return _SCALE_VALUES
+    is_norm = not target.placed.parameter.is_matrix and _NORMS.search(target.tensor.name)
     return _NORM_VALUES if is_norm else _MATRIX_VALUES

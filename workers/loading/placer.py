@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
-from workers.loading import placement
+from workers.loading import global_arrays
 from workers.loading.digests import MODULUS, checksum
 from workers.loading.quantizing import quantize_rows
 from workers.loading.shard_buffers import open_shard_buffer
@@ -23,10 +23,12 @@ class Placer:
     """The result does not depend on the order in which the strips come."""
 
     def __init__(self, layout: Layout, layers: range, mesh: Mesh) -> None:
-        self._layout, self._mesh, self._arrays = layout, mesh, layout.arrays(layers)
-        self._devices = placement.local_devices(mesh)
+        self._sharding = layout.sharding
+        self._mesh = mesh
+        self._arrays = layout.arrays(layers)
+        self._devices = global_arrays.local_devices(mesh)
         self._buffers = {
-            (key, rank): open_shard_buffer(array, device, layout.style)
+            (key, rank): open_shard_buffer(array, device, layout.backend)
             for key, array in self._arrays.items()
             for rank, device in self._devices.items()
         }
@@ -37,16 +39,16 @@ class Placer:
         if target.tensor.block:
             self._place_stored_scales(target, raw.reshape(strip.shape))
             return
-        parameter, values, scales = target.slot.parameter, raw, None
-        if parameter.scheme and not parameter.scales:
+        parameter, values, scales = target.placed.parameter, raw, None
+        if parameter.method.scheme and parameter.method.quantizes_on_load:
             values, scales = quantize_rows(
-                raw, parameter.scheme, self._devices[target.homes[0].rank]
+                raw, parameter.method.scheme, self._devices[target.homes[0].rank]
             )
         for features in {home.features for home in target.homes}:
             if not (own := _overlap(features, strip)).size:
                 continue
             name = target.tensor.name
-            piece = _span(target) if parameter.per_expert else features
+            piece = _span(target) if parameter.num_experts else features
             self._checksums[name, piece] += checksum(name, own, _cut(raw, strip, own))
             for home in (home for home in target.homes if home.features == features):
                 self._write_values(target, home, own.top, _cut(values, strip, own))
@@ -59,7 +61,7 @@ class Placer:
 
     def finish(self) -> dict[str, jax.Array]:
         return {
-            key: placement.join(
+            key: global_arrays.join(
                 array, self._mesh, [self._buffers.pop((key, n)).finish() for n in self._devices]
             )
             for key, array in self._arrays.items()
@@ -68,34 +70,34 @@ class Placer:
     def _place_stored_scales(self, target: Target, raw: NDArray[Any]) -> None:
         name = target.tensor.name
         self._checksums[name, target.region] = checksum(name, target.region, raw)
-        write = self._write_scales if target.slot.scales else self._write_values
+        write = self._write_scales if target.placed.scales else self._write_values
         for home in target.homes:
             if home.features.size:
                 rows = scales_by_row(target.tensor, raw.astype(np.float32), home.features)
                 write(target, home, home.features.top, rows)
 
     def _write_values(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
-        layout, parameter = self._layout, target.slot.parameter
+        sharding, parameter = self._sharding, target.placed.parameter
         for dimension, axis in enumerate(target.tensor.axes):
-            rows = pad_heads(layout, axis, rows, dimension)
-        buffer, top = self._buffers[target.slot.key, home.rank], self._top(target, home, row)
+            rows = pad_heads(sharding, axis, rows, dimension)
+        buffer, top = self._buffers[target.placed.key, home.rank], self._top(target, home, row)
         if not parameter.is_matrix:
             buffer.write((*home.place, top), rows[:, 0].astype(np.float32))
         else:
-            cast = rows if parameter.scheme else rows.astype(layout.dtype, copy=False)
+            cast = rows if parameter.method.scheme else rows.astype(sharding.dtype, copy=False)
             buffer.write((*home.place, top, 0), cast)
 
     def _write_scales(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
         """`rows` is [outputs, the whole matrix's tiles]."""
-        rows = rows[:, device_tiles(self._layout, target.slot.parameter, home.features)]
-        rows = pad_heads(self._layout, target.tensor.axes[0], rows, 0)
+        rows = rows[:, device_tiles(self._sharding, target.placed.parameter, home.features)]
+        rows = pad_heads(self._sharding, target.tensor.axes[0], rows, 0)
         start = (*home.place, 0, self._top(target, home, row))
-        self._buffers[target.slot.key + SCALES, home.rank].write(start, rows.T)
+        self._buffers[target.placed.key + SCALES, home.rank].write(start, rows.T)
 
     def _top(self, target: Target, home: Home, row: int) -> int:
         """Where a row of the tensor lies among the device's output features."""
         axis = target.tensor.axes[0]
-        return target.top + padded_length(self._layout, axis, row - home.features.top)
+        return target.top + padded_length(self._sharding, axis, row - home.features.top)
 
 
 def _span(target: Target) -> Region:

@@ -1,4 +1,4 @@
-"""One device's array while it is being filled, piece by piece and in any order."""
+"""Shard buffers: one device's array while it is being filled, piece by piece and in any order."""
 
 from functools import partial
 from typing import Any, Protocol
@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.loading import placement
+from workers.loading import global_arrays
 from workers.loading.transforms import write_panels
-from workers.specs.layout import LocalArray, Style
+from workers.specs.backends import KernelBackend, LocalArray
 
 _ALIGNMENT = 64  # At which a CPU device takes memory without copying it.
 
 
 class ShardBuffer(Protocol):
-    """It starts as zeros. `write` keeps no hold on the piece, whose memory may be reused."""
+    """An array that starts as zeros. `write` keeps no hold on a piece, which may be reused."""
 
     def write(self, start: tuple[int, ...], piece: NDArray[Any]) -> None:
         """The piece spans the last axes. A matrix counts as [outputs, inputs], however packed."""
@@ -23,9 +23,8 @@ class ShardBuffer(Protocol):
     def finish(self) -> jax.Array: ...
 
 
-def open_shard_buffer(array: LocalArray, device: jax.Device, style: Style) -> ShardBuffer:
-    # XLA's CPU back end would widen a whole bf16 array for each piece.
-    in_place = device.platform == "cpu" and style != "tpu"
+def open_shard_buffer(array: LocalArray, device: jax.Device, backend: KernelBackend) -> ShardBuffer:
+    in_place = device.platform == "cpu" and backend.widens_arrays
     return _InHostMemory(array, device) if in_place else _OnDevice(array, device)
 
 
@@ -51,7 +50,7 @@ class _InHostMemory:
 
 class _OnDevice:
     def __init__(self, array: LocalArray, device: jax.Device) -> None:
-        self._values = placement.zeros_on(device, array)
+        self._values = global_arrays.zeros_on(device, array)
 
     def write(self, start: tuple[int, ...], piece: NDArray[Any]) -> None:
         # Transfers left to queue up would each keep their host copy alive.

@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
-from workers.specs.layout import PANEL, PANEL_ITEMS, Layout, ceil_div, round_up
-from workers.specs.tensors import AnyAxis, Axis, Parameter, Tensor
-
-_OF_HEADS = (Axis.QUERY, Axis.KV, Axis.HEAD)
-
-
-def padded_length(layout: Layout, axis: AnyAxis, features: int) -> int:
-    """The room that these features, which are whole heads, take on a device."""
-    return features // layout.config.head_dim * layout.head_dim if axis in _OF_HEADS else features
+from workers.specs.backends import PANEL, PANEL_ITEMS, ceil_div, round_up
+from workers.specs.parameters import Parameter
+from workers.specs.sharding import Sharding
+from workers.specs.tensors import Axis, Tensor
 
 
-def pad_heads(layout: Layout, axis: AnyAxis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
+def padded_length(sharding: Sharding, axis: Axis, features: int) -> int:
+    """The room that these features, which are whole heads if the axis has any, take on a device."""
+    return features // axis.paged_head * sharding.head_dim(axis) if axis.paged_head else features
+
+
+def pad_heads(sharding: Sharding, axis: Axis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
     """Pads the two halves of each head separately, so that rotary still pairs their features."""
-    size, padded = layout.config.head_dim, layout.head_dim
-    if size == padded or axis not in _OF_HEADS:
+    size, padded = axis.paged_head, sharding.head_dim(axis)
+    if size == padded:
         return piece
     piece = np.moveaxis(piece, dimension, 0)
     halves, rest = 2 * len(piece) // size, piece.shape[1]
@@ -37,13 +37,14 @@ def scales_by_row(tensor: Tensor, stored: NDArray[Any], features: Region) -> NDA
     return repeated
 
 
-def device_tiles(layout: Layout, parameter: Parameter, features: Region) -> NDArray[Any]:
+def device_tiles(sharding: Sharding, parameter: Parameter, features: Region) -> NDArray[Any]:
     """For each of a device's tiles of inputs, the whole matrix's tile that it lies in."""
-    assert parameter.scheme is not None
-    axis, tile = parameter.parts[0].axes[1], parameter.scheme.tile
-    held = pad_heads(layout, axis, np.arange(features.left, features.right)[:, None], 0)[:, 0]
+    method, axis = parameter.method, parameter.inputs
+    assert method.scheme is not None
+    tile = method.scheme.tile
+    held = pad_heads(sharding, axis, np.arange(features.left, features.right)[:, None], 0)[:, 0]
     # Padding multiplies by zero, so any scale will do for it.
-    firsts = np.pad(held, (0, layout.size(axis) - len(held)))[:: layout.tile(parameter)]
+    firsts = np.pad(held, (0, sharding.size(axis) - len(held)))[:: method.tile(sharding, axis)]
     tiles: NDArray[Any] = firsts // tile if tile else firsts * 0
     return tiles
 

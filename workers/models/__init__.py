@@ -1,1 +1,1 @@
-"""One decoder, assembled from shared blocks as a spec says."""
+"""The decoder, and the forward functions of the blocks that it is assembled from."""

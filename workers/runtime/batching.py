@@ -10,25 +10,10 @@ from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch
 from workers.messages import Chunk, StepLimits
-from workers.specs.layout import Style
 
 Ints = NDArray[np.int32]
 
 _MAPPED_BYTES = 1 << 18
-
-# The smallest size and the ratio between sizes. The native kernels skip padding rows, so few sizes
-# do. XLA's CPU matmul is ten times slower on one row than on two. A TPU tile has 16 bf16 rows.
-_BUCKETS: dict[Style, tuple[int, int]] = {"native": (1, 8), "plain": (2, 2), "tpu": (16, 2)}
-
-
-def buckets(largest: int, style: Style) -> tuple[int, ...]:
-    """The sizes to compile, ascending, for anything up to `largest` rows."""
-    size, ratio = _BUCKETS[style]
-    sizes = []
-    while size < largest:
-        sizes.append(size)
-        size *= ratio
-    return (*sizes, size if style == "tpu" or not sizes else largest)
 
 
 def smallest_fit(sizes: Sequence[int], rows: int) -> int:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxlib import _jax
 
 from workers.errors import LayoutError
-from workers.loading.placement import stage_mesh
+from workers.loading.global_arrays import stage_mesh
 from workers.machine import usable_memory
 from workers.messages import HostSetup
 

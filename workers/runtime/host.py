@@ -47,7 +47,10 @@ class Host:
     def compile(self) -> None:
         self._runner.compile(self._on_progress)
         for model in self._stage.models:
-            check_kernels(model.kernels, model.plan.limits.page_size, bool(model.adapters))
+            plan = model.plan
+            check_kernels(
+                model.kernels, plan.layout.config, plan.limits.page_size, bool(model.adapters)
+            )
 
     def warm_up(self) -> WarmReport:
         try:

@@ -15,12 +15,15 @@ from workers.kernels.plain import Kernels
 from workers.loading.transforms import pack_panels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
-from workers.specs.layout import PANEL, Layout, round_up
+from workers.specs.backends import NATIVE, PANEL, PLAIN, round_up
+from workers.specs.config import ModelConfig
+from workers.specs.layers import Activation, ExpertsSpec, MlpSpec
+from workers.specs.mixers import AttentionSpec
 from workers.specs.quantization import Scheme
+from workers.specs.sharding import Sharding
 from workers.specs.weights import stage_parameters
 
 _TOKENS, _INPUTS, _FEATURES = 32, 70, 90
-_TPU_UNIT = 128  # There, every side of a product is a multiple of this.
 _TOLERANCE = 0.05  # Far above rounding in bf16, and far below any real fault.
 
 
@@ -30,46 +33,43 @@ class _Product(NamedTuple):
     name: str
     scheme: Scheme | None = None
     tile: int | None = None  # The inputs that share a scale on a device; None is all.
+    experts: ExpertsSpec | None = None
 
 
-def check_kernels(kernels: Kernels, page_size: int, adapted: bool = False) -> None:
+def check_kernels(
+    kernels: Kernels, config: ModelConfig, page_size: int, adapted: bool = False
+) -> None:
+    """Raises if a kernel that the model uses disagrees with its reference."""
     if type(kernels) is Kernels:
         return
-    layout = kernels.layout
-    reference = Kernels(replace(layout, style="plain") if layout.style == "native" else layout)
-    rng = np.random.default_rng(0)
-
-    def normal(*shape: int) -> Any:
-        return rng.standard_normal(shape, np.float32)
-
-    products = _products(layout)
-    operands = [_operands(layout, product, rng) for product in products]
-    heads = layout.query_heads + 2 * layout.kv_heads
-    data = {
-        "x": normal(_TOKENS, _INPUTS),
-        "qkv": normal(2, _TOKENS, heads, layout.head_dim),
-        "angles": normal(2, _TOKENS, layout.head_dim // 2),
-        "settings": np.tile(np.array([0.8, 9, 0.9, 0.05, 0.5, 1], np.float32), (_TOKENS, 1)),
-    }
-    # Two prompts; then one of them decodes beside the other's second chunk.
-    shape, first, second = BatchShape(_TOKENS, 2, 4), [3, 1, 4, 6], [0, 5, 2, 7]
-    steps = [
-        shape.pack([_chunk(0, 20, first), _chunk(0, 12, second)]),
-        shape.pack([_chunk(20, 1, first), _chunk(12, 31, second)]),
+    sharding, rng = kernels.sharding, np.random.default_rng(0)
+    reference = Kernels(
+        replace(sharding, backend=PLAIN) if sharding.backend == NATIVE else sharding
+    )
+    products = _products(sharding, config)
+    operands = [_operands(sharding, product, rng) for product in products]
+    attention = {spec.paged_heads(sharding): spec for spec in config.blocks(AttentionSpec).values()}
+    qkvs = [
+        rng.standard_normal((2, _TOKENS, h.query_heads + 2 * h.kv_heads, h.head_dim), np.float32)
+        for h in attention
     ]
+    x = rng.standard_normal((_TOKENS, _INPUTS), np.float32)
 
     def results_of(which: Kernels) -> list[tuple[str, Any]]:
-        def exercise(data: Any, steps: Any, operands: Any) -> Any:
-            pairs = zip(products, operands, strict=True)
-            multiplied = [_multiply(which, product.name, *own) for product, own in pairs]
-            named = _exercise(which, shape, page_size, data, steps)
-            if adapted:
-                named["adapter"] = _adapt(which, data["x"])
-            return named, multiplied
+        def exercise(x: jax.Array, qkvs: Any, operands: Any) -> list[dict[str, jax.Array]]:
+            found = [
+                _exercise_rows(which, config, x),
+                {"adapter": _adapt(which, x)} if adapted else {},
+            ]
+            for spec, qkv in zip(attention.values(), qkvs, strict=True):
+                found.append(_attend(which, spec, page_size, qkv))
+            for product, own in zip(products, operands, strict=True):
+                found.append({_title(product): _multiply(which, product, *own)})
+            return found
 
-        placed = [(_place(which.layout, weight), *rest) for weight, *rest in operands]
-        named, multiplied = jax.device_get(jax.jit(exercise)(data, steps, placed))
-        return [*named.items(), *zip(map(_title, products), multiplied, strict=True)]
+        placed = [(_place(which.sharding, weight), *rest) for weight, *rest in operands]
+        found = jax.device_get(jax.jit(exercise)(x, qkvs, placed))
+        return [item for named in found for item in named.items()]
 
     faults = [
         f"the {name} kernel of {kernels.name} disagrees with its reference by "
@@ -81,16 +81,16 @@ def check_kernels(kernels: Kernels, page_size: int, adapted: bool = False) -> No
         raise ServingError(f"{'; '.join(faults)}. Start with --kernels jax.")
 
 
-def _products(layout: Layout) -> list[_Product]:
-    found = []
-    for parameter in stage_parameters(layout.config, range(layout.config.num_layers)):
+def _products(sharding: Sharding, config: ModelConfig) -> list[_Product]:
+    found, mixtures = [], config.blocks(ExpertsSpec)
+    for parameter in stage_parameters(config, range(config.num_layers)):
         if not parameter.is_matrix:
             continue
-        scheme, tile = parameter.scheme, layout.tile(parameter)
-        tiled = tile < layout.size(parameter.parts[0].axes[1])
-        name = "experts" if parameter.per_expert else "matmul"
-        found.append(_Product(name, scheme, tile if tiled else None))
-        if scheme and parameter.name == "embedding":
+        method, inputs = parameter.method, parameter.inputs
+        tile = method.tile(sharding, inputs) if method.tiles(sharding, inputs) > 1 else None
+        experts = mixtures[parameter.layer or 0] if parameter.num_experts else None
+        found.append(_Product("experts" if experts else "matmul", method.scheme, tile, experts))
+        if method.scheme and parameter.name == "embedding":
             found.append(found[-1]._replace(name="lookup"))
     return list(dict.fromkeys(found))
 
@@ -100,31 +100,31 @@ def _title(product: _Product) -> str:
 
 
 def _operands(
-    layout: Layout, product: _Product, rng: np.random.Generator
+    sharding: Sharding, product: _Product, rng: np.random.Generator
 ) -> tuple[Matrix, Any, Any]:
     """A matrix in the plain order, inputs that give results of about one, and router logits."""
-    unit = _TPU_UNIT if layout.style == "tpu" else 1
+    unit = sharding.backend.lanes
     tokens, features, tile = round_up(_TOKENS, unit), round_up(_FEATURES, unit), product.tile or 1
     inputs = round_up(max(_INPUTS, 2 * tile), math.lcm(unit, tile))
     x = rng.standard_normal((tokens, inputs), np.float32) / np.float32(math.sqrt(inputs))
     logits = None
     stack: tuple[int, ...] = ()
-    if product.name == "experts" and (experts := layout.config.experts):
+    if experts := product.experts:
         logits = rng.standard_normal((tokens, experts.count), np.float32)
-        stack = (1 + layout.experts,)  # The first stands for another layer's.
+        stack = (1 + sharding.experts(experts.count),)  # The first stands for another layer's.
         if not experts.normalize:
             logits *= 4  # Otherwise the gates are too small for a fault to show.
     values: Any = rng.standard_normal((*stack, features, inputs), np.float32)
     if product.scheme is None:
-        return Matrix(values.astype(layout.dtype)), x, logits
+        return Matrix(values.astype(sharding.dtype)), x, logits
     tiles = inputs // tile if product.tile else 1
     scales: Any = rng.uniform(0.02, 0.05, (*stack, tiles, features)).astype(np.float32)
     codes = (values * 32).clip(-127, 127).astype(product.scheme.qtype)
     return Matrix(codes, scales, product.scheme), x, logits
 
 
-def _place(layout: Layout, weight: Matrix) -> Matrix:
-    if layout.style != "native":
+def _place(sharding: Sharding, weight: Matrix) -> Matrix:
+    if sharding.backend != NATIVE:
         return weight
     *stack, outputs, inputs = weight.values.shape
     panels = np.stack(
@@ -138,14 +138,14 @@ def _place(layout: Layout, weight: Matrix) -> Matrix:
 
 
 def _multiply(
-    kernels: Kernels, name: str, weight: Matrix, x: jax.Array, logits: jax.Array
+    kernels: Kernels, product: _Product, weight: Matrix, x: jax.Array, logits: jax.Array
 ) -> jax.Array:
-    features = round_up(_FEATURES, _TPU_UNIT if kernels.layout.style == "tpu" else 1)
+    features = round_up(_FEATURES, kernels.sharding.backend.lanes)
     rows = jnp.array([len(x)])
-    if name == "lookup":
+    if product.name == "lookup":
         return kernels.take_rows(weight, jnp.arange(features)[::-1], x.shape[1])
-    if name == "experts":
-        routes = kernels.route(logits, jnp.int32(0), rows)
+    if product.experts:
+        routes = kernels.route(logits, product.experts, jnp.int32(0), rows)
         y = kernels.grouped_matmul(
             kernels.dispatch(x, routes), weight, features, routes, jnp.int32(1)
         )
@@ -159,10 +159,10 @@ def _multiply(
 
 def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
     """Two slots and the base model, on a matrix of two parts."""
-    rng, sizes, dtype = np.random.default_rng(0), (2 * PANEL, 3 * PANEL), kernels.layout.dtype
+    rng, sizes, dtype = np.random.default_rng(0), (2 * PANEL, 3 * PANEL), kernels.sharding.dtype
     down: Any = (rng.standard_normal((2, 2 * PANEL, _INPUTS)) / 8).astype(dtype)
     up: Any = (rng.standard_normal((2, sum(sizes), PANEL)) / 4).astype(dtype)
-    if kernels.layout.style == "native":
+    if kernels.sharding.backend == NATIVE:
         down, up = (np.stack([pack_panels(one) for one in stack]) for stack in (down, up))
     else:
         up = up.swapaxes(1, 2)
@@ -172,34 +172,47 @@ def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
     return kernels.expand(kernels.shrink(x, own, rows), jnp.ones((len(x), sum(sizes))), own, rows)
 
 
-def _chunk(start: int, count: int, pages: list[int]) -> Chunk:
-    return Chunk([0] * count, start, np.array(pages, np.int32).tobytes())
-
-
-def _exercise(
-    kernels: Kernels,
-    shape: BatchShape,
-    page_size: int,
-    data: dict[str, jax.Array],
-    steps: list[tuple[jax.Array, jax.Array]],
+def _attend(
+    kernels: Kernels, spec: AttentionSpec, page_size: int, qkvs: jax.Array
 ) -> dict[str, jax.Array]:
-    x, rows = data["x"], jnp.array([_TOKENS])
-    array = kernels.layout.kv_pool(9, page_size)
+    """Two prompts; then one of them decodes beside the other's second chunk."""
+    shape, tables = BatchShape(_TOKENS, 2, 4), np.array([[3, 1, 4, 6], [0, 5, 2, 7]], np.int32)
+    steps = [
+        shape.pack(
+            [
+                Chunk([0] * n, start, row.tobytes())
+                for (start, n), row in zip(s, tables, strict=True)
+            ]
+        )
+        for s in ([(0, 20), (0, 12)], [(20, 1), (12, 31)])
+    ]
+    (cache,), heads = spec.caches(kernels.sharding, page_size), spec.paged_heads(kernels.sharding)
 
     def step(pool: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
         qkv, batch = inputs
-        mixed, pool = kernels.attention(qkv, pool, shape.unpack(*batch), jnp.int32(1), None)
+        mixed, pool = kernels.attention(qkv, pool, shape.unpack(*batch), jnp.int32(1), spec)
         return pool, mixed
 
+    pool = jnp.zeros((9 * heads.pages_per_id, *cache.unit.shape[1:]), cache.unit.dtype)
     batches = [jnp.stack(arrays) for arrays in zip(*steps, strict=True)]
-    _, mixed = jax.lax.scan(step, jnp.zeros(array.shape, array.dtype), (data["qkv"], batches))
-    cos, sin = data["angles"]
-    residual = kernels.layout.config.multipliers.residual
+    cos, sin = jnp.split(qkvs[1, :, 0], 2, axis=1)
+    rotated, rows = heads.query_heads + heads.kv_heads, jnp.array([_TOKENS])
     return {
-        "attention": mixed,
-        "norm": kernels.rms_norm(x, x[0], _INPUTS, rows),
-        "swiglu": kernels.swiglu(x, rows),
-        "add": kernels.add(x, x[::-1], rows, rounded=True, scale=residual),
-        "rotary": kernels.rotate(data["qkv"][0], cos, sin, rows),
-        "sampling": kernels.sample(x, x, data["settings"], rows).logprobs,
+        "attention": jax.lax.scan(step, pool, (qkvs, batches))[1],
+        "rotary": kernels.rotate(qkvs[0], cos, sin, rotated, rows),
+    }
+
+
+def _exercise_rows(kernels: Kernels, config: ModelConfig, x: jax.Array) -> dict[str, jax.Array]:
+    rows, layer = jnp.array([_TOKENS]), config.layers[0]
+    activations: set[Activation] = {
+        "silu",
+        *(m.activation for m in config.blocks(MlpSpec).values()),
+    }
+    settings = jnp.tile(jnp.array([0.8, 9, 0.9, 0.05, 0.5, 1]), (_TOKENS, 1))
+    return {
+        "norm": kernels.rms_norm(x, x[0], _INPUTS, layer.norms.eps, rows),
+        "add": kernels.add(x, x[::-1], rows, rounded=True, scale=layer.residual.scale),
+        "sampling": kernels.sample(x, x, settings, rows).logprobs,
+        **{activation: kernels.glu(x, activation, rows) for activation in sorted(activations)},
     }

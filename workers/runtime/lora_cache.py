@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from workers.loading import placement
+from workers.loading import global_arrays
 from workers.loading.adapters import Factors
 from workers.loading.transforms import pad_heads, write_panels
 from workers.messages import LoadLoRA, StagePlan
@@ -20,8 +20,9 @@ from workers.specs.adapter_sites import (
     output_places,
     padded_rank,
 )
-from workers.specs.layout import Layout, round_up
-from workers.specs.tensors import AnyAxis
+from workers.specs.backends import round_up
+from workers.specs.layout import Layout
+from workers.specs.tensors import Axis
 
 Shard = dict[str, NDArray[Any]]
 
@@ -30,7 +31,7 @@ class LoraCpuCache:
     """The controller says what goes where, so hosts never ask for anything."""
 
     def __init__(self, plan: StagePlan, mesh: Mesh) -> None:
-        self._plan, self._mesh, self._devices = plan, mesh, placement.local_devices(mesh)
+        self._plan, self._mesh, self._devices = plan, mesh, global_arrays.local_devices(mesh)
         self._lora_cache: dict[int, list[Shard]] = {}
 
     def take(self, fill: LoadLoRA, factors: Factors) -> list[Shard]:
@@ -45,7 +46,7 @@ class LoraCpuCache:
     def place(self, shards: list[Shard]) -> dict[str, jax.Array]:
         plan, pairs = self._plan, list(zip(shards, self._devices.values(), strict=True))
         return {
-            key: placement.join(
+            key: global_arrays.join(
                 array, self._mesh, [jax.device_put(shard[key], device) for shard, device in pairs]
             )
             for key, array in one_adapter(
@@ -59,10 +60,10 @@ def cut_adapter(
 ) -> Shard:
     """The arrays of `one_adapter`. What the adapter leaves alone is zero."""
 
-    def own(matrix: NDArray[Any], axis: AnyAxis, dimension: int) -> NDArray[Any]:
-        start, stop, _ = layout.share(axis, device)
+    def own(matrix: NDArray[Any], axis: Axis, dimension: int) -> NDArray[Any]:
+        start, stop, _ = layout.sharding.share(axis, device)
         piece = matrix[:, start:stop] if dimension else matrix[start:stop]
-        return pad_heads(layout, axis, piece, dimension)
+        return pad_heads(layout.sharding, axis, piece, dimension)
 
     arrays = one_adapter(layout, layers, max_rank)
     shard = {key: np.zeros(array.shape, array.dtype) for key, array in arrays.items()}

@@ -14,15 +14,13 @@ from workers.errors import ServingError
 from workers.kernels.batch import Samples
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import SETTINGS
-from workers.loading.placement import describe
-from workers.messages import PENDING_TOKEN, StagePlan, StepLimits
-from workers.models.blocks import Weights
-from workers.models.hybrid.network import HybridNetwork
-from workers.models.network import FlaxNetwork, Network, Tensors
-from workers.runtime.batching import BatchShape, buckets
+from workers.loading.global_arrays import describe
+from workers.messages import PENDING_TOKEN, StagePlan
+from workers.models.blocks import Tensors, Weights
+from workers.models.decoder import Decoder, Network
+from workers.runtime.batching import BatchShape
 from workers.specs.adapter_sites import adapter_arrays, one_adapter
-from workers.specs.caches import paged_caches, state_caches
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 from workers.specs.tables import table_arrays, table_inputs
 
 PENALTIES_PER_CALL = 4096
@@ -47,18 +45,19 @@ class StagePrograms:
     ) -> None:
         self.plan, self.mesh, self.kernels = plan, mesh, kernels
         layout, limits = plan.layout, plan.limits
-        self.token_sizes = buckets(limits.max_num_batched_tokens, layout.style)
-        row_sizes = buckets(limits.max_logit_rows, layout.style)
+        self.token_sizes = layout.backend.buckets(limits.max_num_batched_tokens)
+        row_sizes = layout.backend.buckets(limits.max_logit_rows)
         self.row_sizes, self.most_rows = row_sizes if plan.is_last else (), row_sizes[-1]
-        self.caches = paged_caches(layout, plan.layers, limits.num_pages, limits.page_size)
-        self.caches |= state_caches(layout, plan.layers, limits.state_slots)
+        self.caches = layout.caches(
+            plan.layers, limits.num_pages, limits.page_size, limits.state_slots
+        )
         self.adapters = adapter_arrays(
             layout, plan.layers, limits.adapter_slots, limits.adapter_rank
         )
         self.borrowed: dict[str, str] = {}  # Another model's keys, for weights that this shares.
         arrays = layout.arrays(plan.layers) | table_arrays(layout, plan.layers) | self.adapters
         self._weights = {key: describe(array, mesh) for key, array in arrays.items()}
-        self.network = network or build_network(kernels, mesh, plan.layers, limits)
+        self.network = network or _build_network(kernels, mesh, plan)
         self.head_keys = [*self.network.head_keys, *self.adapters]
         for key, values in self.network.constants.items():
             self._weights[key] = self._everywhere(values.shape, canonicalize_dtype(values.dtype))
@@ -211,15 +210,13 @@ def _fill_pending(token_ids: jax.Array, sampled: jax.Array) -> jax.Array:
     return jnp.where(token_ids <= PENDING_TOKEN, known, token_ids)
 
 
-def build_network(kernels: Kernels, mesh: Mesh, layers: range, limits: StepLimits) -> Network:
-    if kernels.layout.config.hybrid is not None:
-        return HybridNetwork(kernels, layers, limits)
-    if kernels.layout.config.vllm is None:
-        return FlaxNetwork(kernels, layers)
+def _build_network(kernels: Kernels, mesh: Mesh, plan: StagePlan) -> Network:
+    if plan.layout.config.vllm is None:
+        return Decoder(kernels, plan.layout, plan.layers, plan.limits)
     try:
         from workers.vllm_backend.network import VllmNetwork
     except ImportError as error:
         raise ServingError(
             f"this model needs Sliceway's [vllm] extra on every host: {error}"
         ) from error
-    return VllmNetwork(kernels, mesh, layers)
+    return VllmNetwork(kernels, plan.layout, mesh, plan.layers)

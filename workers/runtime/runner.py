@@ -11,17 +11,16 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Samples
-from workers.loading import placement
+from workers.loading import global_arrays
 from workers.loading.adapters import Factors
 from workers.messages import Chunk, LoadLoRA, Outcome, Sampling
-from workers.models.blocks import Weights
-from workers.models.network import Tensors
+from workers.models.blocks import Tensors, Weights
 from workers.runtime import sampler
 from workers.runtime.batching import BatchShape, Ints, adapter_slots, smallest_fit
 from workers.runtime.lora_cache import LoraCpuCache, Shard
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 from workers.tables.lookups import Inputs, Lookups
 
 HostTensors = Mapping[str, NDArray[Any]]
@@ -75,10 +74,10 @@ class StageRunner:
         self.plan, self._programs = plan, programs
         self.weights = {
             **weights,
-            **{key: placement.everywhere(values, mesh) for key, values in constants.items()},
-            **{key: placement.zeros(array, mesh) for key, array in programs.adapters.items()},
+            **{key: global_arrays.everywhere(values, mesh) for key, values in constants.items()},
+            **{key: global_arrays.zeros(array, mesh) for key, array in programs.adapters.items()},
         }
-        caches = {name: placement.zeros(array, mesh) for name, array in programs.caches.items()}
+        caches = {name: global_arrays.zeros(array, mesh) for name, array in programs.caches.items()}
         self._caches, self._lookups = jax.block_until_ready(caches), lookups
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in programs.inputs(0).items()}

@@ -12,7 +12,7 @@ from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.digests import scramble
 from workers.messages import PENDING_TOKEN, Chunk, Outcome, Sampling, TokenLogprobs
 from workers.runtime.programs import PENALTIES_PER_CALL
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 Tokens = jax.Array | NDArray[np.int32]  # A step's sampled tokens, by row of logits.
 

@@ -20,7 +20,7 @@ from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.choice import choose_kernels
 from workers.kernels.plain import Kernels
 from workers.loading.adapters import Factors
-from workers.loading.placement import describe
+from workers.loading.global_arrays import describe
 from workers.messages import (
     PENDING_TOKEN,
     Chunk,
@@ -49,15 +49,15 @@ class EaglePrograms(DraftPrograms):
         assert plan.layout.config.eagle is not None
         self._eagle = eagle = plan.layout.config.eagle
         owner = plan if eagle.has_embedding else target
-        slots = owner.layout.slots(owner.layers)
+        placements = owner.layout.placements(owner.layers)
         table = held = next(
-            slot
-            for slot in slots
-            if slot.parameter.parts[0].name == owner.layout.config.embedding_tensor
+            placed
+            for placed in placements
+            if placed.parameter.parts[0].name == owner.layout.config.embedding_tensor
         )
         if owner is target:
             table = held._replace(key="targets_embedding")
-        self._network = EagleNetwork(kernels, owner.layout, table)
+        self._network = EagleNetwork(kernels, plan.layout, plan.limits, owner.layout, table)
         super().__init__(plan, mesh, kernels, self._network)
         if owner is target:
             self.borrowed = dict(zip(table.arrays, held.arrays, strict=True))
@@ -95,7 +95,7 @@ class EaglePrograms(DraftPrograms):
 def draft_programs(target: StagePlan, mesh: Mesh, choice: KernelChoice) -> DraftPrograms | None:
     if (plan := target.draft) is None:
         return None
-    kernels = choose_kernels(plan.layout, choice)
+    kernels = choose_kernels(plan.layout.sharding, choice)
     if plan.layout.config.eagle is None:
         return DraftPrograms(plan, mesh, kernels)
     return EaglePrograms(plan, mesh, kernels, target)

@@ -22,7 +22,9 @@ class Stage:
     def __init__(
         self, plan: StagePlan, mesh: Mesh, choice: KernelChoice, kernels: Kernels | None = None
     ) -> None:
-        self.programs = StagePrograms(plan, mesh, kernels or choose_kernels(plan.layout, choice))
+        self.programs = StagePrograms(
+            plan, mesh, kernels or choose_kernels(plan.layout.sharding, choice)
+        )
         self.draft = draft_programs(plan, mesh, choice)
         self.lookups: Lookups | None = None
 

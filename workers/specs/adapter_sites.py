@@ -5,9 +5,11 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
+from workers.specs.backends import PANEL, LocalArray, round_up
 from workers.specs.config import ModelConfig
-from workers.specs.layout import PANEL, Layout, LocalArray, ceil_div, round_up
-from workers.specs.tensors import Axis, Parameter, Tensor
+from workers.specs.layout import Layout
+from workers.specs.parameters import Parameter
+from workers.specs.tensors import Tensor
 from workers.specs.weights import end_parameters, layer_parameters
 
 # Each follows a site's key. The product is `up @ down @ x`, which PEFT calls B and A.
@@ -32,7 +34,7 @@ class Site(NamedTuple):
 def adapter_sites(config: ModelConfig, layers: range) -> tuple[Site, ...]:
     """Every matrix but experts and their routers."""
     first, last = end_parameters(config)
-    uses = [(p, Axis.VOCAB in p.parts[0].axes) for p in first if layers.start == 0]
+    uses = [(p, p.parts[0].is_vocabulary) for p in first if layers.start == 0]
     uses += [(p, False) for layer in layers for p in layer_parameters(config)[layer]]
     uses += [(p, False) for p in last if layers.stop == config.num_layers]
     keys: dict[Hashable, str] = {}
@@ -40,7 +42,7 @@ def adapter_sites(config: ModelConfig, layers: range) -> tuple[Site, ...]:
     sites = []
     for parameter, lookup in dict.fromkeys(uses):
         axes = tuple(part.axes for part in parameter.parts)
-        if parameter.is_matrix and not parameter.per_expert and Axis.EXPERTS not in axes[0]:
+        if parameter.is_matrix and not parameter.num_experts and not parameter.parts[0].is_router:
             key = keys.setdefault((axes, lookup), f"adapters{len(keys)}")
             sites.append(Site(parameter, lookup, key, depths[key]))
             depths[key] += 1
@@ -55,8 +57,8 @@ def output_places(layout: Layout, site: Site) -> list[int]:
     """Where each part's outputs begin in `up`, and where the last one's end."""
     places = [0]
     for part in site.parameter.parts:
-        size = layout.size(part.axes[site.lookup])
-        places.append(places[-1] + round_up(size, PANEL if layout.style == "native" else 1))
+        size = layout.sharding.size(part.axes[site.lookup])
+        places.append(places[-1] + round_up(size, layout.backend.panel))
     return places
 
 
@@ -67,18 +69,19 @@ def one_adapter(layout: Layout, layers: range, rank: int) -> dict[str, LocalArra
     for key, site in {site.key: site for site in adapter_sites(layout.config, layers)}.items():
         parts = site.parameter.parts
         outputs, inputs = parts[0].axes[:: -1 if site.lookup else 1]
-        by_inputs = 1 if layout.is_sharded(inputs) else None
-        by_outputs = 0 if layout.is_sharded(outputs) else None
-        down = LocalArray((len(parts) * rank, layout.size(inputs)), layout.dtype, by_inputs)
+        by_inputs = 1 if layout.sharding.is_sharded(inputs) else None
+        by_outputs = 0 if layout.sharding.is_sharded(outputs) else None
+        down = LocalArray(
+            (len(parts) * rank, layout.sharding.size(inputs)), layout.dtype, by_inputs
+        )
         up = LocalArray((output_places(layout, site)[-1], rank), layout.dtype, by_outputs)
-        if layout.style == "native":
-            down, up = _in_panels(layout, down), _in_panels(layout, up)
+        if layout.backend.panel > 1:
+            down, up = layout.backend.matrix(down), layout.backend.matrix(up)
         else:
             up = _transposed(up)  # A TPU would pad a short last axis.
         if site.lookup:
-            # XLA's CPU back end would widen a whole bf16 table to take rows from it.
-            dtype = layout.dtype if layout.style == "tpu" else "float32"
-            down = _transposed(LocalArray((rank, layout.size(inputs)), dtype, by_inputs))
+            dtype = "float32" if layout.backend.widens_arrays else layout.dtype
+            down = _transposed(LocalArray((rank, layout.sharding.size(inputs)), dtype, by_inputs))
         own = {DOWN: down, UP: up, RANKS: LocalArray((len(parts),), "int32", None)}
         arrays |= {key + suffix: array.stacked(site.depth + 1) for suffix, array in own.items()}
     return arrays
@@ -91,12 +94,6 @@ def adapter_arrays(layout: Layout, layers: range, slots: int, rank: int) -> dict
         key: array.stacked(1)._replace(shape=(array.shape[0], slots, *array.shape[1:]))
         for key, array in one.items()
     }
-
-
-def _in_panels(layout: Layout, matrix: LocalArray) -> LocalArray:
-    outputs, inputs = matrix.shape
-    words = ceil_div(inputs * layout.item_bytes, 4)
-    return LocalArray((outputs // PANEL, words, PANEL), "uint32", matrix.sharded_axis)
 
 
 def _transposed(matrix: LocalArray) -> LocalArray:

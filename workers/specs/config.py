@@ -1,53 +1,20 @@
 """What a decoder looks like, in terms that no longer depend on the hub's config format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+from workers.specs.backends import PANEL, PLAIN
+from workers.specs.layers import BlockSpec, LayerSpec
+from workers.specs.parameters import Describer, ModuleNames, Parameter
 from workers.specs.quantization import Quantization
-from workers.specs.tensors import Cut, Heads, Parameter
-
-DType = Literal["bfloat16", "float32"]
+from workers.specs.sharding import Sharding
+from workers.specs.tensors import Cut, Features, Vocabulary
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"
 
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]  # Radians per position, one for each pair of a head's features.
-    amplitude: float = 1.0
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    per_token: int
-    mlp_size: int
-    normalize: bool  # Whether the gates of a token's experts are scaled to add up to one.
-    layers: frozenset[int]  # The others have a plain MLP.
-    # The checkpoint's names.
-    module: str = "mlp"
-    router: str = "gate"
-    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-
-
-@dataclass(frozen=True)
-class KvScales:
-    """The checkpoint's scales for an fp8 KV cache, by their names within a layer."""
-
-    keys: str
-    values: str
-    per_head: bool
-
-
-@dataclass(frozen=True)
-class Multipliers:
-    embedding: float = 1.0
-    residual: float = 1.0  # Of what attention and the MLP add.
-    scores: float | None = None  # None is one over the root of the head size.
-    cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
-    logits: float = 1.0
+BlockKind = TypeVar("BlockKind", bound=BlockSpec)
 
 
 @dataclass(frozen=True)
@@ -62,60 +29,6 @@ class Eagle:
     norm_before_fc: bool
     norm_before_residual: bool
     norm_output: bool
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    keys: Heads  # And queries.
-    values: Heads
-    taps: int  # Of the convolution before it.
-    gate: Literal["sigmoid", "silu"]
-
-    @property
-    def qkv(self) -> tuple[Heads, Heads, Heads]:
-        return self.keys, self.keys, self.values
-
-
-@dataclass(frozen=True)
-class Indexer:
-    heads: int
-    head_dim: int
-    ratio: int  # The tokens in a block.
-    blocks: int  # How many a query attends to.
-
-
-@dataclass(frozen=True)
-class Tables:
-    """Embeddings of hashed n-grams. A token reads one row for each head."""
-
-    layers: tuple[int, ...]
-    rows: tuple[int, ...]  # Of each of those layers' tables.
-    width: int
-    dtype: str  # As safetensors spells it.
-    order: int  # The tokens of the longest n-gram.
-    heads: int
-    taps: int
-    eos_id: int
-
-    @property
-    def rows_by_layer(self) -> dict[int, int]:
-        return dict(zip(self.layers, self.rows, strict=True))
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.dtype == "F8_E4M3"
-
-
-@dataclass(frozen=True)
-class Hybrid:
-    """A decoder whose layers are recurrent or attend sparsely, over several residual streams."""
-
-    recurrent: tuple[bool, ...]  # By layer.
-    streams: int
-    mix_rank: int
-    delta_net: DeltaNet
-    indexer: Indexer
-    tables: Tables | None
 
 
 @dataclass(frozen=True)
@@ -134,43 +47,64 @@ class VllmModel:
     carried: Mapping[str, tuple[int, ...]] = field(hash=False)
     head_inputs: int
     buffer_bytes: int  # Rotary tables and the like, which every device holds.
+    mlp_size: int  # As its config has it, even if every layer has experts.
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model: an embedding, a sequence of layers, and a head."""
+
     architecture: str
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    norm_eps: float
     max_positions: int
-    rope: Rope
-    windows: tuple[int | None, ...]  # Each layer's sliding window; None attends to everything.
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    experts: Experts | None = None
-    multipliers: Multipliers = field(default_factory=Multipliers)
+    layers: tuple[LayerSpec, ...]
+    names: ModuleNames = field(default_factory=ModuleNames)
+    embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # To the model's dtype.
+    logit_scale: float = 1.0
+    # The two are the same name when the embedding is tied to the output head.
+    embedding_tensor: str = EMBEDDING_TENSOR
+    head_tensor: str = HEAD_TENSOR
     quantization: Quantization = field(default_factory=Quantization)
-    kv_scales: KvScales | None = None
-    vllm: VllmModel | None = None  # If set, it has the layers, and this has what our kernels need.
-    hybrid: Hybrid | None = None
+    vllm: VllmModel | None = None  # If set, `layers` says only what our kernels and caches need.
     eagle: Eagle | None = None
     # What an EAGLE-3 head on the last stage needs of this model. Neither changes its output.
     taps: tuple[int, ...] = ()
     lends_embedding: bool = False
-    # The two are the same name when the embedding is tied to the output head.
-    embedding_tensor: str = EMBEDDING_TENSOR
-    head_tensor: str = HEAD_TENSOR
 
     @property
     def num_layers(self) -> int:
-        return len(self.windows)
+        return len(self.layers)
 
     @property
-    def tables(self) -> Tables | None:
-        return self.hybrid.tables if self.hybrid else None
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.vocab_size)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a request has state beside its pages."""
+        anywhere = Sharding("float32", 1, PLAIN)
+        caches = (cache for layer in {*self.layers} for cache in layer.caches(anywhere, PANEL))
+        return any(cache.kind == "state" for cache in caches)
+
+    def blocks(self, kind: type[BlockKind]) -> dict[int, BlockKind]:
+        """The blocks of that kind, by layer."""
+        return {
+            number: block
+            for number, layer in enumerate(self.layers)
+            for block in layer.blocks
+            if isinstance(block, kind)
+        }
+
+    def with_blocks(self, kind: type[BlockSpec], **changes: Any) -> "ModelConfig":
+        """The same model, with those fields changed in every block of that kind."""
+
+        def changed(layer: LayerSpec) -> LayerSpec:
+            own: dict[str, Any] = {k: v for k, v in vars(layer).items() if isinstance(v, kind)}
+            return replace(layer, **{name: replace(v, **changes) for name, v in own.items()})
+
+        return replace(self, layers=tuple(map(changed, self.layers)))
+
+    def describer(self, layer: int | None) -> Describer:
+        return Describer(layer, Features(self.hidden_size), self.names, self.quantization)

@@ -15,10 +15,11 @@ import msgspec
 from workers.errors import CheckpointError
 from workers.specs.architectures import translate_config
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Eagle, ModelConfig
+from workers.specs.hub_config import Count
+from workers.specs.mixers import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
 _Keys = TypeVar("_Keys", bound=msgspec.Struct)
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")
 # Of the tools that write an `eagle_config`, only ModelOpt puts these there.
@@ -30,12 +31,12 @@ class _LayerIds(msgspec.Struct):
 
 
 class _Window(msgspec.Struct):
-    sliding_window: _Count | None = None
+    sliding_window: Count | None = None
 
 
 class _Options(msgspec.Struct):
-    draft_vocab_size: _Count | None = None
-    target_hidden_size: _Count | None = None
+    draft_vocab_size: Count | None = None
+    target_hidden_size: Count | None = None
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     norm_output: bool = False
@@ -88,10 +89,11 @@ def translate_eagle(
         norm_output=own.norm_output,
     )
     return replace(
-        base,
+        # It attends by a token's embedding and a hidden state, side by side.
+        base.with_blocks(AttentionSpec, input_size=2 * base.hidden_size),
         architecture="EAGLE-3",
         vocab_size=vocab_size,
-        multipliers=replace(base.multipliers, logits=own.logit_scale),
+        logit_scale=own.logit_scale,
         eagle=eagle,
         embedding_tensor=EMBEDDING_TENSOR,
         head_tensor=HEAD_TENSOR,
@@ -154,7 +156,7 @@ def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, 
     # Llama has no window, but a head of its type may. Only Qwen's types have a switch for it.
     is_switched_on = layer_type == "llama" or layer.get("use_sliding_window", True)
     if layer.get("layer_types") == ["sliding_attention"] and is_switched_on:
-        base = replace(base, windows=(_convert(layer, _Window).sliding_window,))
+        base = base.with_blocks(AttentionSpec, window=_convert(layer, _Window).sliding_window)
     if names and (layer is raw or layer_type == "qwen2"):
         base = _with_stored_parts(base, names)
     return base, _convert(options, _Options)
@@ -173,8 +175,8 @@ def _with_stored_parts(base: ModelConfig, names: Collection[str]) -> ModelConfig
     def has(tensor: str) -> bool:
         return any(name.endswith(tensor) for name in names)
 
-    return replace(
-        base,
+    return base.with_blocks(
+        AttentionSpec,
         qkv_bias=has("q_proj.bias"),
         out_bias=has("o_proj.bias"),
         qk_norm=has("q_norm.weight"),

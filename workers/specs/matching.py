@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
-from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, KvScales, ModelConfig
+from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
+from workers.specs.mixers import AttentionSpec, KvScaleNames
 from workers.specs.naming import cuts
 from workers.specs.tables import match_tables
-from workers.specs.tensors import Axis, Tensor
+from workers.specs.tensors import STORED_FP8, Features, Tensor
 from workers.specs.weights import HEAD_MODULE, layer_parameters, stage_tensors
 
-STORED_FP8 = "F8_E4M3"
-STORED_WIDE = ["BF16", "F16", "F32"]
 _KV_SCALES = [
     ("self_attn.k_scale", "self_attn.v_scale"),
     ("self_attn.k_proj.k_scale", "self_attn.v_proj.v_scale"),
@@ -33,16 +32,16 @@ def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, 
 
     def is_fp8(matrix: Tensor) -> bool:
         found = stored.get(matrix.name.format(0))
-        return found is not None and found.dtype == STORED_FP8
+        return found is not None and found.dtype in STORED_FP8
 
     config = _bind_fp8(config, is_fp8)
-    wanted = {t.name: (t, fp8) for t, fp8 in stage_tensors(config, range(config.num_layers))}
-    found = [(*wanted[name], stored[name]) for name in wanted if name in stored]
+    wanted = {t.name: t for t in stage_tensors(config, range(config.num_layers))}
+    found = [(wanted[name], stored[name]) for name in wanted if name in stored]
     faults = {
         "missing tensors": [name for name in wanted if name not in stored],
         "unexpected tensors": sorted(name for name in stored if name not in wanted),
-        "wrong shapes": [shape_fault(config, tensor, own.shape) for tensor, _, own in found],
-        "wrong dtypes": [dtype_fault(tensor, fp8, own.dtype) for tensor, fp8, own in found],
+        "wrong shapes": [shape_fault(tensor, own.shape) for tensor, own in found],
+        "wrong dtypes": [dtype_fault(tensor, own.dtype) for tensor, own in found],
     }
     if report := [f"{kind}: {some(items)}" for kind, items in faults.items() if any(items)]:
         raise CheckpointError(
@@ -53,11 +52,11 @@ def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, 
 
 def without_headers(config: ModelConfig, is_fp8: Callable[[str], bool]) -> ModelConfig:
     """The config as config.json alone completes it. `is_fp8` takes a module's name."""
-    return _bind_fp8(config, lambda m: Axis.EXPERTS not in m.axes and is_fp8(m.module.format(0)))
+    return _bind_fp8(config, lambda m: not m.is_router and is_fp8(m.module.format(0)))
 
 
-def shape_fault(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...]) -> str:
-    wanted = tensor.shape(config)
+def shape_fault(tensor: Tensor, shape: tuple[int, ...]) -> str:
+    wanted = tensor.shape
     if shape == wanted:
         return ""
     # Tools differ in the axes of length one that they give to scales.
@@ -66,8 +65,8 @@ def shape_fault(config: ModelConfig, tensor: Tensor, shape: tuple[int, ...]) -> 
     return f"{tensor.name} is {list(shape)}, not {list(wanted)}"
 
 
-def dtype_fault(tensor: Tensor, fp8: bool, dtype: str) -> str:
-    allowed = [STORED_FP8] if fp8 else ["I32", "I64"] if tensor.integers else STORED_WIDE
+def dtype_fault(tensor: Tensor, dtype: str) -> str:
+    allowed = tensor.dtypes
     return "" if dtype in allowed else f"{tensor.name} is {dtype}, not {' or '.join(allowed)}"
 
 
@@ -98,15 +97,16 @@ def _bind_tied_tensors(config: ModelConfig, stored: Stored) -> ModelConfig:
 
 
 def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
-    for keys, values in _KV_SCALES if config.hybrid is None else ():
+    for keys, values in _KV_SCALES:
         if first := stored.get(f"model.layers.0.{keys}"):
-            return replace(config, kv_scales=KvScales(keys, values, math.prod(first.shape) > 1))
+            names = KvScaleNames(keys, values, math.prod(first.shape) > 1)
+            return config.with_blocks(AttentionSpec, kv_scales=names)
     return config
 
 
 def _bind_scale_name(config: ModelConfig, stored: Stored) -> ModelConfig:
     """Tools that give the same `quant_method` differ in this."""
-    narrow = next((name for name, tensor in stored.items() if tensor.dtype == STORED_FP8), None)
+    narrow = next((name for name, tensor in stored.items() if tensor.dtype in STORED_FP8), None)
     if narrow is None:
         return config
     if (fp8 := config.quantization.stored) is None:
@@ -122,7 +122,7 @@ def _bind_scale_name(config: ModelConfig, stored: Stored) -> ModelConfig:
 def _bind_fp8(config: ModelConfig, is_fp8: Callable[[Tensor], bool]) -> ModelConfig:
     if (stored := config.quantization.stored) is None:
         return config
-    matrices = [Tensor(f"{HEAD_MODULE}.weight", (Axis.VOCAB, Axis.HIDDEN))]
+    matrices = [Tensor(f"{HEAD_MODULE}.weight", (config.vocabulary, Features(config.hidden_size)))]
     for parameters in layer_parameters(config):
         matrices += (part for each in parameters if each.is_matrix for part in each.parts)
     # A checkpoint that was widened again may have kept its quantization_config.

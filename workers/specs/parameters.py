@@ -1,74 +1,118 @@
-"""The kinds of weight that layers are made of, each with its scheme of quantization."""
+"""Parameters, which are the arrays of our model, and the means to describe a block's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from workers.specs.config import ModelConfig
-from workers.specs.tensors import AnyAxis, Axis, Parameter, Tensor
+from workers.specs.backends import LocalArray
+from workers.specs.quantization import Quantization, QuantMethod
+from workers.specs.sharding import Sharding
+from workers.specs.tensors import Axis, ExpertFeatures, Features, Tensor
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array of our model: one tensor, or several fused along their output features."""
+
+    name: str
+    parts: tuple[Tensor, ...]
+    layer: int | None = None
+    method: QuantMethod = field(default_factory=QuantMethod)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Norm weights and biases are tiny and sensitive, so they are never narrowed."""
+        return len(self.parts[0].axes) == 2
+
+    @property
+    def inputs(self) -> Axis:
+        return self.parts[0].axes[1]
+
+    @property
+    def num_experts(self) -> int:
+        """How many experts each have a matrix like this; 0 if it is not an expert's."""
+        return sum(axis.experts for axis in self.parts[0].axes if isinstance(axis, ExpertFeatures))
+
+    @property
+    def experts(self) -> Sequence[int | None]:
+        return range(self.num_experts) or (None,)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that the checkpoint holds for it, or for each of its experts."""
+        return [tensor for part in self.parts for tensor in self.method.tensors(part)]
+
+    def arrays(self, sharding: Sharding) -> tuple[LocalArray, LocalArray | None]:
+        """One device's array of values, and that of any scales."""
+        axes = self.parts[0].axes
+        sharded = next((n for n, axis in enumerate(axes) if sharding.is_sharded(axis)), None)
+        outputs = sum(sharding.size(part.axes[0]) for part in self.parts)
+        if not self.is_matrix:
+            return LocalArray((outputs,), "float32", sharded), None
+
+        def by_expert(array: LocalArray) -> LocalArray:
+            if not self.num_experts:
+                return array
+            stack = array.stacked(sharding.experts(self.num_experts))
+            return stack._replace(sharded_axis=0) if sharding.expert_parallel else stack
+
+        values, scales = self.method.arrays(sharding, outputs, self.inputs, sharded)
+        return by_expert(values), scales and by_expert(scales)
+
+    def nbytes(self, sharding: Sharding) -> int:
+        return sum(array.nbytes for array in self.arrays(sharding) if array)
+
+
+@dataclass(frozen=True)
+class ModuleNames:
+    """What a family's checkpoints call the modules of a layer. The defaults are the usual ones."""
+
+    attention: str = "self_attn"
+    delta_net: str = "linear_attn"
+    mlp: str = "mlp"
+    mixture: str = "mlp"
+    router: str = "gate"  # Within the mixture, as are the next two.
+    shared_expert: str = "shared_expert"
+    expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # What the residual stream passes on its way into each block and, if anything, on its way out.
+    around_mixer: tuple[str, ...] = ("input_layernorm",)
+    around_ffn: tuple[str, ...] = ("post_attention_layernorm",)
+    before_head: str = "norm"  # Outside the layers.
 
 
 @dataclass(frozen=True)
 class Describer:
-    """For one layer, or for what lies outside the layers. Modules are named from there."""
+    """Makes the parameters of one layer, or of what lies outside the layers."""
 
-    config: ModelConfig
     layer: int | None
+    hidden: Features
+    names: ModuleNames
+    quantization: Quantization
 
     def path(self, name: str) -> str:
         return f"model.{name}" if self.layer is None else f"model.layers.{self.layer}.{name}"
 
-    def vector(self, name: str, tensors: Mapping[str, AnyAxis]) -> Parameter:
+    def vector(self, name: str, tensors: Mapping[str, Axis]) -> Parameter:
         parts = (Tensor(self.path(tensor), (axis,)) for tensor, axis in tensors.items())
         return Parameter(name, tuple(parts), self.layer)
 
-    def norm(self, name: str, module: str, axis: AnyAxis) -> Parameter:
+    def norm(self, name: str, module: str, axis: Axis) -> Parameter:
         return self.vector(name, {f"{module}.weight": axis})
 
     def linear(
         self,
         name: str,
-        outputs: Mapping[str, AnyAxis],
-        inputs: AnyAxis,
+        outputs: Mapping[str, Axis],
+        inputs: Axis,
         bias: bool = False,
         delicate: bool = False,
-    ) -> list[Parameter]:
-        parts = (Tensor(self.path(f"{m}.weight"), (axis, inputs)) for m, axis in outputs.items())
-        weight = Parameter(name, tuple(parts), self.layer)
-        biases = self.vector(f"{name}_bias", {f"{m}.bias": axis for m, axis in outputs.items()})
-        return [with_scheme(self.config, weight, delicate=delicate), *[biases] * bias]
+    ) -> Iterator[Parameter]:
+        """The matrix that fuses the modules in `outputs`, and any bias."""
+        parts = tuple(Tensor(self.path(f"{m}.weight"), (a, inputs)) for m, a in outputs.items())
+        method = self.quantization.method([part.module for part in parts], delicate)
+        yield Parameter(name, parts, self.layer, method)
+        if bias:
+            yield self.vector(f"{name}_bias", {f"{m}.bias": axis for m, axis in outputs.items()})
 
-    def mlp(self, module: str, prefix: str = "") -> list[Parameter]:
-        gate_up = {f"{module}.gate_proj": Axis.MLP, f"{module}.up_proj": Axis.MLP}
-        down, bias = {f"{module}.down_proj": Axis.HIDDEN}, self.config.mlp_bias
-        return [
-            *self.linear(f"{prefix}gate_up", gate_up, Axis.HIDDEN, bias),
-            *self.linear(f"{prefix}down", down, Axis.MLP, bias),
-        ]
-
-    def mixture(self) -> list[Parameter]:
-        experts = self.config.experts
-        assert experts is not None
-        gate, up, down = (f"{experts.module}.experts.{{}}.{name}" for name in experts.projections)
-        router = {f"{experts.module}.{experts.router}": Axis.EXPERTS}
-        return [
-            *self.linear("router", router, Axis.HIDDEN, delicate=True),
-            *self.linear("gate_up", dict.fromkeys((gate, up), Axis.EXPERT_MLP), Axis.HIDDEN),
-            *self.linear("down", {down: Axis.HIDDEN}, Axis.EXPERT_MLP),
-        ]
-
-
-def with_scheme(
-    config: ModelConfig, parameter: Parameter, module: str = "", delicate: bool = False
-) -> Parameter:
-    """No rule applies to a `delicate` matrix: a small one whose errors would change a choice."""
-    if not parameter.is_matrix:
-        return parameter
-    quantization, parts = config.quantization, parameter.parts
-    modules = [module] if module else [part.module for part in parts]
-    scheme = quantization.stored_scheme(modules[0]) if delicate else quantization.scheme(modules)
-    scales: tuple[Tensor, ...] = ()
-    if (stored := quantization.stored) and quantization.is_stored(modules[0]):
-        scales = tuple(
-            Tensor(f"{part.module}.{stored.scale_name}", part.axes, stored.block) for part in parts
-        )
-    return replace(parameter, scheme=scheme, scales=scales)
+    def scale_rows(self) -> int | None:
+        """The rows of a matrix that share a stored scale; None if that is all of them."""
+        return self.quantization.stored.block[0] if self.quantization.stored else 1

@@ -12,12 +12,13 @@ from workers.checkpoint.headers import StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.adapter_sites import LOOKED_UP, adapter_sites
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
-from workers.specs.matching import STORED_WIDE, some
-from workers.specs.naming import cuts
-from workers.specs.tensors import Axis
+from workers.specs.matching import some
+from workers.specs.naming import unwrapped
+from workers.specs.tensors import STORED_WIDE
 from workers.specs.weights import HEAD_MODULE
 
 _Rank = Annotated[int, msgspec.Meta(gt=0)]
+_RUN_OF_ROWS = re.compile(r"\[\d+\]")
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)([AB])|([AB])\.weight)")
 # PEFT saves the whole tables beside an adapter that targets them, or whose vocabulary has grown.
@@ -157,21 +158,21 @@ def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
         for name, (shape, own) in (config.vllm.cuts if config.vllm else {}).items()
         for cut in own
     }
-    for layer in range(config.num_layers) if config.hybrid else ():
-        assert config.hybrid is not None
-        name = f"model.layers.{layer}.linear_attn.in_proj_qkv.weight"
-        shape = (sum(h.size(config) for h in config.hybrid.delta_net.qkv), config.hidden_size)
-        origins |= {cut.name: (name, math.prod(shape), cut) for cut in cuts(config, name, shape)}
     modules: dict[tuple[str, bool], _Module] = {}
     for site in adapter_sites(config, range(config.num_layers)):
-        for part in site.parameter.parts:
-            count, inputs = part.shape(config)[:: -1 if site.lookup else 1]
-            name, outputs, top = part.name, count, 0
-            if part.name in origins:  # One module's matrix may be several of ours.
+        parts = site.parameter.parts
+        for part in parts:
+            count, inputs = part.shape[:: -1 if site.lookup else 1]
+            # One module's matrix may be several of ours.
+            name = _RUN_OF_ROWS.sub("", part.name)
+            runs = [other for other in parts if _RUN_OF_ROWS.sub("", other.name) == name]
+            top = sum(other.shape[0] for other in runs[: runs.index(part)])
+            outputs = count if len(runs) == 1 else sum(other.shape[0] for other in runs)
+            if part.name in origins:
                 name, size, cut = origins[part.name]
                 outputs, top = size // inputs, cut.turned[1] if cut.turned else cut.start // inputs
             paths = [name]
-            if Axis.VOCAB in part.axes:  # A tied table is stored under only one of its names.
+            if part.is_vocabulary:  # A tied table is stored under only one of its names.
                 paths.append(EMBEDDING_TENSOR if site.lookup else HEAD_MODULE)
             for path in paths:
                 key = path.removesuffix(".weight"), site.lookup
@@ -181,7 +182,7 @@ def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
 
 
 def _find(modules: Mapping[tuple[str, bool], _Module], path: str, lookup: bool) -> _Module | None:
-    path = path.replace("model.language_model.", "model.", 1)
+    path = unwrapped(path)
     # A checkpoint of the model without its head lacks the first name of each path.
     return modules.get((path, lookup)) or modules.get((path.partition(".")[2], lookup))
 

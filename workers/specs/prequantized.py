@@ -100,8 +100,9 @@ def table_said_to_be_fp8(raw: Mapping[str, Any], module: str) -> bool:
     return any(map(named.fullmatch, _forms(module))) and said_to_be_fp8(raw)(module)
 
 
-def _forms(module: str) -> tuple[str, str]:
-    return module, module.replace("model.", "model.language_model.", 1)
+def _forms(module: str) -> tuple[str, ...]:
+    """A module's name in the text model, and in each kind of wrapper."""
+    return module, module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -9,10 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.errors import CheckpointError
-from workers.specs.config import Rope
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Frequencies = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """A rotary embedding."""
+
+    frequencies: tuple[float, ...]  # Radians per position, one for each pair of a head's features.
+    amplitude: float = 1.0
+    max_positions: int = 0  # How far it reaches.
 
 
 class _Parameters(msgspec.Struct):
@@ -38,11 +47,8 @@ class _Parameters(msgspec.Struct):
 
 def read_rope(
     raw: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False
-) -> tuple[Rope, int]:
-    """The rotary embedding, and the number of positions that it reaches.
-
-    With `partial`, the model can rotate only some of a head's features.
-    """
+) -> Rope:
+    """With `partial`, the model can rotate only some of a head's features."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise CheckpointError(f"config.json: unsupported rope parameters {given!r}")
@@ -80,7 +86,7 @@ def read_rope(
 
     unscaled = parameters.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
     frequencies, amplitude = _SCALINGS[kind](unscaled, parameters)
-    return Rope(tuple(frequencies.tolist()), amplitude), max_positions
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
 
 
 def _blend(frequencies: _Frequencies, factor: float, slowed: _Frequencies) -> _Frequencies:

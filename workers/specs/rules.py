@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from workers.errors import LayoutError
+from workers.specs.backends import FP8, QType
 from workers.specs.config import ModelConfig
-from workers.specs.quantization import FP8, QType, Rule, Scheme, module_path
-from workers.specs.tensors import Axis
+from workers.specs.quantization import Rule, Scheme, module_path
 from workers.specs.weights import HEAD_MODULE, stage_parameters
 
 PRESETS = {
@@ -73,7 +73,7 @@ def quantized(config: ModelConfig, value: str) -> ModelConfig:
         for parameter in stage_parameters(config, range(config.num_layers))
         if parameter.layer is not None and parameter.is_matrix
         for part in parameter.parts
-        if Axis.EXPERTS not in part.axes
+        if not part.is_router
     ]
     examples, free = f"{paths[0]}, {paths[-1]} or {HEAD_MODULE}", {*paths, HEAD_MODULE}
     for number, rule in enumerate(rules, 1):

@@ -1,19 +1,75 @@
-"""The tensors of a hashed n-gram table, and what it takes on a device."""
+"""Per-layer embeddings of hashed n-grams: the block, its table's tensors, and their arrays."""
 
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
-from workers.specs.config import ModelConfig, Tables
-from workers.specs.hybrid_weights import TABLE_MODULE
-from workers.specs.layout import LANES, Layout, LocalArray, ceil_div, round_up
+from workers.specs.backends import LocalArray, ceil_div, round_up
+from workers.specs.config import ModelConfig
+from workers.specs.layers import BlockSpec, CacheSpec, tail_cache
+from workers.specs.layout import Layout
+from workers.specs.parameters import Describer, Parameter
+from workers.specs.sharding import Sharding
+from workers.specs.tensors import STORED_FP8, Cut, Features
 
 Stored = Mapping[str, StoredTensor]
 
+TABLE_MODULE = "ple.ple_embedding.ngram_embedding"
 _DTYPES = ("F8_E4M3", "BF16", "F16", "F32")
 _CONSTANTS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+
+
+@dataclass(frozen=True)
+class NgramSpec(BlockSpec):
+    """Adds to every residual stream what a table holds for a token's n-grams: a row for each head.
+
+    The table is not among its weights, since it may stay on disk.
+    """
+
+    rows: int
+    width: int
+    dtype: str  # As safetensors spells it.
+    order: int  # The tokens of the longest n-gram.
+    heads: int
+    taps: int
+    eos_id: int
+    streams: int
+    hidden_size: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * STORED_DTYPES[self.dtype].itemsize
+
+    @property
+    def bits_dtype(self) -> str:
+        """Rows cross to the device as they are stored, in integers that no back end would widen."""
+        return f"uint{8 * STORED_DTYPES[self.dtype].itemsize}"
+
+    def program(self) -> BlockSpec:
+        return replace(self, rows=0)
+
+    def weights(self, own: Describer) -> Iterator[Parameter]:
+        streams = Features(self.streams * self.hidden_size)
+        if self.dtype in STORED_FP8:
+            yield own.vector("table_scale", {f"{TABLE_MODULE}.weight_scale": Features(1)})
+        outputs = {"ple.key_proj": streams, "ple.value_proj": own.hidden}
+        yield from own.linear("table_kv", outputs, Features(self.heads * self.width))
+        for kind in ("key", "query", "conv"):
+            yield own.norm(f"table_{kind}_norm", f"ple.norm_{kind}", streams)
+        yield own.vector("table_taps", {"ple.conv1d.weight": Features(streams.size * self.taps)})
+
+    def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
+        """The convolution and the scale count as vectors."""
+        if name not in ("ple.conv1d.weight", f"{TABLE_MODULE}.weight_scale"):
+            return None
+        return [Cut(own.path(name), (math.prod(shape or ()),))]
+
+    def caches(self, sharding: Sharding, page_size: int) -> list[CacheSpec]:
+        length = (self.taps - 1) * self.order
+        return [tail_cache("table_tail", length, self.streams * self.hidden_size)]
 
 
 def table_name(layer: int) -> str:
@@ -32,20 +88,13 @@ def table_shards(stored: Stored, layer: int) -> dict[str, StoredTensor]:
     return {name: stored[name] for _, name in sorted(found)}
 
 
-def row_bytes(tables: Tables) -> int:
-    return tables.width * STORED_DTYPES[tables.dtype].itemsize
-
-
-def table_rows(config: ModelConfig, layers: range) -> dict[int, int]:
-    """The number of rows in each table of these layers, by layer."""
-    every = config.tables.rows_by_layer if config.tables else {}
-    return {layer: rows for layer, rows in every.items() if layer in layers}
+def stage_tables(config: ModelConfig, layers: range) -> dict[int, NgramSpec]:
+    """The tables of these layers, by layer."""
+    return {layer: table for layer, table in config.blocks(NgramSpec).items() if layer in layers}
 
 
 def table_bytes(config: ModelConfig, layers: range) -> int:
-    return (
-        sum(table_rows(config, layers).values()) * row_bytes(config.tables) if config.tables else 0
-    )
+    return sum(table.rows * table.row_bytes for table in stage_tables(config, layers).values())
 
 
 def table_key(layer: int) -> str:
@@ -53,40 +102,33 @@ def table_key(layer: int) -> str:
     return f"{layer}.table"
 
 
-def bits_dtype(tables: Tables) -> str:
-    """Rows cross to the device as they are stored, in integers that no back end would widen."""
-    return f"uint{8 * STORED_DTYPES[tables.dtype].itemsize}"
-
-
 def table_arrays(layout: Layout, layers: range) -> dict[str, LocalArray]:
-    """For tables that are on the devices. Each has a range of the rows."""
-    if (tables := layout.config.tables) is None or layout.tables_on_disk:
-        return {}
-    width = round_up(tables.width, LANES if layout.style == "tpu" else 1)
-    return {
-        table_key(layer): LocalArray((ceil_div(rows, layout.tp_size), width), bits_dtype(tables), 0)
-        for layer, rows in table_rows(layout.config, layers).items()
-    }
+    """The arrays of tables that are on the devices. Each device has a range of the rows."""
+    arrays = {}
+    for layer, table in (
+        () if layout.tables_on_disk else stage_tables(layout.config, layers).items()
+    ):
+        shape = (ceil_div(table.rows, layout.tp_size), round_up(table.width, layout.backend.lanes))
+        arrays[table_key(layer)] = LocalArray(shape, table.bits_dtype, 0)
+    return arrays
 
 
 def table_inputs(layout: Layout, layers: range) -> dict[str, tuple[int, str]]:
-    """What the host gives a step for each token: a length and a dtype, by key."""
-    if (tables := layout.config.tables) is None:
-        return {}
-    each = (tables.heads, "int32")
-    if layout.tables_on_disk:
-        each = (tables.heads * tables.width, bits_dtype(tables))
-    return {table_key(layer): each for layer in table_rows(layout.config, layers)}
+    """What the host gives a step for each token, rows or their ids: a length and a dtype by key."""
+    return {
+        table_key(layer): (table.heads * table.width, table.bits_dtype)
+        if layout.tables_on_disk
+        else (table.heads, "int32")
+        for layer, table in stage_tables(layout.config, layers).items()
+    }
 
 
 def match_tables(config: ModelConfig, stored: Stored) -> tuple[ModelConfig, set[str]]:
     """The config with its tables' dtype, and the names of their tensors, apart from scales."""
-    if config.hybrid is None or (tables := config.tables) is None:
-        return config, set()
     names, dtypes = set[str](), set[str]()
-    for layer, rows in tables.rows_by_layer.items():
+    for layer, tables in config.blocks(NgramSpec).items():
         shards = table_shards(stored, layer)
-        _check_shards(tables, table_name(layer), rows, shards)
+        _check_shards(tables, table_name(layer), tables.rows, shards)
         lengths = (tables.order, tables.heads, tables.heads)
         for name, length in zip(constant_names(layer), lengths, strict=True):
             if name not in stored:
@@ -97,11 +139,10 @@ def match_tables(config: ModelConfig, stored: Stored) -> tuple[ModelConfig, set[
         dtypes |= {shard.dtype for shard in shards.values()}
     if len(dtypes) > 1:
         raise CheckpointError(f"the shards of {TABLE_MODULE} mix {' and '.join(sorted(dtypes))}")
-    hybrid = replace(config.hybrid, tables=replace(tables, dtype=dtypes.pop()))
-    return replace(config, hybrid=hybrid), names
+    return config.with_blocks(NgramSpec, dtype=dtypes.pop()) if dtypes else config, names
 
 
-def _check_shards(tables: Tables, table: str, rows: int, shards: Stored) -> None:
+def _check_shards(tables: NgramSpec, table: str, rows: int, shards: Stored) -> None:
     for name, shard in shards.items():
         if shard.dtype not in _DTYPES:
             raise CheckpointError(

@@ -1,53 +1,57 @@
-"""The terms in which weights are described."""
+"""The terms in which a checkpoint's tensors are described: names, axes and stored dtypes."""
 
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from workers.specs.quantization import Scheme
-
-if TYPE_CHECKING:
-    from workers.specs.config import ModelConfig
-
-
-class Axis(Enum):
-    HIDDEN = auto()
-    VOCAB = auto()
-    MLP = auto()
-    QUERY = auto()  # All query heads, one after another.
-    KV = auto()  # All key heads, or all value heads.
-    HEAD = auto()  # The features of one head.
-    EXPERTS = auto()  # The router's outputs.
-    EXPERT_MLP = auto()
-
-    def size(self, config: "ModelConfig") -> int:
-        experts = config.experts
-        return {
-            Axis.HIDDEN: config.hidden_size,
-            Axis.VOCAB: config.vocab_size,
-            Axis.MLP: config.mlp_size,
-            Axis.QUERY: config.num_heads * config.head_dim,
-            Axis.KV: config.num_kv_heads * config.head_dim,
-            Axis.HEAD: config.head_dim,
-            Axis.EXPERTS: experts.count if experts else 0,
-            Axis.EXPERT_MLP: experts.mlp_size if experts else 0,
-        }[self]
+STORED_FP8 = ("F8_E4M3",)
+STORED_WIDE = ("BF16", "F16", "F32")
+STORED_INTEGERS = ("I32", "I64")  # Devices hold them as float32, which is exact up to 2**24.
 
 
 @dataclass(frozen=True)
 class Features:
-    """An axis of a model that we did not write, of which we know only this."""
+    """An axis of a tensor. The subclasses are axes that something treats apart."""
 
-    count: int
+    size: int
     split: bool = False  # Whether devices share it out evenly, or each has all of it.
 
-    def size(self, config: "ModelConfig") -> int:
-        return self.count
+    @property
+    def paged_head(self) -> int:
+        """If the axis is made of heads that go to the paged attention kernel: their size."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Vocabulary(Features):
+    """The rows of the embedding or the output head."""
+
+    split: bool = True
+
+
+@dataclass(frozen=True)
+class RouterLogits(Features):
+    """A router's outputs, one for each expert."""
+
+
+@dataclass(frozen=True)
+class ExpertFeatures(Features):
+    """The inner features of each of a layer's experts."""
+
+    experts: int = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class HeadFeatures(Features):
+    """The features of one head of paged attention."""
+
+    @property
+    def paged_head(self) -> int:
+        return self.size
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Heads in `groups` that belong together, as those of attention do that share their keys.
+    """An axis of heads in `groups`, such as the query heads that share their keys.
 
     Devices share out the groups. If there are more devices, those of a group share out its heads,
     unless there is only the one that is `shared` by the group.
@@ -57,12 +61,18 @@ class Heads:
     each: int  # Features.
     groups: int
     shared: bool = False
+    paged: bool = False  # Whether they are padded as the paged attention kernel needs.
 
-    def size(self, config: "ModelConfig") -> int:
+    @property
+    def size(self) -> int:
         return self.count * self.each
 
+    @property
+    def paged_head(self) -> int:
+        return self.each if self.paged else 0
 
-AnyAxis = Axis | Features | Heads
+
+Axis = Features | Heads
 
 
 class Cut(NamedTuple):
@@ -80,43 +90,29 @@ class Tensor:
     """A tensor of the checkpoint: a vector, or a matrix of [output, input] features."""
 
     name: str  # With {} where an expert's number goes.
-    axes: tuple[AnyAxis, ...]
+    axes: tuple[Axis, ...]
     # In a tensor of scales: the features of each axis that share an element; None is all.
     block: tuple[int | None, ...] = ()
-    integers: bool = False  # Devices hold them as float32, which is exact up to 2**24.
+    dtypes: tuple[str, ...] = STORED_WIDE  # Those that it may be stored in.
 
     @property
     def module(self) -> str:
         return self.name.rpartition(".")[0]
 
-    def shape(self, config: "ModelConfig") -> tuple[int, ...]:
-        sizes = tuple(axis.size(config) for axis in self.axes)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = tuple(axis.size for axis in self.axes)
         if not self.block:
             return sizes
         return tuple(-(-n // (each or n)) for n, each in zip(sizes, self.block, strict=True))
 
+    @property
+    def is_router(self) -> bool:
+        return isinstance(self.axes[0], RouterLogits)
+
+    @property
+    def is_vocabulary(self) -> bool:
+        return isinstance(self.axes[0], Vocabulary)
+
     def of_expert(self, expert: int | None) -> "Tensor":
         return self if expert is None else replace(self, name=self.name.format(expert))
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """An array of our model: one tensor, or several fused along their output features."""
-
-    name: str
-    parts: tuple[Tensor, ...]
-    layer: int | None = None
-    scheme: Scheme | None = None
-    scales: tuple[Tensor, ...] = ()  # One for each part, if the checkpoint has them in fp8.
-
-    @property
-    def is_matrix(self) -> bool:
-        """Norm weights and biases are tiny and sensitive, so they are never narrowed."""
-        return len(self.parts[0].axes) == 2
-
-    @property
-    def per_expert(self) -> bool:
-        return Axis.EXPERT_MLP in self.parts[0].axes
-
-    def experts(self, config: "ModelConfig") -> tuple[int | None, ...]:
-        return tuple(range(Axis.EXPERTS.size(config))) if self.per_expert else (None,)

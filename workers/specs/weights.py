@@ -1,12 +1,13 @@
-"""Each weight, described once: its name in the checkpoint and its logical axes."""
+"""A model's parameters in the order in which they are loaded, and what each stage holds of them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from workers.specs.config import Eagle, ModelConfig
-from workers.specs.hybrid_weights import hybrid_layer, mixer
-from workers.specs.parameters import Describer, with_scheme
-from workers.specs.tensors import Axis, Features, Parameter, Tensor
+from workers.specs.mixers import AttentionSpec
+from workers.specs.parameters import Parameter
+from workers.specs.tensors import STORED_INTEGERS, Features, Tensor
 
 HEAD_MODULE = "lm_head"
 
@@ -25,22 +26,25 @@ def stage_parameters(config: ModelConfig, layers: range) -> list[Parameter]:
     return parameters
 
 
-def stage_tensors(config: ModelConfig, layers: range) -> Iterator[tuple[Tensor, bool]]:
-    """Every tensor by its own name, and whether it is stored in fp8."""
+def stage_tensors(config: ModelConfig, layers: range) -> Iterator[Tensor]:
+    """Every tensor that the stage loads, by its own name."""
     for parameter in stage_parameters(config, layers):
-        for expert in parameter.experts(config):
-            yield from ((t.of_expert(expert), bool(parameter.scales)) for t in parameter.parts)
-            yield from ((t.of_expert(expert), False) for t in parameter.scales)
+        tensors = parameter.tensors
+        for expert in parameter.experts:
+            yield from (tensor.of_expert(expert) for tensor in tensors)
 
 
 @lru_cache(maxsize=8)
 def layer_parameters(config: ModelConfig) -> tuple[tuple[Parameter, ...], ...]:
-    """By layer. The planner asks again for each layout that it tries."""
+    """Each layer's parameters. The planner asks again for each layout that it tries."""
     if config.vllm is None:
-        return tuple(tuple(_layer(config, layer)) for layer in range(config.num_layers))
+        return tuple(tuple(own.weights(config.describer(n))) for n, own in enumerate(config.layers))
     return tuple(
-        (*(with_scheme(config, each) for each in own), *_kv_scales(config, layer))
-        for layer, own in enumerate(config.vllm.layers)
+        (
+            *(_quantized(config, each, [part.module for part in each.parts]) for each in own),
+            *config.blocks(AttentionSpec)[n].scale_weights(config.describer(n)),
+        )
+        for n, own in enumerate(config.vllm.layers)
     )
 
 
@@ -49,63 +53,37 @@ def end_parameters(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[P
     if config.vllm is not None:
         first, last = config.vllm.first, config.vllm.last
     else:
-        table = (Axis.VOCAB, Axis.HIDDEN)
+        own = config.describer(None)
+        table = (config.vocabulary, own.hidden)
         first = (Parameter("embedding", (Tensor(config.embedding_tensor, table),)),)
         first = tuple(_eagle_inputs(config, config.eagle)) if config.eagle else first
-        own = Describer(config, None)
-        last = (own.norm("final_norm", "norm", Axis.HIDDEN),)
-        if config.hybrid:
-            last = tuple(mixer(own, config.hybrid, "final", "hyper_connection_mixer"))
-        last = (*last, Parameter("head", (Tensor(config.head_tensor, table),)))
+        final = config.layers[-1].residual.weights(own, "final", [config.names.before_head])
+        last = (*final, Parameter("head", (Tensor(config.head_tensor, table),)))
     # One stage holds a tied table once, and more stages must give the same tokens. So it is
     # quantized as the head is, wherever it stands.
-    heads = {each.parts for each in last if each.is_matrix and Axis.VOCAB in each.parts[0].axes}
+    heads = {each.parts for each in last if each.parts[0].is_vocabulary}
 
     def finished(parameters: Sequence[Parameter]) -> list[Parameter]:
-        return [with_scheme(config, p, HEAD_MODULE) if p.parts in heads else p for p in parameters]
+        return [_quantized(config, p, [HEAD_MODULE]) if p.parts in heads else p for p in parameters]
 
     return finished(first), finished(last)
 
 
+def _quantized(config: ModelConfig, parameter: Parameter, modules: Sequence[str]) -> Parameter:
+    if not parameter.is_matrix:
+        return parameter
+    return replace(parameter, method=config.quantization.method(modules))
+
+
 def _eagle_inputs(config: ModelConfig, eagle: Eagle) -> Iterator[Parameter]:
-    tapped = Features(len(eagle.taps) * eagle.target_hidden_size)
+    own, tapped = config.describer(None), Features(len(eagle.taps) * eagle.target_hidden_size)
     if eagle.has_embedding:
-        table = (Features(eagle.target_vocab_size, split=True), Axis.HIDDEN)
+        table = (Features(eagle.target_vocab_size, split=True), own.hidden)
         yield Parameter("embedding", (Tensor(config.embedding_tensor, table),))
     if eagle.norm_before_fc:
-        yield Parameter("fc_norm", (Tensor("model.input_norm.weight", (tapped,)),))
-    yield Parameter("fc", (Tensor("model.fc.weight", (Axis.HIDDEN, tapped)),))
+        yield own.norm("fc_norm", "input_norm", tapped)
+    yield Parameter("fc", (Tensor("model.fc.weight", (own.hidden, tapped)),))
     if eagle.has_token_map:  # What to add to each of its own ids, to get the target's.
-        offsets = Tensor("d2t", (Features(config.vocab_size),), integers=True)
+        offsets = Tensor("d2t", (Features(config.vocab_size),), dtypes=STORED_INTEGERS)
         yield Parameter("token_map", (offsets,))
-
-
-def _kv_scales(config: ModelConfig, layer: int) -> Iterator[Parameter]:
-    if kv := config.kv_scales:
-        block = (config.head_dim if kv.per_head else None,)
-        # One tensor may serve for both.
-        for stored, name in {kv.values: "v_scale", kv.keys: "k_scale"}.items():
-            tensor = Tensor(f"model.layers.{layer}.{stored}", (Axis.KV,), block)
-            yield Parameter(name, (tensor,), layer)
-
-
-def _layer(config: ModelConfig, layer: int) -> Iterator[Parameter]:
-    if config.hybrid:
-        yield from hybrid_layer(config, config.hybrid, layer)
-        return
-    own = Describer(config, layer)
-    qkv = {"self_attn.q_proj": Axis.QUERY, "self_attn.k_proj": Axis.KV, "self_attn.v_proj": Axis.KV}
-    yield own.norm("attention_norm", "input_layernorm", Axis.HIDDEN)
-    if config.eagle:  # It attends by a token's embedding and a hidden state, side by side.
-        yield own.norm("hidden_norm", "hidden_norm", Axis.HIDDEN)
-    attended = Features(2 * config.hidden_size) if config.eagle else Axis.HIDDEN
-    yield from own.linear("qkv", qkv, attended, config.qkv_bias)
-    if config.qk_norm:
-        yield own.norm("q_norm", "self_attn.q_norm", Axis.HEAD)
-        yield own.norm("k_norm", "self_attn.k_norm", Axis.HEAD)
-    yield from _kv_scales(config, layer)
-    yield from own.linear("out", {"self_attn.o_proj": Axis.HIDDEN}, Axis.QUERY, config.out_bias)
-    yield own.norm("mlp_norm", "post_attention_layernorm", Axis.HIDDEN)
-    yield from (
-        own.mixture() if config.experts and layer in config.experts.layers else own.mlp("mlp")
-    )
+    yield own.norm("hidden_norm", "layers.0.hidden_norm", own.hidden)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from workers.errors import CheckpointError
 from workers.messages import Chunk, TableUse
-from workers.specs.config import Tables
-from workers.specs.tables import bits_dtype, row_bytes
+from workers.specs.tables import NgramSpec
 from workers.tables.hashing import NgramHash
 from workers.tables.row_store import Bytes, FileCutShort, Ids
 
@@ -40,7 +39,7 @@ class Table:
     """
 
     def __init__(
-        self, key: str, tables: Tables, hashed: NgramHash, rows: Rows | None, is_copy: bool
+        self, key: str, tables: NgramSpec, hashed: NgramHash, rows: Rows | None, is_copy: bool
     ) -> None:
         self.key, self._tables, self._hash = key, tables, hashed
         self._rows, self._is_copy = rows, is_copy
@@ -54,7 +53,7 @@ class Table:
         ids = self._hash.rows([(chunk.before, chunk.token_ids) for chunk in chunks])
         if self._rows is None:
             return ids.astype(np.int32)
-        return self._read(ids).reshape(len(ids), -1).view(bits_dtype(self._tables))
+        return self._read(ids).reshape(len(ids), -1).view(self._tables.bits_dtype)
 
     def look_ahead(self, chunks: Sequence[Chunk]) -> None:
         runs = [([*c.before, *c.token_ids], c.upcoming) for c in chunks if c.upcoming]
@@ -73,7 +72,7 @@ class Table:
             self.fault = f"a file of the model's n-gram table broke while it was served: {cause}"
             if self._is_copy:
                 raise CheckpointError(self.fault) from error
-            return np.full((*ids.shape, row_bytes(self._tables)), _NOT_A_NUMBER, np.uint8)
+            return np.full((*ids.shape, self._tables.row_bytes), _NOT_A_NUMBER, np.uint8)
 
 
 class Lookups:

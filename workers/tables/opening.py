@@ -12,8 +12,7 @@ from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.digests import checksum, name_key, scramble
 from workers.messages import Checkpoint, Piece, StagePlan
-from workers.specs.config import Tables
-from workers.specs.tables import constant_names, row_bytes, table_key, table_name, table_shards
+from workers.specs.tables import NgramSpec, constant_names, table_key, table_name, table_shards
 from workers.tables.fetching import default_folder, local_segments
 from workers.tables.hashing import NgramHash
 from workers.tables.lookups import Rows, Table
@@ -25,7 +24,7 @@ class MadeUpRows:
 
     rows_read = 0
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: NgramSpec) -> None:
         self._levels = np.linspace(-1, 1, 256).astype(STORED_DTYPES[tables.dtype])
         self._columns = scramble(np.arange(tables.width, dtype=np.uint64))
 
@@ -42,12 +41,10 @@ class MadeUpRows:
 
 
 def open_table(
-    plan: StagePlan, layer: int, on_progress: OnProgress
+    plan: StagePlan, layer: int, tables: NgramSpec, on_progress: OnProgress
 ) -> tuple[Table, list[Piece], int]:
-    """With what it adds to the fingerprint, and the bytes that it fetched."""
-    tables, checkpoint = plan.layout.config.tables, plan.checkpoint
-    assert tables is not None
-    rows, name = tables.rows_by_layer[layer], table_name(layer)
+    """The table, what it adds to the fingerprint, and the bytes that it fetched."""
+    checkpoint, rows, name = plan.checkpoint, tables.rows, table_name(layer)
     if checkpoint is None:
         sizes = np.full(tables.heads, rows // tables.heads)
         multipliers = scramble(np.arange(tables.order, dtype=np.uint64)).view(np.int64) >> 24 | 1
@@ -69,7 +66,7 @@ def open_table(
         shards = table_shards(checkpoint.tensors, layer)
         segments, fetched = local_segments(checkpoint.source, shards, folder, on_progress)
         try:
-            store = RowStore(segments, row_bytes(tables))
+            store = RowStore(segments, tables.row_bytes)
         except (FileCutShort, OSError) as error:
             raise CheckpointError(f"cannot map {name}: {error}") from error
     multipliers, sizes, offsets = constants

@@ -5,6 +5,7 @@ import json
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.interfaces import supports_pp
 
 from workers.errors import CheckpointError, ServingError
-from workers.specs.config import HEAD_TENSOR, Experts, ModelConfig, Multipliers, Rope, VllmModel
-from workers.specs.tensors import Parameter
+from workers.specs.config import HEAD_TENSOR, ModelConfig, VllmModel
+from workers.specs.layers import ExpertsSpec, LayerSpec, MlpSpec, NormSpec
+from workers.specs.mixers import AttentionSpec
+from workers.specs.parameters import Parameter
+from workers.specs.rope import Rope
 from workers.vllm_backend import internals, modules, refusals
 from workers.vllm_backend.recording import Copy, memory_of, record_loading
 from workers.vllm_backend.weights import Describer
@@ -85,20 +89,25 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
     carried = model.make_empty_intermediate_tensors(1, torch.float32, "cpu") if pipelines else {}
     buffers = {memory_of(b): b.nbytes for b in model.buffers() if memory_of(b) not in copies}
     hidden_size = described.get_hidden_size()
+    mlp_size = getattr(described.hf_text_config, "intermediate_size", None) or 4 * hidden_size
+    mixtures, own = _mixtures(model), attention[0]
+    mixer = AttentionSpec(
+        own.num_heads, own.num_kv_heads, own.head_size, Rope(()), None, own.impl.scale, own.impl.cap
+    )
+    specs = tuple(
+        LayerSpec(
+            replace(mixer, window=each.sliding_window),
+            mixtures.get(number, MlpSpec(mlp_size)),
+            NormSpec(1e-6),
+        )
+        for number, each in enumerate(attention)
+    )
     return ModelConfig(
         architecture=architecture,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
-        mlp_size=getattr(described.hf_text_config, "intermediate_size", None) or 4 * hidden_size,
-        num_heads=attention[0].num_heads,
-        num_kv_heads=attention[0].num_kv_heads,
-        head_dim=attention[0].head_size,
-        norm_eps=1e-6,
         max_positions=described.max_model_len,
-        rope=Rope(()),
-        windows=tuple(each.sliding_window for each in attention),
-        experts=_experts(model),
-        multipliers=Multipliers(scores=attention[0].impl.scale, cap=attention[0].impl.cap),
+        layers=specs,
         vllm=VllmModel(
             config=json.dumps(raw),
             first=tuple(first),
@@ -109,6 +118,7 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
             carried={key: tuple(tensor.shape[1:]) for key, tensor in carried.items()},
             head_inputs=heads[0].embedding_dim if heads else hidden_size,
             buffer_bytes=sum(buffers.values()),
+            mlp_size=mlp_size,
         ),
     )
 
@@ -137,14 +147,14 @@ def _parameters(
             yield name, module, seen[memory]
 
 
-def _experts(model: Any) -> Experts | None:
-    found = {name: m for name, m in model.named_modules() if isinstance(m, MoERunner)}
-    if not found:
-        return None
-    runner = next(iter(found.values()))
-    count, _, size = runner.routed_experts.w2_weight.shape
-    layers = frozenset(layer for name in found if (layer := modules.layer_of(name)) is not None)
-    return Experts(count, runner.moe_config.experts_per_token, size, normalize=True, layers=layers)
+def _mixtures(model: Any) -> dict[int | None, ExpertsSpec]:
+    found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, MoERunner):
+            count, _, size = module.routed_experts.w2_weight.shape
+            per_token = module.moe_config.experts_per_token
+            found[modules.layer_of(name)] = ExpertsSpec(count, per_token, size)
+    return found
 
 
 def _shapes_in_transformers(described: Any) -> Shapes:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,8 +18,8 @@ from vllm.sequence import IntermediateTensors
 from workers.errors import CheckpointError
 from workers.kernels.batch import Batch
 from workers.kernels.plain import Kernels
-from workers.models.blocks import Weights
-from workers.models.network import Tensors
+from workers.models.blocks import Tensors, Weights
+from workers.specs.layout import Layout
 from workers.specs.weights import stage_parameters
 from workers.vllm_backend import internals, stand_ins
 from workers.vllm_backend.binding import bound, holders
@@ -29,10 +30,11 @@ from workers.vllm_backend.stand_ins import TRACE, Trace
 class VllmNetwork:
     per_device = False
 
-    def __init__(self, kernels: Kernels, mesh: Mesh, layers: range) -> None:
-        layout, config = kernels.layout, kernels.layout.config
+    def __init__(self, kernels: Kernels, layout: Layout, mesh: Mesh, layers: range) -> None:
+        config = layout.config
         assert config.vllm is not None
-        self._kernels, self._mesh, self._layers = kernels, mesh, layers
+        self._layout = layout
+        self._blocks = partial(ShardedBlocks, kernels, layout, mesh, layers)
         self._is_first, self._is_last = layers.start == 0, layers.stop == config.num_layers
         self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
@@ -41,21 +43,21 @@ class VllmNetwork:
                 internals.read_config(json.loads(config.vllm.config)), layers
             )
 
-        own = layout.slots(layers)
-        by_name = {slot.parameter.name: slot for slot in own}
-        slots = {slot.key: slot for slot in own}
-        slots |= {alias: by_name[n] for alias, n in config.vllm.names.items() if n in by_name}
-        _add_late_parameters(self._built.model, config.vllm.names.keys() & slots.keys())
-        stand_ins.install(self._built.model, config, layers, slots)
+        own = layout.placements(layers)
+        by_name = {placed.parameter.name: placed for placed in own}
+        placements = {placed.key: placed for placed in own}
+        placements |= {alias: by_name[n] for alias, n in config.vllm.names.items() if n in by_name}
+        _add_late_parameters(self._built.model, config.vllm.names.keys() & placements.keys())
+        stand_ins.install(self._built.model, config, layers, placements)
 
         # The arrays that stand for the tensors which torchax computes with, by the tensor's id.
         self._places = list(holders(self._built.model))
         tensors = [(place.name, place.table[place.leaf]) for place in self._places]
         weights = {id(t) for name, t in tensors if name in config.vllm.names}
         self._arrays = {
-            id(tensor): (slots[name].key, tuple(tensor.shape))
+            id(tensor): (placements[name].key, tuple(tensor.shape))
             for name, tensor in tensors
-            if name in slots and not slots[name].parameter.is_matrix
+            if name in placements and not placements[name].parameter.is_matrix
         }
         self.constants: dict[str, Any] = {}
         for name, tensor in tensors:
@@ -70,7 +72,7 @@ class VllmNetwork:
     def layers(
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
-        blocks = ShardedBlocks(self._kernels, self._mesh, self._layers, weights, batch.adapters)
+        blocks = self._blocks(weights, batch.adapters)
         trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, caches["pool"])
         with self._tracing(trace, weights):
             before = None
@@ -80,7 +82,7 @@ class VllmNetwork:
             ids = torch_view(batch.token_ids) if self._is_first else None
             result = self._built.model(ids, torch_view(batch.positions), before)
             outputs = jax_view({"hidden": result} if self._is_last else dict(result.items()))
-        dtype = self._kernels.layout.dtype
+        dtype = self._layout.dtype
         return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, {
             "pool": trace.pool
         }
@@ -88,7 +90,7 @@ class VllmNetwork:
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
     ) -> jax.Array:
-        blocks = ShardedBlocks(self._kernels, self._mesh, self._layers, weights, adapters)
+        blocks = self._blocks(weights, adapters)
         trace = Trace(blocks, len(hidden), rows)
         with self._tracing(trace, weights):
             logits = self._built.model.compute_logits(torch_view(hidden.astype(jnp.float32)))
@@ -119,7 +121,7 @@ class VllmNetwork:
         try:
             yield
         except Exception as error:  # Models and torchax raise whatever they like.
-            name = self._kernels.layout.config.architecture
+            name = self._layout.config.architecture
             cause = f"{type(error).__name__}: {str(error).strip()[:500]}"
             raise CheckpointError(f"vLLM's {name} cannot run under torchax: {cause}") from error
 

@@ -17,13 +17,24 @@ from jax.sharding import PartitionSpec as Spec
 from workers.kernels.batch import Batch
 from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
-from workers.loading.placement import TENSOR_AXIS, describe
-from workers.models.adapters import ADAPTED, Adapters
-from workers.models.blocks import Embedding, ExpertMlps, KvScales, Linear, Parameters, Weights
-from workers.models.groups import as_parameters
+from workers.loading.global_arrays import TENSOR_AXIS, describe
+from workers.models.blocks import (
+    ADAPTED,
+    Linear,
+    Parameters,
+    Weights,
+    all_reduce,
+    as_parameters,
+    embed,
+)
+from workers.models.feed_forward import RoutedExperts
+from workers.models.mixers.attention import KvScales
+from workers.models.stage_weights import StageWeights
 from workers.specs.adapter_sites import DOWN, UP, adapter_arrays
-from workers.specs.layout import Slot
-from workers.specs.tensors import AnyAxis, Axis
+from workers.specs.layers import ExpertsSpec
+from workers.specs.layout import Layout, Placement
+from workers.specs.mixers import AttentionSpec
+from workers.specs.tensors import Heads
 
 _WHOLE, _BY_FEATURES = Spec(), Spec(None, TENSOR_AXIS)
 
@@ -32,19 +43,30 @@ class ShardedBlocks:
     """For one trace of a program, whose `weights` they use."""
 
     def __init__(
-        self, kernels: Kernels, mesh: Mesh, layers: range, weights: Weights, adapters: jax.Array
+        self,
+        kernels: Kernels,
+        layout: Layout,
+        mesh: Mesh,
+        layers: range,
+        weights: Weights,
+        adapters: jax.Array,
     ) -> None:
-        self._kernels, self._layout, self._mesh = kernels, kernels.layout, mesh
+        self._kernels = kernels
+        self._layout = layout
+        self._mesh = mesh
         self._weights = weights
-        self._adapters = Adapters(self._layout, layers, weights, adapters)
+        self._adapters = StageWeights(layout, layers, weights, adapters)
         # Their sharding does not depend on their number or their rank.
         self._adapter_arrays = adapter_arrays(self._layout, layers, min(len(adapters), 1), 1)
 
-    def linear(self, slot: Slot, x: jax.Array, rows: jax.Array) -> jax.Array:
-        layout, parameter = self._layout, slot.parameter
+    def linear(self, placed: Placement, x: jax.Array, rows: jax.Array) -> jax.Array:
+        layout, parameter = self._layout, placed.parameter
         outputs, inputs = [part.axes[0] for part in parameter.parts], parameter.parts[0].axes[1]
-        sizes = [layout.size(axis) for axis in outputs]
-        by_rows, by_columns = layout.is_sharded(inputs), layout.is_sharded(outputs[0])
+        sizes = [layout.sharding.size(axis) for axis in outputs]
+        by_rows, by_columns = (
+            layout.sharding.is_sharded(inputs),
+            layout.sharding.is_sharded(outputs[0]),
+        )
 
         def multiply(own: Parameters, x: jax.Array, rows: jax.Array, adapters: Any) -> Any:
             own = {**own, parameter.name + ADAPTED: adapters}
@@ -53,79 +75,91 @@ class ShardedBlocks:
             return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if layout.tp_size > 1 else [y]
 
         if by_rows:
-            x = jnp.pad(x, [(0, 0), (0, layout.size(inputs) * layout.tp_size - x.shape[1])])
-        adapters, adapter_specs = self._adapted(slot, len(x), lookup=False)
+            x = jnp.pad(
+                x, [(0, 0), (0, layout.sharding.size(inputs) * layout.tp_size - x.shape[1])]
+            )
+        adapters, adapter_specs = self._adapted(placed, len(x), lookup=False)
         specs = (_BY_FEATURES if by_rows else _WHOLE, _WHOLE, adapter_specs)
-        parts = self._on_devices(multiply, [slot], specs, _BY_FEATURES if by_columns else _WHOLE)(
+        parts = self._on_devices(multiply, [placed], specs, _BY_FEATURES if by_columns else _WHOLE)(
             x, rows, adapters
         )
         if layout.tp_size > 1:
-            parts = [y[:, : self._count(axis)] for y, axis in zip(parts, outputs, strict=True)]
+            parts = [y[:, : axis.size] for y, axis in zip(parts, outputs, strict=True)]
         return jnp.concatenate(parts, axis=1)
 
-    def embed(self, slot: Slot, ids: jax.Array) -> jax.Array:
+    def embed(self, placed: Placement, ids: jax.Array) -> jax.Array:
         def look_up(own: Parameters, ids: jax.Array, adapters: Any) -> jax.Array:
-            features = self._count(slot.parameter.parts[0].axes[1])
-            return Embedding(self._kernels, own[slot.parameter.name], features, adapters)(ids)
+            parameter = placed.parameter
+            return embed(self._kernels, own[parameter.name], parameter.parts[0], ids, adapters)
 
-        adapters, specs = self._adapted(slot, len(ids), lookup=True)
-        rows: jax.Array = self._on_devices(look_up, [slot], (_WHOLE, specs), _WHOLE)(ids, adapters)
+        adapters, specs = self._adapted(placed, len(ids), lookup=True)
+        rows: jax.Array = self._on_devices(look_up, [placed], (_WHOLE, specs), _WHOLE)(
+            ids, adapters
+        )
         return rows
 
     def experts(
-        self, slots: list[Slot], x: jax.Array, chosen: jax.Array, gates: jax.Array, rows: jax.Array
+        self,
+        placements: list[Placement],
+        x: jax.Array,
+        chosen: jax.Array,
+        gates: jax.Array,
+        rows: jax.Array,
     ) -> jax.Array:
-        """`slots` are gate and up, and down. The model has `chosen` [T, K] experts already."""
-        count, each = Axis.EXPERTS.size(self._layout.config), chosen.shape[1]
+        """`placements` are gate and up, and down. The model has `chosen` [T, K] experts already."""
+        spec = self._layout.config.blocks(ExpertsSpec)[placements[0].parameter.layer or 0]
+        count, each = spec.count, chosen.shape[1]
         # Logits by which our router makes the same choices, in the same order.
         ranks = jax.nn.one_hot(chosen, count) * jnp.arange(each, 0, -1)[:, None]
 
         def mix(own: Parameters, x: jax.Array, logits: Any, gates: Any, rows: Any) -> jax.Array:
             named = dict(zip(("gate_up", "down"), own.values(), strict=True))
-            mlps = ExpertMlps(self._kernels, named, x.shape[1])
-            return mlps(x, mlps.route(logits, rows)._replace(gates=gates), rows, jnp.int32(0))
+            mlps = RoutedExperts(self._kernels, spec, named, x.shape[1])
+            routes = mlps.route(logits, rows)._replace(gates=gates)
+            return all_reduce(mlps(x, routes, rows, jnp.int32(0)), self._kernels.sharding)
 
-        y: jax.Array = self._on_devices(mix, slots, (_WHOLE,) * 4, _WHOLE)(
+        y: jax.Array = self._on_devices(mix, placements, (_WHOLE,) * 4, _WHOLE)(
             x, ranks.sum(axis=1), gates, rows
         )
         return y
 
     def attention(
         self,
-        scales: list[Slot],
+        scales: list[Placement],
         qkv: tuple[jax.Array, ...],
         pool: jax.Array,
         batch: Batch,
         first_page: int,
-        window: int | None,
+        spec: AttentionSpec,
     ) -> tuple[jax.Array, jax.Array]:
         """Each of `qkv` is [T, heads, head size], and so is the result."""
-        layout = self._layout
+        sharding = self._kernels.sharding
+        heads = spec.paged_heads(sharding)
 
         def attend(own: Parameters, qkv: Any, pool: jax.Array, batch: Batch) -> Any:
             fused = jnp.concatenate(qkv, axis=1)
-            fused = jnp.pad(fused, [(0, 0), (0, 0), (0, layout.head_dim - fused.shape[2])])
-            scaling = KvScales(layout, own) if own and layout.kv_is_fp8 else None
+            fused = jnp.pad(fused, [(0, 0), (0, 0), (0, heads.head_dim - fused.shape[2])])
+            scaling = KvScales(heads, own) if own and sharding.kv_is_fp8 else None
             fused = scaling.before(fused) if scaling else fused
-            mixed, pool = self._kernels.attention(fused, pool, batch, jnp.int32(first_page), window)
+            mixed, pool = self._kernels.attention(fused, pool, batch, jnp.int32(first_page), spec)
             return (scaling.after(mixed) if scaling else mixed)[..., : qkv[0].shape[2]], pool
 
-        orders = [self._heads(axis) for axis in (Axis.QUERY, Axis.KV, Axis.KV)]
+        orders = [self._heads(axis) for axis in (spec.queries, spec.keys, spec.keys)]
         placed = [_in_order(each, order) for each, order in zip(qkv, orders, strict=True)]
-        pool_spec = describe(layout.kv_pool(1, 1), self._mesh).sharding.spec
+        pool_spec = describe(spec.caches(sharding, 1)[0].unit, self._mesh).sharding.spec
         specs = (_BY_FEATURES, pool_spec)
         mixed, pool = self._on_devices(attend, scales, (*specs, _WHOLE), specs)(placed, pool, batch)
         return _in_order(mixed, [orders[0].index(n) for n in range(qkv[0].shape[1])]), pool
 
-    def _adapted(self, slot: Slot, rows: int, lookup: bool) -> tuple[LowRank | None, Any]:
+    def _adapted(self, placed: Placement, rows: int, lookup: bool) -> tuple[LowRank | None, Any]:
         """The adapters at a matrix, and how they are sharded."""
-        site = self._adapters.site(slot.parameter, lookup)
-        own = self._adapters.at(slot.parameter, lookup)
+        site = self._adapters.site(placed.parameter, lookup)
+        own = self._adapters.adapters(placed.parameter, lookup)
         if site is None or own is None:
             return None, None
         # A model may give a layer several rows for each token, such as one for each head.
         if rows % len(own.slots):
-            raise LookupError(f"{slot.parameter.name} is not used token by token, as LoRA needs")
+            raise LookupError(f"{placed.parameter.name} is not used token by token, as LoRA needs")
         own = replace(own, slots=own.slots.repeat(rows // len(own.slots)))
         down, up = (
             describe(self._adapter_arrays[site.key + suffix], self._mesh).sharding.spec
@@ -133,25 +167,25 @@ class ShardedBlocks:
         )
         return own, replace(jax.tree.map(lambda _: _WHOLE, own), down=down, up=up)
 
-    def _heads(self, axis: Axis) -> list[int]:
+    def _heads(self, axis: Heads) -> list[int]:
         """The head in each place of each device. Padding, whose result is dropped, repeats one."""
-        layout, size = self._layout, self._layout.config.head_dim
-        places = layout.size(axis) // layout.head_dim
-        shares = (layout.share(axis, device) for device in range(layout.tp_size))
+        layout, size, places = self._layout, axis.each, self._layout.sharding.heads(axis)
+        shares = (layout.sharding.share(axis, device) for device in range(layout.tp_size))
         held = ([*range(share.start // size, share.stop // size)] for share in shares)
         return [head for own in held for head in own + [-1] * (places - len(own))]
 
-    def _count(self, axis: AnyAxis) -> int:
-        return axis.size(self._layout.config)
-
     def _on_devices(
-        self, function: Callable[..., Any], slots: list[Slot], in_specs: Any, out_specs: Any
+        self,
+        function: Callable[..., Any],
+        placements: list[Placement],
+        in_specs: Any,
+        out_specs: Any,
     ) -> Callable[..., Any]:
-        """`function` takes a device's part of the slots' parameters, then the other arguments."""
-        arrays = {key: array for slot in slots for key, array in slot.arrays.items()}
+        """`function` takes a device's part of those parameters, then the other arguments."""
+        arrays = {key: array for placed in placements for key, array in placed.arrays.items()}
 
         def with_parameters(weights: Mapping[str, jax.Array], *arguments: Any) -> Any:
-            return function(as_parameters(self._layout, weights, slots), *arguments)
+            return function(as_parameters(self._layout.sharding, weights, placements), *arguments)
 
         run: Callable[..., Any] = with_parameters
         if self._layout.tp_size > 1:

@@ -15,7 +15,8 @@ from vllm.model_executor.models.transformers.moe import TransformersMoERunner
 
 from workers.kernels.batch import Batch
 from workers.specs.config import ModelConfig
-from workers.specs.layout import Slot
+from workers.specs.layout import Placement
+from workers.specs.mixers import AttentionSpec
 from workers.vllm_backend import (
     modules,
 )
@@ -39,19 +40,24 @@ class Trace:
 TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
-def install(model: Any, config: ModelConfig, layers: range, slots: Mapping[str, Slot]) -> None:
-    """`slots` goes by vLLM's names. Modules that this stage never calls have none."""
+def install(
+    model: Any, config: ModelConfig, layers: range, placements: Mapping[str, Placement]
+) -> None:
+    """`placements` goes by vLLM's names. Modules that this stage never calls have none."""
     for name, module in model.named_modules():
         layer = modules.layer_of(name)
         if modules.cut_of(name, module, config.vocab_size):
-            module.quant_method = _Matrix(name, slots.get(f"{name}.weight"))
+            module.quant_method = _Matrix(name, placements.get(f"{name}.weight"))
         elif isinstance(module, Attention) and layer is not None:
-            scales = [slot for key in ("k", "v") if (slot := slots.get(f"{layer}.{key}_scale"))]
+            scales = [
+                placed for key in ("k", "v") if (placed := placements.get(f"{layer}.{key}_scale"))
+            ]
+            spec = config.blocks(AttentionSpec)[layer]
             module.forward = partial(
-                _attend, module, config, scales, layer - layers.start, len(layers)
+                _attend, module, spec, scales, layer - layers.start, len(layers)
             )
         elif isinstance(module, MoERunner):
-            own = [slots[f"{name}.routed_experts.{leaf}_weight"] for leaf in ("w13", "w2")]
+            own = [placements[f"{name}.routed_experts.{leaf}_weight"] for leaf in ("w13", "w2")]
             _install_experts(module, own)
 
 
@@ -60,7 +66,7 @@ class _Matrix:
     """Takes the place of vLLM's method of quantization, through which a layer uses its weight."""
 
     name: str
-    slot: Slot | None
+    placed: Placement | None
 
     def apply(self, layer: Any, x: Any, bias: Any = None) -> Any:
         trace, flat = TRACE.get(), jax_view(x).reshape(-1, x.shape[-1]).astype(jnp.float32)
@@ -72,16 +78,16 @@ class _Matrix:
         rows = TRACE.get().blocks.embed(self._held(), jax_view(ids).ravel())
         return torch_view(rows.reshape(*ids.shape, -1))
 
-    def _held(self) -> Slot:
-        if self.slot is None:
+    def _held(self) -> Placement:
+        if self.placed is None:
             raise LookupError(f"it uses {self.name} on a stage that does not hold it")
-        return self.slot
+        return self.placed
 
 
 def _attend(
     module: Any,
-    config: ModelConfig,
-    scales: list[Slot],
+    spec: AttentionSpec,
+    scales: list[Placement],
     depth: int,
     layers: int,
     query: Any,
@@ -90,17 +96,17 @@ def _attend(
 ) -> Any:
     trace = TRACE.get()
     assert trace.batch is not None
-    q, k, v = (jax_view(x).reshape(trace.padded, -1, config.head_dim) for x in (query, key, value))
-    if module.impl.scale != config.multipliers.scores:  # The kernels have one for all layers.
-        q = q * (module.impl.scale / config.multipliers.scores)
+    q, k, v = (jax_view(x).reshape(trace.padded, -1, spec.head_dim) for x in (query, key, value))
+    if module.impl.scale != spec.scale:  # All layers are described with the first one's.
+        q = q * (module.impl.scale / spec.scale)
     page = depth * (len(trace.pool) // layers)
     mixed, trace.pool = trace.blocks.attention(
-        scales, (q, k, v), trace.pool, trace.batch, page, module.sliding_window
+        scales, (q, k, v), trace.pool, trace.batch, page, spec
     )
     return torch_view(mixed.reshape(trace.padded, -1))
 
 
-def _install_experts(runner: Any, slots: list[Slot]) -> None:
+def _install_experts(runner: Any, placements: list[Placement]) -> None:
     """The model still picks the experts and runs the shared ones."""
     router = runner.router
     biased = router.e_score_correction_bias is not None
@@ -113,7 +119,7 @@ def _install_experts(runner: Any, slots: list[Slot]) -> None:
             logits, _ = runner.gate(x)
         gates, chosen = jax_view(router._compute_routing(x, logits, None))
         trace, flat = TRACE.get(), jax_view(x)
-        routed = torch_view(trace.blocks.experts(slots, flat, chosen, gates, trace.live(flat)))
+        routed = torch_view(trace.blocks.experts(placements, flat, chosen, gates, trace.live(flat)))
         shared = runner.shared_experts
         return routed if shared is None else (shared._layer(shared_inputs), routed)
 

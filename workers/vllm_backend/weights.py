@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from workers.errors import CheckpointError
-from workers.specs.tensors import AnyAxis, Axis, Cut, Features, Tensor
+from workers.specs.tensors import Axis, Cut, ExpertFeatures, Features, Tensor, Vocabulary
 from workers.vllm_backend import modules
 from workers.vllm_backend.recording import Copy
 
@@ -40,9 +40,9 @@ class Describer:
         parts = []
         for copy in copies:
             count = math.prod(copy.shape) // columns
-            outputs: AnyAxis = Features(count, split=cut == "columns")
+            outputs: Axis = Features(count, split=cut == "columns")
             axes = (
-                Axis.VOCAB if cut == "vocabulary" else outputs,
+                Vocabulary(count) if cut == "vocabulary" else outputs,
                 Features(columns, cut == "rows"),
             )
             parts.append(Tensor(self._rows(name, copy, count, columns), axes))
@@ -54,7 +54,8 @@ class Describer:
         count, rows, columns = shape
         _check_covered(name, copies, count * rows * columns)
         down = name.endswith("w2_weight")
-        axes = (Features(rows), Axis.EXPERT_MLP) if down else (Axis.EXPERT_MLP, Features(columns))
+        inner = ExpertFeatures(columns if down else rows // 2, experts=count)
+        axes = (Features(rows), inner) if down else (inner, Features(columns))
         each = 1 if down else 2
         copies = [piece for copy in copies for piece in _matrices(copy, (rows // each, columns))]
         if len(copies) != count * each:

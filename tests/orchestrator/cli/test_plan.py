@@ -142,7 +142,9 @@ def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags
         weights, load = load_stage(stage, mesh)
         assert allocated() - before == report.weight_bytes_per_device
         kept.append(
-            StageRunner(StagePrograms(stage, mesh, choose_kernels(stage.layout, kernels)), weights)
+            StageRunner(
+                StagePrograms(stage, mesh, choose_kernels(stage.layout.sharding, kernels)), weights
+            )
         )
         assert allocated() - before == report.weight_bytes_per_device + report.kv_bytes_per_device
         assert [load.bytes_read] == report.bytes_read_per_host

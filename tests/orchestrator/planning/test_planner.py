@@ -10,10 +10,11 @@ from orchestrator.planning.model import GenerationDefaults, Model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.split import split_layers
 from orchestrator.planning.vllm_models import has_vllm
-from tests.support.kernels import LLAMA, LLAMA_3_70B
+from tests.support.kernels import LLAMA, LLAMA_3_70B, kv_pool
 from workers.errors import CheckpointError, LayoutError
 from workers.messages import HostFacts
 from workers.specs.architectures import translate_config
+from workers.specs.backends import NATIVE, PLAIN
 from workers.specs.layout import Layout
 
 GIB = 2**30
@@ -31,7 +32,7 @@ def plan(raw, platform, gib, native=True, **flags):
 @given(st.integers(10, 4000), st.lists(st.integers(1, 100), min_size=1, max_size=7), st.booleans())
 def test_the_split_is_as_good_as_brute_force(vocab, capacities, tied):
     raw = LLAMA | {"num_hidden_layers": 7, "vocab_size": vocab, "tie_word_embeddings": tied}
-    layout = Layout(translate_config(raw), "float32", 1, "plain")
+    layout = Layout(translate_config(raw), "float32", 1, PLAIN)
     layer, table = 64 * (64 + 32 + 32 + 64 + 3 * 96 + 2), 64 * vocab
 
     def fullest(split):
@@ -63,7 +64,7 @@ def test_a_tpu_pool_takes_what_the_fullest_stage_has_left():
 @pytest.mark.parametrize(("gib", "most"), [(512, GIB), (0.5, 0.25 * GIB)])
 def test_a_cpu_pool_is_modest(gib, most):
     (only,) = plan(SMALL, "cpu", gib)
-    pool = only.layout.kv_pool(30 * only.limits.num_pages, only.limits.page_size).nbytes
+    pool = kv_pool(only).nbytes
     assert most / 2 < pool <= most
 
 
@@ -76,9 +77,9 @@ def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for():
 
 
 def test_plain_jax_serves_gpus_and_hosts_without_the_kernels():
-    assert plan(SMALL, "cpu", 8)[0].layout.style == "native"
-    assert plan(SMALL, "cpu", 8, native=False)[0].layout.style == "plain"
-    assert plan(SMALL, "gpu", 8)[0].layout.style == "plain"
+    assert plan(SMALL, "cpu", 8)[0].layout.backend == NATIVE
+    assert plan(SMALL, "cpu", 8, native=False)[0].layout.backend == PLAIN
+    assert plan(SMALL, "gpu", 8)[0].layout.backend == PLAIN
     with pytest.raises(LayoutError, match="--kernels avx2 needs CPU hosts"):
         plan(SMALL, "cpu", 8, native=False, kernels="avx2")
 

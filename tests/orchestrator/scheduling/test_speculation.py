@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from orchestrator.config.speculative_config import SpeculativeConfig
 from orchestrator.scheduling.speculation import Match, Speculation, continuation, find_match
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
-from workers.specs.layout import ceil_div
+from workers.specs.backends import ceil_div
 
 
 def speculation(method, tokens=4, **keys):

@@ -10,14 +10,14 @@ import pytest
 import torch
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as pallas
 
-from tests.support.kernels import kernels_for, only_native, with_config
+from tests.support.kernels import kernels_for, only_native
 from workers.kernels import plain_attention
 from workers.kernels.tpu import TpuKernels
 from workers.messages import Chunk
 from workers.runtime.batching import BatchShape
-from workers.specs.config import Multipliers
-from workers.specs.layout import round_up
-from workers.specs.quantization import FP8
+from workers.specs.backends import FP8, round_up
+from workers.specs.mixers import AttentionSpec
+from workers.specs.rope import Rope
 
 SHAPE = BatchShape(tokens=224, seqs=5, pages_per_seq=14)
 PAGES, FIRST_PAGE = 60, 60  # The second of two layers.
@@ -29,30 +29,39 @@ STEPS = [[(0, 150), (0, 16), (0, 31)], [(150, 1), (16, 70), (31, 2), (0, 1)]]
 class PallasReference(TpuKernels):
     """Our TPU path, with the kernel's own checks and reference function in place of the kernel."""
 
-    def _attend(self, queries, pool, batch, first_page, window):
-        arrays, options = self.pallas_arguments(queries, pool, batch, first_page, window)
+    def _attend(self, queries, pool, batch, first_page, spec):
+        arrays, options = self.pallas_arguments(queries, pool, batch, first_page, spec)
         pallas.dynamic_validate_inputs(*arrays, **options)
         return pallas.ref_ragged_paged_attention(*arrays, **options)
 
 
-def run_steps(kernels, attention, window, steps=STEPS):
+def spec_of(heads, kv_heads, head_dim, window=None, **options):
+    return AttentionSpec(heads, kv_heads, head_dim, Rope(()), window, **options)
+
+
+def pool_of(kernels, spec, pages):
+    page = spec.caches(kernels.sharding, 16)[0].unit
+    return page._replace(shape=(pages * page.shape[0], *page.shape[1:]))
+
+
+def run_steps(kernels, attention, spec, steps=STEPS):
     """Each sequence's q, k and v, and what attention gave for them over all steps."""
-    layout, rng = kernels.layout, np.random.default_rng(0)
-    heads = layout.query_heads + 2 * layout.kv_heads
-    data = rng.standard_normal((4, 160, heads, layout.head_dim), np.float32)
-    data = data.astype(layout.dtype).astype(np.float32)
+    paged, rng = spec.paged_heads(kernels.sharding), np.random.default_rng(0)
+    heads = paged.query_heads + 2 * paged.kv_heads
+    data = rng.standard_normal((4, 160, heads, paged.head_dim), np.float32)
+    data = data.astype(kernels.sharding.dtype).astype(np.float32)
     tables = rng.permutation(PAGES)[:56].reshape(4, 14).astype(np.int32)
-    array = layout.kv_pool(2 * PAGES, 16)
+    array = pool_of(kernels, spec, 2 * PAGES)
     # Pages hold old data, which here is all NaN.
     pool = jnp.asarray(np.full(array.nbytes, 0xFF, np.uint8).view(array.dtype).reshape(array.shape))
     outputs = [[] for _ in data]
     for step in steps:
         chunks = [Chunk([0] * n, start, tables[s].tobytes()) for s, (start, n) in enumerate(step)]
         batch = SHAPE.unpack(*map(jnp.asarray, SHAPE.pack(chunks)))
-        qkv = np.full((SHAPE.tokens, heads, layout.head_dim), np.nan, np.float32)
+        qkv = np.full((SHAPE.tokens, heads, paged.head_dim), np.nan, np.float32)
         rows = np.concatenate([data[s, start : start + n] for s, (start, n) in enumerate(step)])
         qkv[: len(rows)] = rows
-        out, pool = attention(qkv, pool, batch, jnp.int32(FIRST_PAGE), window)
+        out, pool = attention(qkv, pool, batch, jnp.int32(FIRST_PAGE), spec)
         for s, (begin, end) in enumerate(
             zip(batch.query_starts, batch.query_starts[1:], strict=False)
         ):
@@ -61,26 +70,25 @@ def run_steps(kernels, attention, window, steps=STEPS):
     return data, [np.concatenate(parts) for parts in outputs]
 
 
-def assert_matches_torch(kernels, attention, window):
-    layout = kernels.layout
-    for qkv, found in zip(*run_steps(kernels, attention, window), strict=True):
-        sizes = [layout.query_heads, layout.kv_heads, layout.kv_heads]
+def assert_matches_torch(kernels, attention, spec):
+    paged, window = spec.paged_heads(kernels.sharding), spec.window
+    for qkv, found in zip(*run_steps(kernels, attention, spec), strict=True):
+        sizes = [paged.query_heads, paged.kv_heads, paged.kv_heads]
         q, k, v = torch.tensor(qkv[: len(found)]).transpose(0, 1).split(sizes)
-        if layout.kv_is_fp8:
+        if kernels.sharding.kv_is_fp8:
             k, v = (each.to(torch.float8_e4m3fn).float() for each in (k, v))
         distance = torch.arange(len(found))[:, None] - torch.arange(len(found))
         mask = (distance >= 0) & (distance < (window or len(found)))
         expected = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, scale=layout.config.head_dim**-0.5, enable_gqa=True
+            q, k, v, mask, scale=spec.head_dim**-0.5, enable_gqa=True
         )
         np.testing.assert_allclose(found, expected.transpose(0, 1), atol=2e-5)
 
 
 @pytest.mark.parametrize(("window", "kv_dtype"), [(None, "auto"), (21, "fp8")])
 def test_our_pages_and_metadata_mean_what_the_pallas_kernel_takes_them_to(window, kv_dtype):
-    shape = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 64}
-    kernels = PallasReference(kernels_for("tpu", "float32", kv_dtype, **shape).layout)
-    assert_matches_torch(kernels, kernels.attention, window)
+    kernels = PallasReference(kernels_for("tpu", "float32", kv_dtype).sharding)
+    assert_matches_torch(kernels, kernels.attention, spec_of(6, 3, 64, window))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -88,10 +96,9 @@ def test_our_pages_and_metadata_mean_what_the_pallas_kernel_takes_them_to(window
     ("heads", "kv_heads", "head_dim", "window"), [(9, 3, 64, None), (2, 2, 2, 1), (14, 2, 80, 21)]
 )
 def test_attention_of_any_shape(choice, dtype, heads, kv_heads, head_dim, window):
-    kernels = kernels_for(
-        choice, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim
-    )
-    assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
+    kernels = kernels_for(choice, dtype)
+    spec = spec_of(heads, kv_heads, head_dim, window)
+    assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), spec)
 
 
 @pytest.mark.parametrize(
@@ -99,17 +106,16 @@ def test_attention_of_any_shape(choice, dtype, heads, kv_heads, head_dim, window
     [("bfloat16", 9, 3, 64, None), ("float32", 2, 2, 82, 21), ("bfloat16", 14, 2, 2, 21)],
 )
 def test_attention_over_fp8_pages(choice, dtype, heads, kv_heads, head_dim, window):
-    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     if choice == "jax" and window:
         pytest.skip("plain JAX has the same code for all shapes and dtypes, and is slow to compile")
-    kernels = kernels_for(choice, dtype, "fp8", **shape)
-    assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), window)
+    kernels = kernels_for(choice, dtype, "fp8")
+    spec = spec_of(heads, kv_heads, head_dim, window)
+    assert_matches_torch(kernels, jax.jit(kernels.attention, static_argnums=4), spec)
 
 
 def test_scores_are_capped(choice):
-    kernels = kernels_for(choice, num_attention_heads=2, num_key_value_heads=2, head_dim=16)
-    kernels = with_config(kernels, multipliers=Multipliers(scores=0.9, cap=2.5))
-    data, found = run_steps(kernels, jax.jit(kernels.attention, static_argnums=4), None)
+    kernels, spec = kernels_for(choice), spec_of(2, 2, 16, scale=0.9, cap=2.5)
+    data, found = run_steps(kernels, jax.jit(kernels.attention, static_argnums=4), spec)
     for qkv, mixed in zip(data, found, strict=True):
         q, k, v = torch.tensor(qkv[: len(mixed)]).transpose(0, 1).split(2)
         scores = 2.5 * torch.tanh(q @ k.mT * 0.9 / 2.5)
@@ -119,7 +125,7 @@ def test_scores_are_capped(choice):
 
 def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
     """With a window of one, a token's result is its own value as the page holds it."""
-    kernels = kernels_for(choice, "float32", "fp8", num_attention_heads=1, num_key_value_heads=1)
+    kernels, spec = kernels_for(choice, "float32", "fp8"), spec_of(1, 1, 64, window=1)
     codes = np.arange(127, dtype=np.uint8).view(FP8).astype(np.float32)
     ties = (codes[:-1] + codes[1:]) / 2
     near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
@@ -132,9 +138,9 @@ def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
     expected[16:] = np.nan
 
     # Each token is a sequence, since a NaN may spread within one.
-    shape, array = BatchShape(20, 20, 1), kernels.layout.kv_pool(20, 16)
+    shape, array = BatchShape(20, 20, 1), pool_of(kernels, spec, 20)
     batch = shape.unpack(*shape.pack([Chunk([0], 0, np.int32(n).tobytes()) for n in range(20)]))
-    attention = jax.jit(partial(kernels.attention, window=1))
+    attention = jax.jit(partial(kernels.attention, spec=spec))
     found, _ = attention(qkv, np.zeros(array.shape, array.dtype), batch, 0)
     np.testing.assert_array_equal(found[:, 0], expected)
 
@@ -142,11 +148,11 @@ def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_token_has_the_same_bits_over_fp8_pages_however_it_is_chunked(choice, dtype):
     only_native(choice)
-    kernels = kernels_for(choice, dtype, "fp8", num_attention_heads=6, head_dim=80)
+    kernels, spec = kernels_for(choice, dtype, "fp8"), spec_of(6, 2, 80)
     attention = jax.jit(kernels.attention, static_argnums=4)
     others = [[(0, 33), (0, 86), (0, 3), (0, 1)], [(33, 1), (86, 1), (3, 30)], [(34, 117)]]
-    _, whole = run_steps(kernels, attention, None)
-    for found, expected in zip(run_steps(kernels, attention, None, others)[1], whole, strict=True):
+    _, whole = run_steps(kernels, attention, spec)
+    for found, expected in zip(run_steps(kernels, attention, spec, others)[1], whole, strict=True):
         np.testing.assert_array_equal(found[: len(expected)], expected)
 
 
@@ -193,10 +199,10 @@ def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, 
 
 
 def test_a_page_outside_the_pool_is_refused_and_not_written():
-    kernels = kernels_for("portable")
-    array = kernels.layout.kv_pool(4, 16)
+    kernels, spec = kernels_for("portable"), spec_of(4, 2, 16)
+    array = pool_of(kernels, spec, 4)
     batch = SHAPE.unpack(*SHAPE.pack([Chunk([0], 0, np.int32(4).tobytes())]))
-    attention = jax.jit(partial(kernels.attention, window=None))
+    attention = jax.jit(partial(kernels.attention, spec=spec))
     qkv = np.zeros((SHAPE.tokens, 8, 16), np.float32)
     with pytest.raises(Exception, match="outside the KV pool"):
         jax.block_until_ready(attention(qkv, np.zeros(array.shape, array.dtype), batch, 0))

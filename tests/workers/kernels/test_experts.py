@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.kernels import kernels_for, live, only_native, random_matrix, with_config
+from tests.support.kernels import kernels_for, live, only_native, random_matrix
 from workers.kernels.batch import Routes
-from workers.specs.config import Experts
-from workers.specs.quantization import FP8, Scheme
+from workers.specs.backends import FP8
+from workers.specs.layers import ExpertsSpec
+from workers.specs.quantization import Scheme
 
 INPUTS, FEATURES, BASE = 96, 75, 2  # The stack begins with another layer's experts.
 rng = np.random.default_rng(0)
@@ -20,18 +21,20 @@ def normal(*shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def mixture_kernels(choice, dtype="float32", count=7, per_token=3, normalize=True, devices=1):
-    experts = Experts(count, per_token, 32, normalize, frozenset({0}))
-    kernels = with_config(kernels_for(choice, dtype), experts=experts)
-    return replace(kernels, layout=replace(kernels.layout, tp_size=devices, expert_parallel=True))
+def mixture(choice, dtype="float32", count=7, per_token=3, normalize=True, devices=1):
+    """The kernels, and the experts to run with them."""
+    kernels = kernels_for(choice, dtype)
+    sharding = replace(kernels.sharding, tp_size=devices, expert_parallel=True)
+    return replace(kernels, sharding=sharding), ExpertsSpec(count, per_token, 32, normalize)
 
 
-def stack_for(kernels, scheme=None):
-    return random_matrix(kernels, (BASE + kernels.layout.experts, FEATURES, INPUTS), scheme, 2)
+def stack_for(kernels, experts, scheme=None):
+    held = kernels.sharding.experts(experts.count)
+    return random_matrix(kernels, (BASE + held, FEATURES, INPUTS), scheme, 2)
 
 
-def mix(kernels, x, logits, weight, rows, first=0, base=BASE):
-    routes = kernels.route(logits, first, rows)
+def mix(kernels, experts, x, logits, weight, rows, first=0, base=BASE):
+    routes = kernels.route(logits, experts, first, rows)
     y = kernels.grouped_matmul(kernels.dispatch(x, routes), weight, FEATURES, routes, base)
     return kernels.combine(y, routes, rows), routes
 
@@ -46,9 +49,12 @@ def mix(kernels, x, logits, weight, rows, first=0, base=BASE):
     ],
 )
 def test_each_token_meets_its_own_experts(choice, dtype, scheme, options):
-    kernels = mixture_kernels(choice, dtype, **options)
-    layout, experts = kernels.layout, kernels.layout.config.experts
-    (weight, exact), first = stack_for(kernels, scheme), layout.experts * (layout.tp_size - 1)
+    kernels, experts = mixture(choice, dtype, **options)
+    each = kernels.sharding.experts(experts.count)
+    (weight, exact), first = (
+        stack_for(kernels, experts, scheme),
+        each * (kernels.sharding.tp_size - 1),
+    )
     x = normal(128, INPUTS).astype(dtype).astype(np.float32)
     logits = normal(128, experts.count).round(1)  # Among equals, the lower number wins.
     logits[0] = np.resize([-0.0, 0.0], experts.count)
@@ -61,24 +67,26 @@ def test_each_token_meets_its_own_experts(choice, dtype, scheme, options):
     for token, n in np.argwhere(chosen >= first):
         expected[token] += gates[token, n] * exact[BASE + chosen[token, n] - first] @ x[token]
 
-    run = jax.jit(partial(mix, kernels))
+    run = jax.jit(partial(mix, kernels, experts))
     for rows in (120, 1, 0):
         x[rows:], logits[rows:] = np.nan, np.nan
         found, routes = jax.device_get(run(x, logits, weight, live(rows), first))
         np.testing.assert_allclose(found[:rows], expected[:rows], atol=1e-4)
-        held = [np.argwhere(chosen[:rows] == first + n)[:, 0] for n in range(layout.experts)]
+        held = [np.argwhere(chosen[:rows] == first + n)[:, 0] for n in range(each)]
         assert routes.sizes.tolist() == [len(tokens) for tokens in held]
         np.testing.assert_array_equal(routes.tokens[: routes.rows[0]], np.concatenate(held))
 
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_logits_that_are_not_finite_spoil_their_own_token_only(choice, normalize):
-    kernels = mixture_kernels(choice, normalize=normalize)
+    kernels, experts = mixture(choice, normalize=normalize)
     logits = normal(8, 7)
     logits[0], logits[1], logits[2, 0], logits[3, 6] = np.nan, -np.inf, np.nan, -np.nan
     logits[4, 3], logits[5, 1:] = np.inf, -np.inf
-    run = jax.jit(partial(mix, kernels))
-    found, routes = jax.device_get(run(normal(8, INPUTS), logits, stack_for(kernels)[0], live(8)))
+    run = jax.jit(partial(mix, kernels, experts))
+    found, routes = jax.device_get(
+        run(normal(8, INPUTS), logits, stack_for(kernels, experts)[0], live(8))
+    )
     assert np.isnan(found[:5]).all()
     assert np.isfinite(found[5:]).all()
     assert sorted(routes.places.ravel()) == list(range(8 * 3))
@@ -90,9 +98,13 @@ def test_logits_that_are_not_finite_spoil_their_own_token_only(choice, normalize
 )
 def test_a_token_has_the_same_bits_in_any_batch(choice, dtype, scheme):
     only_native(choice)
-    kernels = mixture_kernels(choice, dtype, count=19, per_token=8, normalize=scheme is None)
-    x, logits, (weight, _) = normal(300, INPUTS), normal(300, 19), stack_for(kernels, scheme)
-    run = jax.jit(partial(mix, kernels))
+    kernels, experts = mixture(choice, dtype, count=19, per_token=8, normalize=scheme is None)
+    x, logits, (weight, _) = (
+        normal(300, INPUTS),
+        normal(300, 19),
+        stack_for(kernels, experts, scheme),
+    )
+    run = jax.jit(partial(mix, kernels, experts))
     whole = np.asarray(run(x, logits, weight, live(300))[0])
     for count in (1, 2, 5, 13, 97):
         part, _ = run(np.roll(x, count, 0), np.roll(logits, count, 0), weight, live(count))
@@ -100,10 +112,10 @@ def test_a_token_has_the_same_bits_in_any_batch(choice, dtype, scheme):
 
 
 def test_routes_that_lead_outside_an_array_are_refused():
-    kernels, x = mixture_kernels("portable"), normal(1, INPUTS)
+    (kernels, experts), x = mixture("portable"), normal(1, INPUTS)
     wild = np.array([0, 1, 3], np.int32)
     routes = Routes(wild, wild[None], normal(1, 3), np.zeros(7, np.int32), live(3))
-    weight, _ = stack_for(kernels)
+    weight, _ = stack_for(kernels, experts)
     for message, call in {
         "outside the batch": lambda: kernels.dispatch(x, routes),
         "outside the experts' rows": lambda: kernels.combine(normal(3, 5), routes, live(1)),

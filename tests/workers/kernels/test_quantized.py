@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.kernels import kernels_for, live, only_native, place, random_matrix
-from workers.specs.quantization import FP8, Scheme
+from workers.specs.backends import FP8
+from workers.specs.quantization import Scheme
 
 rng = np.random.default_rng(0)
 each_qtype = pytest.mark.parametrize("qtype", ["int8", FP8])

@@ -29,16 +29,21 @@ def test_matmul_and_lookup_of_any_shape(choice, dtype, rows, inputs, features):
 
 
 @pytest.mark.parametrize("size", [1, 15, 576])
-def test_norm_and_swiglu_match_torch(choice, size):
+def test_norm_and_gated_activations_match_torch(choice, size):
     kernels = kernels_for(choice)
     x, weight = normal(5, 3, size), normal(size)
     expected = torch.nn.functional.rms_norm(torch.tensor(x), [size], torch.tensor(weight), 1e-6)
-    np.testing.assert_allclose(kernels.rms_norm(x, weight, size, live(5)), expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        kernels.rms_norm(x, weight, size, 1e-6, live(5)), expected, rtol=1e-5
+    )
 
     gate, up = normal(5, size) * [[0.01], [1], [10], [100], [1e4]], normal(5, size)
+    both = np.hstack([gate, up], dtype="f4")
     expected = torch.nn.functional.silu(torch.tensor(gate)) * torch.tensor(up)
-    found = kernels.swiglu(np.hstack([gate, up], dtype="f4"), live(5))
-    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(kernels.glu(both, "silu", live(5)), expected, rtol=1e-5, atol=1e-30)
+    expected = torch.nn.functional.gelu(torch.tensor(gate), approximate="tanh") * torch.tensor(up)
+    found = kernels.glu(both, "gelu_tanh", live(5))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -58,9 +63,8 @@ def test_a_row_has_the_same_bits_in_any_batch(choice, dtype):
 
     @jax.jit
     def block(x, rows):
-        return kernels.swiglu(
-            kernels.matmul(kernels.rms_norm(x, x[0] * 0 + 1, 577, rows), weight, 300, rows), rows
-        )
+        normed = kernels.rms_norm(x, x[0] * 0 + 1, 577, 1e-6, rows)
+        return kernels.glu(kernels.matmul(normed, weight, 300, rows), "silu", rows)
 
     whole = np.asarray(block(x, live(200)))
     for count in (1, 2, 3, 5, 7, 13, 97):

@@ -5,20 +5,22 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.kernels import kernels_for, with_config
+from tests.support.kernels import LLAMA, kernels_for
 from workers.errors import ServingError
 from workers.kernels.cpu import CpuKernels
 from workers.runtime.kernel_check import check_kernels
-from workers.specs.config import Experts
-from workers.specs.quantization import FP8, Quantization, Rule, Scheme
+from workers.specs.architectures import translate_config
+from workers.specs.backends import FP8
+from workers.specs.quantization import Quantization, Rule, Scheme
 
-EXPERTS = Experts(6, 2, 32, False, frozenset({0}))
+MIXTURE = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 6, "num_experts_per_tok": 2}
+MIXTURE |= {"moe_intermediate_size": 32, "mlp_only_layers": [1], "tie_word_embeddings": True}
 RULES = (Rule(".*experts.*", Scheme(FP8, tile=16)), Rule(".*", Scheme("int8", activations=True)))
 
 
 class Faulty(CpuKernels):
-    def rotate(self, qkv, cos, sin, rows):
-        return super().rotate(qkv, cos, -sin, rows)
+    def rotate(self, qkv, cos, sin, heads, rows):
+        return super().rotate(qkv, cos, -sin, heads, rows)
 
     def matmul(self, x, weight, features, rows):
         if weight.scheme:
@@ -31,12 +33,12 @@ class Faulty(CpuKernels):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_passes_sound_kernels_and_names_the_broken_ones_that_the_model_uses(dtype):
-    sound, broken = kernels_for("portable", dtype), {"rotary"}
+    sound, config, broken = kernels_for("portable", dtype), translate_config(LLAMA), {"rotary"}
     if dtype == "bfloat16":
-        sound = kernels_for("portable", dtype, "fp8", tie_word_embeddings=True)
-        sound = with_config(sound, experts=EXPERTS, quantization=Quantization(rules=RULES))
+        sound = kernels_for("portable", dtype, "fp8")
+        config = replace(translate_config(LLAMA | MIXTURE), quantization=Quantization(rules=RULES))
         broken |= {"int8 matmul", f"{FP8} experts"}
-    check_kernels(sound, 16)
+    check_kernels(sound, config, 16)
     with pytest.raises(ServingError) as refusal:
-        check_kernels(Faulty(sound.layout, "portable"), 16)
+        check_kernels(Faulty(sound.sharding, "portable"), config, 16)
     assert set(re.findall(r"the ([\w ]+) kernel of", str(refusal.value))) == broken

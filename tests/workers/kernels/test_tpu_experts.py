@@ -15,8 +15,8 @@ from tests.support.kernels import kernels_for
 from workers.kernels.batch import Routes
 from workers.kernels.matrix import Matrix, quantize_inputs
 from workers.kernels.tpu_grouped import _plan_visits, choose_blocks
-from workers.specs.layout import LANES, round_up
-from workers.specs.quantization import FP8, Scheme
+from workers.specs.backends import FP8, LANES, round_up
+from workers.specs.quantization import Scheme
 
 BASE = 2  # Other layers' matrices come first, and are NaN or have NaN scales.
 

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json, edit_tensors
+from tests.support.kernels import kv_pool
 from tests.support.local import LocalPipeline
 from workers.kernels.plain import Kernels
 from workers.messages import Sampling
@@ -20,7 +21,7 @@ def test_float32_matches_at_every_layout(checkpoints, name, stages, width):
 
 def test_two_kv_heads_at_width_four_in_a_pipeline(tiny):
     pipeline = LocalPipeline(tiny("llama"), stages=2, width=4)
-    assert pipeline.plans[0].layout.config.num_kv_heads == 2
+    assert pipeline.plans[0].layout.config.layers[0].mixer.num_kv_heads == 2
     pipeline.assert_matches_reference()
 
 
@@ -31,8 +32,8 @@ def test_one_stage_for_each_layer(tiny):
 class Poisoned(Kernels):
     """Plain kernels whose padding rows are NaN, as the Pallas kernel's may be."""
 
-    def attention(self, qkv, pool, batch, first_page, window):
-        out, pool = super().attention(qkv, pool, batch, first_page, window)
+    def attention(self, qkv, pool, batch, first_page, spec):
+        out, pool = super().attention(qkv, pool, batch, first_page, spec)
         live = jnp.arange(len(out)) < batch.num_tokens[0]
         return jnp.where(live[:, None, None], out, jnp.nan), pool
 
@@ -55,7 +56,7 @@ def test_the_tpu_layout_matches(tiny, name, stages, width):
     """Padded heads and scanned layers, run on the CPU with the plain kernels."""
     pipeline = LocalPipeline(tiny(name), stages, width, Poisoned, platform="tpu")
     first = pipeline.plans[0]
-    assert first.layout.head_dim == 128
+    assert kv_pool(first).shape[-1] == 128
     assert first.layout.layer_groups(first.layers)[0].repeats > 1
     pipeline.assert_matches_reference()
 
@@ -64,7 +65,7 @@ def test_the_tpu_layout_matches(tiny, name, stages, width):
 def test_heads_wider_than_128_have_pages_of_their_own_on_tpu(tiny):
     folder = tiny("qwen3", head_dim=160, num_hidden_layers=2)
     pipeline = LocalPipeline(folder, 1, 2, Poisoned, platform="tpu")
-    assert pipeline.plans[0].layout.kv_pool(5, 16).shape == (10, 16, 2, 256)
+    assert pipeline.plans[0].layout.caches(range(1), 5, 16, 0)["pool"].shape == (10, 16, 2, 256)
     pipeline.assert_matches_reference()
 
 

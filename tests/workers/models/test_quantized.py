@@ -16,7 +16,8 @@ from tests.support.local import FEW_SHAPES, LocalPipeline
 from tests.support.plans import fingerprint, plan
 from workers.loading.quantizing import quantize_rows
 from workers.messages import Sampling
-from workers.specs.quantization import FP8, Scheme
+from workers.specs.backends import FP8
+from workers.specs.quantization import Scheme
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

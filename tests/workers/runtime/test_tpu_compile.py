@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from orchestrator.planning.tpus import parse_slice
-from tests.support.kernels import LLAMA_3_70B
+from tests.support.kernels import LLAMA_3_70B, kv_pool
 from tests.support.tpu_compile import (
     collectives,
     compile_programs,
@@ -79,7 +79,7 @@ def test_a_layer_has_two_all_reduces_and_the_embedding_one(step):
 
 def test_the_pool_is_written_in_place(step):
     plan, _, program = step
-    pool = plan.layout.kv_pool(plan.limits.num_pages * len(plan.layers), plan.limits.page_size)
+    pool = kv_pool(plan)
     size = math.prod(pool.shape)
     writes = producers(program, {size, size // len(plan.layers)})
     assert [i.opcode for i in writes] == ["fusion"]

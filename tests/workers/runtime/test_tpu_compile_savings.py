@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from orchestrator.planning.tpus import parse_slice
-from tests.support.kernels import LLAMA_3_70B
+from tests.support.kernels import LLAMA_3_70B, kv_pool
 from tests.support.tpu_compile import (
     Program,
     collectives,
@@ -111,7 +111,7 @@ def test_the_planner_counts_what_the_compiler_does(step):
 
 def test_the_pool_is_written_in_place(step):
     plan, program = step
-    pool = plan.layout.kv_pool(plan.limits.num_pages * len(plan.layers), plan.limits.page_size)
+    pool = kv_pool(plan)
     (write,) = producers(program, {math.prod(pool.shape)})
     assert program.root(write.attribute("calls")).opcode == "scatter"
     assert program.donated == pool.nbytes
@@ -121,11 +121,13 @@ def test_no_weight_is_copied_or_widened(step):
     """Neither a stack, nor a layer's part of it, nor one expert; nor the experts' scales."""
     plan, program = step
     sizes = set()
-    for slot in plan.layout.slots(plan.layers):
-        if slot.depth == 0 and slot.parameter.is_matrix and slot.parameter.name != "router":
-            shape = slot.array.shape
+    for placed in plan.layout.placements(plan.layers):
+        if placed.depth == 0 and placed.parameter.is_matrix and placed.parameter.name != "router":
+            shape = placed.array.shape
             sizes |= {math.prod(shape[n:]) for n in range(len(shape) - 1)}
-            sizes |= {math.prod(slot.scales.shape)} if slot.scales and len(shape) == 4 else set()
+            sizes |= (
+                {math.prod(placed.scales.shape)} if placed.scales and len(shape) == 4 else set()
+            )
     assert [i.name for i in producers(program, sizes)] == []
     assert program.temporaries < 4 << 20  # So there is no copy in pieces either.
 

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import transformers
@@ -32,13 +34,15 @@ def test_rope_is_read_in_both_spellings(spelling, scaling):
         raw |= {"rope_theta": 70_000.0, "rope_scaling": dict(scaling)}
     else:
         raw |= {"rope_parameters": scaling | {"rope_theta": 70_000.0}}
-    rope = translate_config(raw).rope
+    rope = translate_config(raw).layers[0].mixer.rope
     expected = LlamaRotaryEmbedding(transformers.LlamaConfig(**raw))
     np.testing.assert_allclose(rope.frequencies, expected.inv_freq, rtol=1e-5)
     assert rope.amplitude == pytest.approx(expected.attention_scaling)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [n for n in ARCHITECTURES if not re.search("Qwen4|Conditional", n)]
+)
 @pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True, "max_window_layers": 1}])
 def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra):
     raw = LLAMA | {"architectures": [name]} | extra
@@ -46,10 +50,11 @@ def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra)
     theirs = getattr(transformers, name).config_class(**raw)
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 2
     window = getattr(theirs, "sliding_window", None)
-    assert ours.windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 16)
+    windows = tuple(layer.mixer.window for layer in ours.layers)
+    assert windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    assert ours.layers[0].mixer.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert ours.max_positions == theirs.max_position_embeddings
-    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.layers[0].norms.eps == theirs.rms_norm_eps
 
 
 @pytest.mark.parametrize("spell", [float, str])

@@ -58,7 +58,7 @@ def test_layer_ids_are_counted_as_the_heads_trainer_does(caplog, keys, taps, alt
 )
 def test_a_head_has_the_window_of_its_layer(keys, window):
     head = translate_eagle({"transformer_layer_config": LAYER | keys}, (), TARGET)
-    assert head.windows == (window,)
+    assert [layer.mixer.window for layer in head.layers] == [window]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
@@ -66,7 +66,8 @@ def test_a_head_has_the_window_of_its_layer(keys, window):
 def test_the_tensors_say_whether_the_layer_has_biases_and_norms(model_type, has_bias):
     names = ["midlayer.self_attn.q_proj.weight", *["midlayer.self_attn.q_proj.bias"] * has_bias]
     head = translate_eagle(LAYER | {"model_type": model_type}, names, TARGET)
-    assert (head.qkv_bias, head.out_bias, head.qk_norm) == (has_bias, False, False)
+    own = head.layers[0].mixer
+    assert (own.qkv_bias, own.out_bias, own.qk_norm) == (has_bias, False, False)
 
 
 def test_another_type_of_layer_is_refused_by_name():

@@ -13,14 +13,19 @@ from tests.support.plans import fingerprint, plan
 from workers.errors import CheckpointError, LayoutError
 from workers.specs import rules
 from workers.specs.architectures import translate_config
-from workers.specs.quantization import FP8, Scheme
+from workers.specs.backends import FP8
+from workers.specs.quantization import Scheme
 from workers.specs.weights import stage_parameters
 
 CONFIG = translate_config(LLAMA)
 
 
 def schemes(config):
-    return {(p.layer, p.name): p.scheme for p in stage_parameters(config, range(2)) if p.scheme}
+    return {
+        (p.layer, p.name): p.method.scheme
+        for p in stage_parameters(config, range(2))
+        if p.method.scheme
+    }
 
 
 def test_rules_have_the_fields_and_defaults_of_qwix():

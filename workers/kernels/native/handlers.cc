@@ -86,13 +86,13 @@ ffi::Error RmsNorm(int32_t isa_number, IntsIn live, FloatsIn x, FloatsIn weight,
 }
 
 // x [capacity, 2 * size] -> [capacity, size]
-ffi::Error Swiglu(int32_t isa_number, IntsIn live, FloatsIn x, FloatsOut out) {
+ffi::Error Glu(int32_t isa_number, IntsIn live, FloatsIn x, bool gelu, FloatsOut out) {
   const Isa& isa = *FindIsa(isa_number);
   const int64_t size = out->dimensions()[1];
   const int rows = LiveRows(live, x);
   ParallelFor(rows, rows * size, [&](int row) {
     const float* gate = x.typed_data() + 2 * row * size;
-    isa.swiglu(gate, gate + size, size, out->typed_data() + row * size);
+    isa.glu(gate, gate + size, size, gelu, out->typed_data() + row * size);
   });
   return ffi::Error::Success();
 }
@@ -185,7 +185,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rms_norm, RmsNorm,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("divisor").Attr<float>("eps")
         .Ret<FloatsIn>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sliceway_swiglu, Swiglu, Bind().Arg<FloatsIn>().Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_glu, Glu, Bind().Arg<FloatsIn>().Attr<bool>("gelu").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rotate, Rotate,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("heads").Ret<FloatsIn>());

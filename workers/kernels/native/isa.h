@@ -102,7 +102,7 @@ struct Isa {
   void (*attend)(const AttentionTask&);
   void (*rms_norm)(const float* x, const float* weight, int size, int divisor, float eps,
                    float* out);
-  void (*swiglu)(const float* gate, const float* up, int size, float* out);
+  void (*glu)(const float* gate, const float* up, int size, bool gelu, float* out);
   void (*rotate)(const float* cos, const float* sin, int half, const float* head, float* out);
   void (*add)(const float* a, const float* b, float scale, int size, bool to_bf16, float* out);
   // `scratch` has room for `experts` floats.

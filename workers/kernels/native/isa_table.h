@@ -16,7 +16,7 @@ constexpr Isa kIsa = {
     {{RowWords, PackRow, Matmul},
      {Int8RowWords, Int8Pack, Int8Matmul},
      {RowWords, PackRow, Fp8Matmul}},
-    TileFeatures, InputWords, StoreKv, Attend, RmsNorm, Swiglu, Rotate, Add,
+    TileFeatures, InputWords, StoreKv, Attend, RmsNorm, Glu, Rotate, Add,
     Choose, Combine, Sample};
 
 }  // namespace

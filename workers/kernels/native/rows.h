@@ -17,12 +17,14 @@ void RmsNorm(const float* x, const float* weight, int size, int divisor, float e
     Store(Load(x + i, size - i) * scale * Load(weight + i, size - i), out + i, size - i);
 }
 
-void Swiglu(const float* gate, const float* up, int size, float* out) {
+// SiLU is g * sigmoid(g), and GELU's tanh form is g * sigmoid(z) for a cubic z.
+void Glu(const float* gate, const float* up, int size, bool gelu, float* out) {
   for (int i = 0; i < size; i += kLanes) {
     const Floats g = Load(gate + i, size - i);
-    const Floats small = Exp(g < Floats{} ? g : -g);  // e^-|g| cannot overflow.
-    const Floats silu = (g < Floats{} ? g * small : g) / (small + 1.0f);
-    Store(silu * Load(up + i, size - i), out + i, size - i);
+    const Floats z = gelu ? g * (g * g * 0.0713548163f + 1.5957691216f) : g;
+    const Floats small = Exp(z < Floats{} ? z : -z);  // e^-|z| cannot overflow.
+    const Floats activated = (z < Floats{} ? g * small : g) / (small + 1.0f);
+    Store(activated * Load(up + i, size - i), out + i, size - i);
   }
 }
 

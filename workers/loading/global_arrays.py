@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from workers.specs.layout import LocalArray
+from workers.specs.backends import LocalArray
 
 TENSOR_AXIS = "tensor"
 

@@ -1,1 +1,0 @@
-"""The decoder of Qwen4Exp: recurrent and sparse attention layers over several residual streams."""

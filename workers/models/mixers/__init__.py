@@ -1,0 +1,1 @@
+"""The forward functions of the mixers in `workers.specs.mixers`."""

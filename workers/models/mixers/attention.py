@@ -1,0 +1,84 @@
+"""Grouped-query attention over the paged KV cache."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from workers.kernels.batch import Batch
+from workers.models.blocks import (
+    Block,
+    LayerStep,
+    Linear,
+    Parameters,
+    RmsNorm,
+    Scope,
+    Tensors,
+    Weights,
+)
+from workers.specs.backends import PagedHeads
+from workers.specs.layout import Layout
+from workers.specs.mixers import AttentionSpec
+
+
+class KvScales(nnx.Module):
+    """Fits keys and values to an fp8 cache. Queries and results undo it, so no kernel knows."""
+
+    def __init__(self, heads: PagedHeads, weights: Parameters) -> None:
+        self.group = heads.query_heads // heads.kv_heads
+        keys = weights["k_scale"]
+        # [KV heads, 1]. Those of padding heads are zero.
+        self.keys, self.values = (
+            nnx.Param(jnp.where(scales > 0, scales, 1)[:: heads.head_dim, None])
+            for scales in (keys, weights.get("v_scale", keys))
+        )
+
+    def before(self, qkv: jax.Array) -> jax.Array:
+        keys, values = self.keys[...], self.values[...]
+        return qkv * jnp.concatenate([keys.repeat(self.group, axis=0), 1 / keys, 1 / values])
+
+    def after(self, mixed: jax.Array) -> jax.Array:
+        return mixed * self.values[...].repeat(self.group, axis=0)
+
+
+class Attention(Block):
+    def __init__(self, scope: Scope, spec: AttentionSpec, weights: Parameters) -> None:
+        kernels, sharding = scope.kernels, scope.kernels.sharding
+        self.scope = scope
+        self.spec = spec
+        features = sharding.size(spec.queries) + 2 * sharding.size(spec.keys)
+        self.qkv = Linear(kernels, weights, "qkv", features)
+        self.out = Linear(kernels, weights, "out", scope.hidden_size, partial=True)
+        if spec.qk_norm:
+            self.q_norm = RmsNorm(scope, weights["q_norm"], spec.head_dim)
+            self.k_norm = RmsNorm(scope, weights["k_norm"], spec.head_dim)
+        is_scaled = sharding.kv_is_fp8 and spec.kv_scales
+        self.scales = KvScales(spec.paged_heads(sharding), weights) if is_scaled else None
+
+    @staticmethod
+    def prepare(
+        spec: AttentionSpec, layout: Layout, weights: Weights, inputs: Tensors, batch: Batch
+    ) -> tuple[jax.Array, jax.Array]:
+        """The rotary embedding's cosines and sines, each [T, head_dim / 2]."""
+        rope = spec.rope
+        padding = [0.0] * (layout.sharding.head_dim(spec.keys) // 2 - len(rope.frequencies))
+        angles = batch.positions[:, None] * jnp.array([*rope.frequencies, *padding], jnp.float32)
+        return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
+
+    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+        kernels, rows = self.scope.kernels, step.batch.num_tokens
+        heads = self.spec.paged_heads(kernels.sharding)
+        rotated = heads.query_heads + heads.kv_heads
+        # Without the barrier, the TPU compiler moves the reshape onto the weight, and then copies
+        # the weight out of its stack in every layer.
+        qkv = lax.optimization_barrier(self.qkv(x, rows)).reshape(len(x), -1, heads.head_dim)
+        if self.spec.qk_norm:
+            q, k, v = jnp.split(qkv, [heads.query_heads, rotated], 1)
+            qkv = jnp.concatenate([self.q_norm(q, rows), self.k_norm(k, rows), v], axis=1)
+        cos, sin = step.prepared["mixer"]
+        qkv = kernels.rotate(qkv, cos, sin, rotated, rows)
+        qkv = self.scales.before(qkv) if self.scales else qkv
+        first_page = step.depths["pool"] * (self.scope.limits.num_pages * heads.pages_per_id)
+        mixed, pool = kernels.attention(qkv, caches["pool"], step.batch, first_page, self.spec)
+        mixed = self.scales.after(mixed) if self.scales else mixed
+        return self.out(mixed.reshape(len(x), -1), rows), {"pool": pool}

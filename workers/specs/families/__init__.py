@@ -1,0 +1,1 @@
+"""One file for each family of models. `workers.specs.architectures` finds them all."""

@@ -1,0 +1,233 @@
+"""The layer vocabulary: the kinds of block that a `LayerSpec` is made of.
+
+Each kind brings its weights, its caches and its scratch memory. Its forward function is the module
+that `workers.models.decoder` pairs with it. The kinds of mixer are in mixers.py.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workers.errors import CheckpointError
+from workers.specs.backends import LocalArray
+from workers.specs.parameters import Describer, Parameter
+from workers.specs.sharding import Sharding
+from workers.specs.tensors import Cut, ExpertFeatures, Features, RouterLogits
+
+Activation = Literal["silu", "gelu_tanh"]
+
+# Which of gate, up and down each expert has in a stacked tensor, one above the other.
+_STACKS = {
+    "experts.gate_up_proj": slice(0, 2),
+    "input_linear.weight": slice(0, 2),
+    "experts.down_proj": slice(2, 3),
+    "output_linear.weight": slice(2, 3),
+}
+_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a block keeps of its requests on one device.
+
+    All layers' caches of one name lie in one flat array, by layer and then by page or slot.
+    """
+
+    name: str
+    kind: Literal["pages", "state"]
+    unit: LocalArray  # One page, or one request's state. The array repeats it along the first axis.
+
+
+def tail_cache(name: str, length: int, width: int, sharded_axis: int | None = None) -> CacheSpec:
+    """The state of a convolution: its last `length` inputs, in a ring."""
+    return CacheSpec(name, "state", LocalArray((max(length, 1), width), "float32", sharded_axis))
+
+
+class BlockSpec:
+    """A mixer, a feed-forward block or a per-layer embedding."""
+
+    def program(self) -> "BlockSpec":
+        """Something that is equal for blocks which can share a program."""
+        return self
+
+    def weights(self, own: Describer) -> Iterator[Parameter]:
+        raise NotImplementedError
+
+    def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
+        """Our tensors within a stored one, which is named from the layer. None if it is just one.
+
+        Without a shape, only their names are right.
+        """
+        return None
+
+    def caches(self, sharding: Sharding, page_size: int) -> list[CacheSpec]:
+        return []
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        """The float32 temporaries of a token, a little above what the TPU compiler finds."""
+        return 0
+
+
+@dataclass(frozen=True)
+class MlpSpec(BlockSpec):
+    """A gated MLP."""
+
+    size: int
+    bias: bool = False
+    activation: Activation = "silu"
+
+    @property
+    def inner(self) -> Features:
+        return Features(self.size, split=True)
+
+    def weights(self, own: Describer, module: str = "", prefix: str = "") -> Iterator[Parameter]:
+        module = module or own.names.mlp
+        gate_up = {f"{module}.gate_proj": self.inner, f"{module}.up_proj": self.inner}
+        yield from own.linear(f"{prefix}gate_up", gate_up, own.hidden, self.bias)
+        down = {f"{module}.down_proj": own.hidden}
+        yield from own.linear(f"{prefix}down", down, self.inner, self.bias)
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        return 3 * sharding.size(self.inner)
+
+
+@dataclass(frozen=True)
+class ExpertsSpec(BlockSpec):
+    """A mixture of gated MLPs, of which a softmax router picks `per_token`."""
+
+    count: int
+    per_token: int
+    size: int
+    normalize: bool = True  # Whether the gates of a token's experts are scaled to add up to one.
+    shared: MlpSpec | None = None  # An expert for every token, behind a sigmoid gate.
+
+    @property
+    def inner(self) -> ExpertFeatures:
+        return ExpertFeatures(self.size, experts=self.count)
+
+    def weights(self, own: Describer) -> Iterator[Parameter]:
+        names, module = own.names, own.names.mixture
+        gate, up, down = (f"{module}.experts.{{}}.{name}" for name in names.expert_projections)
+        router = {f"{module}.{names.router}": RouterLogits(self.count)}
+        yield from own.linear("router", router, own.hidden, delicate=True)
+        yield from own.linear("gate_up", {gate: self.inner, up: self.inner}, own.hidden)
+        yield from own.linear("down", {down: own.hidden}, self.inner)
+        if self.shared:
+            yield from self.shared.weights(own, f"{module}.{names.shared_expert}", "shared_")
+            shared_gate = {f"{module}.{names.shared_expert}_gate": Features(1)}
+            yield from own.linear("shared_gate", shared_gate, own.hidden, delicate=True)
+
+    def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
+        """Some checkpoints, and transformers' `state_dict`, stack all experts in one tensor.
+
+        We cut those up, so that a model has the same tensors and fingerprint in either form.
+        """
+        stored_module, _, rest = name.partition(".")
+        if stored_module not in ("mlp", own.names.mixture):
+            return None
+        module = own.path(own.names.mixture)
+        if rest in _ROUTERS:
+            return [Cut(f"{module}.{own.names.router}.weight", shape or ())]
+        # A stack's scales are stacked alike, and are cut in the same way.
+        stack, is_scale, inverse = rest.partition("_scale")
+        projections = own.names.expert_projections[_STACKS.get(stack, slice(0))]
+        shape = (self.count, 2, 1) if shape is None else shape
+        if not projections or len(shape) != 3 or shape[1] % len(projections):
+            return None
+        if is_scale and len(projections) > 1 and self.size % (own.scale_rows() or 1):
+            raise CheckpointError(
+                f"model.layers.{own.layer}'s experts would have to be cut through their blocks of "
+                "fp8"
+            )
+        leaf, each = "weight" + is_scale + inverse, (shape[1] // len(projections), shape[2])
+        names = (f"{module}.experts.{e}.{p}.{leaf}" for e in range(shape[0]) for p in projections)
+        return [Cut(name, each, number * math.prod(each)) for number, name in enumerate(names)]
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        # There is room for all of a token's choices, because they may all fall to one device.
+        return self.per_token * (2 * hidden_size + 3 * sharding.size(self.inner))
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """The RMS norms of a layer."""
+
+    eps: float
+    centred: bool = False  # Whether weights are stored less one.
+
+
+@dataclass(frozen=True)
+class ResidualSpec:
+    """One residual stream. Each block reads it through a norm, and adds to it."""
+
+    scale: float = 1.0  # Of what a block adds.
+    norm_output: bool = False  # Whether that goes through a norm too.
+
+    def shape(self, hidden_size: int) -> tuple[int, ...]:
+        """What it holds for a token."""
+        return (hidden_size,)
+
+    def weights(self, own: Describer, name: str, modules: Sequence[str]) -> Iterator[Parameter]:
+        """Those around the block called `name`. Outside the layers, nothing is added."""
+        yield own.norm(f"{name}_norm", modules[0], own.hidden)
+        if self.norm_output and own.layer is not None:
+            yield own.norm(f"{name}_output_norm", modules[1], own.hidden)
+
+    def scratch(self, hidden_size: int) -> int:
+        return 4 * hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperConnectionSpec(ResidualSpec):
+    """Several residual streams. Each block reads a gated mean of them, and adds a share to each."""
+
+    streams: int
+    rank: int  # Of the gates.
+
+    def shape(self, hidden_size: int) -> tuple[int, ...]:
+        return self.streams, hidden_size
+
+    def weights(self, own: Describer, name: str, modules: Sequence[str]) -> Iterator[Parameter]:
+        """Every device has all of them: to share them out would cost two more all-reduces."""
+        streams, rank = Features(self.streams * own.hidden.size), Features(self.rank)
+        module, mix = modules[0], f"{modules[0]}.input_mix_weight"
+        yield own.norm(f"{name}_norm", f"{module}.hc_norm", streams)
+        yield from own.linear(f"{name}_mix_down", {f"{mix}_down": rank}, streams)
+        yield from own.linear(f"{name}_mix_up", {f"{mix}_up": streams}, rank)
+        if own.layer is not None:
+            shares = {f"{module}.block_inject_weight": Features(self.streams)}
+            yield from own.linear(f"{name}_inject", shares, streams, delicate=True)
+
+    def scratch(self, hidden_size: int) -> int:
+        return (4 + 8 * self.streams) * hidden_size
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer of the decoder: a mixer, which mixes tokens, and then a feed-forward block."""
+
+    mixer: BlockSpec
+    ffn: BlockSpec
+    norms: NormSpec
+    residual: ResidualSpec = field(default_factory=ResidualSpec)
+    embedding: BlockSpec | None = None  # Adds to the residual first, by the tokens themselves.
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return [block for block in (self.embedding, self.mixer, self.ffn) if block]
+
+    def weights(self, own: Describer) -> Iterator[Parameter]:
+        if self.embedding:
+            yield from self.embedding.weights(own)
+        yield from self.residual.weights(own, "mixer", own.names.around_mixer)
+        yield from self.mixer.weights(own)
+        yield from self.residual.weights(own, "ffn", own.names.around_ffn)
+        yield from self.ffn.weights(own)
+
+    def caches(self, sharding: Sharding, page_size: int) -> list[CacheSpec]:
+        return [cache for block in self.blocks for cache in block.caches(sharding, page_size)]
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        of_blocks = sum(block.scratch(sharding, hidden_size) for block in self.blocks)
+        return self.residual.scratch(hidden_size) + of_blocks
