@@ -24,7 +24,7 @@ from safetensors.numpy import save_file
 from orchestrator.config.settings import Settings
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
-from workers.messages import HostFacts
+from workers.messages.startup import HostFacts
 from workers.specs.architectures import translate_config
 from workers.specs.weights import stage_tensors
 

@@ -28,7 +28,8 @@ from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
-from workers.messages import Outcome, Sampling, StepLimits, StepResult
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Outcome, Sampling, StepResult
 from workers.runtime.links import encode
 
 STREAMS, STEP_S = 256, 0.02

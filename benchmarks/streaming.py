@@ -20,7 +20,7 @@ from tests.support import plans
 from tests.support.range_server import RangeServer
 from workers.checkpoint.remote.spans import Window
 from workers.loading.loader import load_stage
-from workers.messages import StagePlan
+from workers.messages.startup import StagePlan
 
 WINDOWS = {
     "no fetch-ahead": Window(size=0),

@@ -17,7 +17,7 @@ from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.tpus import SliceShape, parse_slice
-from workers.messages import CompileJob, HostFacts
+from workers.messages.startup import CompileJob, HostFacts
 
 KV_TOKENS = 131_072
 _SHARED = {

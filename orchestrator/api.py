@@ -15,7 +15,7 @@ from _sliceway import hidden_modules
 from orchestrator.cli.serving import serve_until_stopped
 from orchestrator.config.settings import Settings, UsageError
 from workers.errors import ServingError
-from workers.messages import WeightsFactory
+from workers.messages.startup import WeightsFactory
 
 __all__ = ["ServingError", "UsageError", "serve"]
 

@@ -35,7 +35,7 @@ from orchestrator.text.processor import TextProcessor, load_processor
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import ServingError
-from workers.messages import WeightsFactory
+from workers.messages.startup import WeightsFactory
 
 logger = logging.getLogger(__name__)
 

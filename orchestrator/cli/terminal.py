@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.logging import RichHandler
 
-from workers.messages import Progress
+from workers.messages.startup import Progress
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from workers.checkpoint.reader import Region
 from workers.errors import ServingError
 from workers.loading.digests import MODULUS, order_digest
-from workers.messages import LoadReport, StagePlan
+from workers.messages.startup import LoadReport, StagePlan
 from workers.specs.weights import stage_parameters, stage_tensors
 
 

@@ -11,7 +11,8 @@ import ray
 from orchestrator.cluster.worker_group import PipelineFailure, WorkerGroup, WorkerHandle
 from orchestrator.config.settings import Settings
 from workers.loading.adapters import Adapter, Factors
-from workers.messages import Hello, LoadLoRA, StagePlan, Step, StepResult, TensorHeader, Wiring
+from workers.messages.startup import StagePlan, Wiring
+from workers.messages.steps import Hello, LoadLoRA, Step, StepResult, TensorHeader
 from workers.runtime.links import AsyncInbox, Link, encode
 
 
@@ -37,7 +38,7 @@ CONTROLLER = "the controller"
 
 
 class Channel:
-    """Steps go to every host. Results come from the first host of the last stage."""
+    """Sends steps to every host, and takes results from the first host of the last stage."""
 
     def __init__(
         self,
@@ -53,8 +54,14 @@ class Channel:
         self.received = 0
 
     def send(self, step: Step) -> None:
+        *earlier, last = self._stages
+        if earlier:
+            chunks = [chunk.for_earlier_stages() for chunk in step.chunks]
+            message = encode(Step(step.number, chunks, step.oldest))
+            for link in (link for stage in earlier for link in stage.values()):
+                link.send_encoded(message)
         message = encode(step)
-        for link in self._links.values():
+        for link in last.values():
             link.send_encoded(message)
         self.sent += 1
 

@@ -15,7 +15,7 @@ from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan, switched
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.speculation import Speculation
 from workers.errors import CheckpointError
-from workers.messages import StagePlan
+from workers.messages.startup import StagePlan
 from workers.specs.backends import PLAIN, TPU
 from workers.specs.tables import table_bytes
 

@@ -17,7 +17,7 @@ from orchestrator.cluster.worker_group import (
     WorkerHandle,
     spawn_worker,
 )
-from workers.messages import HostSetup
+from workers.messages.startup import HostSetup
 
 logger = logging.getLogger(__name__)
 

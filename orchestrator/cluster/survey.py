@@ -22,7 +22,7 @@ from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape
 from workers.errors import LayoutError
 from workers.machine import Capacity
-from workers.messages import Platform
+from workers.messages.startup import Platform
 
 logger = logging.getLogger(__name__)
 

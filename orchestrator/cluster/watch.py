@@ -15,7 +15,7 @@ from orchestrator.cluster.worker_group import (
 )
 from orchestrator.config.settings import Settings
 from orchestrator.tasks import first_of
-from workers.messages import Heartbeat
+from workers.messages.startup import Heartbeat
 
 # A dying worker's links close a moment before Ray reports it, which is the better account.
 _CUT_GRACE_S = 0.5

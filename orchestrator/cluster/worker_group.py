@@ -18,7 +18,14 @@ from orchestrator.cluster.placement.pool import Reservation
 from orchestrator.config.settings import Settings
 from orchestrator.tasks import all_of, background
 from workers.errors import ServingError
-from workers.messages import Heartbeat, HostFacts, LoadReport, Progress, TimeSpent, WarmReport
+from workers.messages.startup import (
+    Heartbeat,
+    HostFacts,
+    LoadReport,
+    Progress,
+    TimeSpent,
+    WarmReport,
+)
 
 logger = logging.getLogger(__name__)
 

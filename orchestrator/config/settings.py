@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from orchestrator.config.lora_modules import parse_lora_modules
 from orchestrator.config.speculative_config import SpeculativeConfig, parse_speculative_config
-from workers.messages import KernelChoice
+from workers.messages.startup import KernelChoice
 from workers.specs.layout import KvDType
 
 _MAY_BE_ZERO = ("grpc_port", "http_port", "max_recoveries", "drain_timeout")

@@ -11,7 +11,7 @@ from orchestrator.scheduling.scheduler import Scheduler
 from orchestrator.tasks import first_of
 from workers.errors import ServingError
 from workers.loading.adapters import Adapter
-from workers.messages import Sampling, Step, StepResult
+from workers.messages.steps import Sampling, Step, StepResult
 
 # How long the next step waits for grammars' masks. A request whose mask is later sits it out.
 _MASK_WAIT_S = 0.004

@@ -14,7 +14,7 @@ from orchestrator.text.tools.parser import CallParser
 from orchestrator.text.tools.toolbox import Toolbox
 from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
-from workers.messages import TokenLogprobs
+from workers.messages.steps import TokenLogprobs
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 

@@ -14,7 +14,7 @@ from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
 from sliceway.v1 import inference_pb2 as pb
 from workers.loading.adapters import Adapter
-from workers.messages import MAX_TOP_LOGPROBS, Sampling
+from workers.messages.steps import MAX_TOP_LOGPROBS, Sampling
 
 _COLDEST = 1e-5  # Any lower temperature is greedy.
 _RANGES = {

@@ -11,7 +11,7 @@ from _sliceway import python_command
 from orchestrator.config.settings import Settings
 from orchestrator.planning.tpus import SliceShape
 from workers.errors import ServingError
-from workers.messages import CompiledMemory, CompileJob, StagePlan
+from workers.messages.startup import CompiledMemory, CompileJob, StagePlan
 
 # For a process that compiles for a TPU without having one.
 COMPILER_ENVIRONMENT = {

@@ -10,7 +10,7 @@ from orchestrator.planning.tpus import Generation
 from orchestrator.scheduling.speculation import Method, Speculation
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
 from workers.loading.targets import host_region
-from workers.messages import Platform, StagePlan
+from workers.messages.startup import Platform, StagePlan
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout
 from workers.specs.parameters import Parameter

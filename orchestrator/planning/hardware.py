@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.tpus import SliceShape, parse_slice
-from workers.messages import HostFacts, Platform
+from workers.messages.startup import HostFacts, Platform
 from workers.specs.backends import ceil_div
 
 

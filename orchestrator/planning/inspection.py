@@ -8,7 +8,7 @@ from orchestrator.planning.model import GenerationDefaults, Model, inspect_check
 from workers.checkpoint.index import list_tensors, open_source, read_json
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import CheckpointError, LayoutError
-from workers.messages import Checkpoint, WeightsFactory
+from workers.messages.startup import Checkpoint, WeightsFactory
 from workers.specs.eagle import is_eagle, translate_eagle
 from workers.specs.matching import match_checkpoint
 from workers.specs.rules import quantized

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from orchestrator.config.settings import Settings
-from workers.messages import Platform, StepLimits
+from workers.messages.startup import Platform, StepLimits
 from workers.specs.adapter_sites import adapter_arrays, adapter_sites, output_places, padded_rank
 from workers.specs.backends import PANEL, ceil_div, total_bytes
 from workers.specs.layers import ExpertsSpec
@@ -28,16 +29,19 @@ class StageMemory:
     scratch: int
     page: int  # 0 if all of its layers are recurrent.
     state: int  # All slots of recurrent state.
-    # These are parts of `weights`.
+    # The next two are parts of `weights`.
     adapters: int = 0
     draft: int = 0
+    slots: int = 0  # The page table, and on the last stage the penalties.
 
     @property
     def most_pages(self) -> int:
         return -self.excess(0) // max(self.page, 1)
 
     def excess(self, pages: int) -> int:
-        return self.weights + self.state + self.scratch + pages * self.page - self.usable
+        return (
+            self.weights + self.state + self.slots + self.scratch + pages * self.page - self.usable
+        )
 
 
 def budget(
@@ -83,6 +87,7 @@ def budget(
             page=last.page + own.page,
             draft=own.weights,
         )
+    memory = _with_slots(memory, layout, limits)
     most = min(stage.most_pages for stage in memory)
     least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
     # Without a prefix cache, there is no use for more than the requests can fill.
@@ -96,7 +101,12 @@ def budget(
         modest = max(modest, _CPU_POOL_TOKENS // page_size)
         pages = max(min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size)), least)
     limits = replace(limits, max_model_len=min(context, pages * page_size), num_pages=pages)
-    return limits, memory, _problem(settings, limits, memory)
+    return limits, _with_slots(memory, layout, limits), _problem(settings, limits, memory)
+
+
+def _with_slots(memory: list[StageMemory], layout: Layout, limits: StepLimits) -> list[StageMemory]:
+    arrays = partial(limits.slot_arrays, layout.config.vocab_size)
+    return [replace(m, slots=total_bytes(arrays(m is memory[-1]))) for m in memory]
 
 
 def _stage_memory(
@@ -127,8 +137,8 @@ def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemor
         return (
             f"the model does not fit: each device of stage {number} needs "
             f"{format_bytes(fullest.weights)} for weights{state * bool(fullest.state)} and "
-            f"{format_bytes(fullest.scratch + fullest.page)} to work in, but may use "
-            f"{format_bytes(fullest.usable)}"
+            f"{format_bytes(fullest.scratch + fullest.slots + fullest.page)} to work in, but may "
+            f"use {format_bytes(fullest.usable)}"
         )
     if (settings.kv_cache_tokens or 0) > room:
         return (

@@ -15,7 +15,7 @@ from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, rea
 from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
 from workers.loading.runai import RunaiStreamer
-from workers.messages import Checkpoint, WeightsFactory
+from workers.messages.startup import Checkpoint, WeightsFactory
 from workers.specs.architectures import UnknownArchitecture, text_config, translate_config
 from workers.specs.config import ModelConfig
 from workers.specs.matching import match_checkpoint, without_headers

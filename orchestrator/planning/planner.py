@@ -8,7 +8,7 @@ from orchestrator.planning.memory import StageMemory, budget
 from orchestrator.planning.model import Model
 from orchestrator.planning.split import split_layers
 from workers.errors import LayoutError
-from workers.messages import HostFacts, Platform, StagePlan
+from workers.messages.startup import HostFacts, Platform, StagePlan
 from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend
 from workers.specs.config import ModelConfig
 from workers.specs.layers import ExpertsSpec

@@ -11,7 +11,7 @@ from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, switched_off
 from orchestrator.planning.remedies import find_remedies
-from workers.messages import CompiledMemory
+from workers.messages.startup import CompiledMemory
 from workers.specs.layout import KvDType
 from workers.specs.tables import table_bytes
 
@@ -25,6 +25,7 @@ class StageReport:
     kv_bytes_per_device: int
     state_bytes_per_device: int  # All slots of recurrent state.
     scratch_bytes_per_device: int  # An estimate.
+    request_bytes_per_device: int  # A part of that: the page table, and any penalties.
     usable_bytes_per_device: int
     bytes_read_per_host: list[int]
     file_bytes_per_host: int
@@ -79,7 +80,8 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
             draft_bytes_per_device=memory.draft,
             kv_bytes_per_device=memory.page * stage.limits.num_pages,
             state_bytes_per_device=memory.state,
-            scratch_bytes_per_device=memory.scratch,
+            request_bytes_per_device=memory.slots,
+            scratch_bytes_per_device=memory.scratch + memory.slots,
             usable_bytes_per_device=memory.usable,
             bytes_read_per_host=[
                 estimates.bytes_read(stage, r, layout.host_devices) for r in ranks

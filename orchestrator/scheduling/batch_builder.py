@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.scheduling.request import Request
-from workers.messages import Chunk, StepLimits
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Chunk
 from workers.specs.backends import ceil_div
 
 # A request whose next token is still being sampled, and the row of logits that will give it.

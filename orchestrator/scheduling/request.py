@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it."""
 
 import copy
+import hashlib
 import itertools
 import time
 from array import array
@@ -8,9 +9,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from orchestrator.scheduling.pages import page_key
 from workers.loading.adapters import Adapter
-from workers.messages import PENDING_TOKEN, Chunk, Sampling, Scoring, TokenLogprobs
+from workers.messages.steps import (
+    PENDING_TOKEN,
+    Chunk,
+    RequestSampling,
+    Sampling,
+    Scoring,
+    TokenLogprobs,
+)
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,6 +26,11 @@ FinishReason = Literal["stop", "length"]
 STRIKES_TO_ISOLATE, STRIKES_TO_FAIL = 2, 4
 
 _arrivals = itertools.count()
+
+
+def page_key(previous: bytes, token_ids: "array[int]") -> bytes:
+    """Names a full page by its tokens and all that came before them."""
+    return hashlib.sha256(previous + token_ids.tobytes()).digest()
 
 
 class Guide(Protocol):
@@ -34,7 +46,7 @@ class Guide(Protocol):
 
 
 class Request:
-    """Its tokens and settings describe it fully. Its pages can be dropped and computed again."""
+    """One sequence to generate. Its tokens and settings describe it fully; pages are a cache."""
 
     def __init__(
         self,
@@ -52,14 +64,14 @@ class Request:
         self.token_ids = array("i", prompt)  # The prompt, then the output.
         self.prompt_len = len(prompt)
         self.sampling = sampling
-        self._has_penalties = sampling.has_penalties
         self.max_tokens = max_tokens
         self.min_tokens = min_tokens
         self.stop_ids = stop_ids
         self.guide: Guide | None = None
         self.prompt_logprobs = prompt_logprobs  # As `Sampling.logprobs`.
         self.scores: list[TokenLogprobs] = []  # Of the prompt, from its second token on.
-        self.adapter, self.priority = adapter, priority
+        self.adapter = adapter
+        self.priority = priority
         self.rank = (priority, next(_arrivals))  # The lowest is served first.
         self.finished = False
         self.num_cached_tokens: int | None = None  # Of the prompt, when it was first admitted.
@@ -76,7 +88,9 @@ class Request:
     def _forget_pages(self) -> None:
         self.pages = array("i")
         self.adapter_slot: int | None = None
-        self.state_slot: int | None = None
+        self.slot = 0
+        self.num_pages_sent = 0  # Those that the workers have in its slot.
+        self.is_sampling_sent = False
         self.num_scheduled = 0  # Tokens that are in the pages, or in a step on its way there.
         self.num_published = 0  # Pages offered to the prefix cache.
         self.steps_in_flight = 0
@@ -135,23 +149,31 @@ class Request:
 
     def _take(self, token_ids: list[int], samples: bool) -> Chunk:
         start = self.num_scheduled
-        end = self.num_scheduled = start + len(token_ids)
+        self.num_scheduled = start + len(token_ids)
         self.steps_in_flight += 1
-        chunk = Chunk(token_ids, start, self.pages.tobytes())
-        chunk.adapter_slot, chunk.state_slot = self.adapter_slot, self.state_slot
-        if not samples:
-            return chunk
-        chunk.logit_rows, chunk.sampling, chunk.prompt_len = 1, self.sampling, self.prompt_len
-        if self._has_penalties:
-            chunk.history = self.token_ids.tobytes()
-        if end - self.prompt_len < self.min_tokens:
-            chunk.banned = tuple(self.stop_ids)
-        if self.guide is not None:
+        chunk = Chunk(token_ids, start, self.slot, int(samples), adapter_slot=self.adapter_slot)
+        if samples and not self.is_sampling_sent:
+            self.is_sampling_sent = True
+            chunk.sampling = RequestSampling(
+                self.sampling,
+                self.prompt_len,
+                history=self.token_ids.tobytes() if self.sampling.has_penalties else b"",
+                banned=tuple(self.stop_ids) if self.min_tokens else (),
+                banned_until=self.prompt_len + self.min_tokens,
+            )
+        if samples and self.guide is not None:
             chunk.grammar_mask = self.guide.mask
         return chunk
 
+    def add_new_pages(self, chunk: Chunk) -> None:
+        """Tells the workers of the pages that it has got since its last chunk."""
+        if self.num_pages_sent < len(self.pages):
+            chunk.known_pages = self.num_pages_sent
+            chunk.new_pages = self.pages[self.num_pages_sent :].tobytes()
+            self.num_pages_sent = len(self.pages)
+
     def add_neighbours(self, chunk: Chunk, back: int) -> None:
-        """For the lookups in tables, and so that the rows of its next chunk are read early."""
+        """Adds the tokens around a chunk, by which hosts look up rows of tables ahead of time."""
         chunk.before = tuple(self.token_ids[max(chunk.start - back, 0) : chunk.start])
         end = chunk.start + len(chunk.token_ids)
         chunk.upcoming = tuple(self.token_ids[end : end + len(chunk.token_ids)])

@@ -6,15 +6,13 @@ from collections import deque
 from typing import NamedTuple
 
 from orchestrator.scheduling.batch_builder import Follower, SchedulerConfig, build_batch
-from orchestrator.scheduling.pages import PageAllocator
+from orchestrator.scheduling.kv_cache import KVCacheManager
 from orchestrator.scheduling.queue import AdapterSlots, Queue
 from orchestrator.scheduling.request import STRIKES_TO_ISOLATE, Request, Update
 from orchestrator.scheduling.speculation import Speculation, Speculator
 from workers.errors import ServingError
-from workers.messages import Chunk, Outcome, Step, StepLimits, StepResult
-from workers.specs.backends import ceil_div
-
-_WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be computed twice.
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Chunk, Outcome, Step, StepResult
 
 
 class _InFlight(NamedTuple):
@@ -41,13 +39,13 @@ class Scheduler:
         prefix_caching: bool,
         speculation: Speculation | None = None,
     ) -> None:
-        self.pages = PageAllocator(limits.num_pages, limits.state_slots)
+        self.kv_cache = KVCacheManager(limits, prefix_caching)
+        self.pages = self.kv_cache.pages
         self.adapters = AdapterSlots(limits.adapter_slots)
-        self._speculator = speculation and Speculator(speculation, limits, self.pages)
+        self._speculator = speculation and Speculator(speculation, limits, self.kv_cache)
         self.preemptions = 0
-        self._limits, self._config = limits, scheduler_config
-        # Pages alone do not hold a prefix, if there is recurrent state too.
-        self._prefix_caching = prefix_caching and not limits.state_slots
+        self._limits = limits
+        self._config = scheduler_config
         self._queue = Queue()
         self._running: list[Request] = []  # By rank.
         self._leaving: set[Request] = set()  # No longer running, but still in a step.
@@ -82,7 +80,7 @@ class Scheduler:
 
     def num_cached_tokens(self, request: Request) -> int:
         """How much of a request would come from the prefix cache here."""
-        return len(self._cached_prefix(request)) * self._limits.page_size
+        return len(self.kv_cache.cached_prefix(request)) * self._limits.page_size
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
@@ -92,7 +90,13 @@ class Scheduler:
         if followers is None:
             return None
         has_room = self._grow_running()
-        followers = [f for f in followers if f[0] not in self._leaving and self._grow_ahead(f[0])]
+        # Nobody is preempted for a token that is still to come.
+        followers = [
+            (request, row)
+            for request, row in followers
+            if request not in self._leaving
+            and self.kv_cache.grow(request, len(request.token_ids) + 1)
+        ]
         if has_room:
             self._admit_waiting()
         if self._leaving:
@@ -107,9 +111,10 @@ class Scheduler:
             return None
         if self._speculator:
             self._speculator.extend(requests, chunks)
-        if back := self._limits.tokens_back:
-            for request, chunk in zip(requests, chunks, strict=True):
-                request.add_neighbours(chunk, back)
+        for request, chunk in zip(requests, chunks, strict=True):
+            request.add_new_pages(chunk)
+            if self._limits.tokens_back:
+                request.add_neighbours(chunk, self._limits.tokens_back)
         step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
         self._next_step += 1
         self._in_flight.append(_InFlight(step, requests))
@@ -120,14 +125,13 @@ class Scheduler:
         step, requests = self._in_flight.popleft()
         if result.number != step.number:
             raise ServingError(f"the result of step {step.number} was lost on its way back")
-        updates, now, page_size = [], time.monotonic(), self._limits.page_size
+        updates, now = [], time.monotonic()
         for request, chunk, outcome in zip(requests, step.chunks, result.outcomes, strict=True):
             request.steps_in_flight -= 1
             if outcome.scores:
                 request.scores += outcome.scores
-            full_pages = (chunk.start + len(chunk.token_ids)) // page_size
-            if full_pages > request.num_published and outcome.error is None:
-                self._publish(request, full_pages)
+            if outcome.error is None:
+                self.kv_cache.publish(request, chunk.start + len(chunk.token_ids))
             if not request.finished and (outcome.token_ids or outcome.error):
                 updates.append(self._advance(request, chunk, outcome, now))
             if not request.steps_in_flight and request in self._leaving:
@@ -139,33 +143,21 @@ class Scheduler:
 
     def _grow_running(self) -> bool:
         """Gives a page to each request that has filled its last. False if one has to wait."""
-        page_size = self._limits.page_size
         # The loop sees requests go from the end of the list as they are preempted.
         for request in self._running:
-            while len(request.token_ids) > len(request.pages) * page_size:
-                if (pages := self.pages.acquire((), 1)) is not None:
-                    request.pages.extend(pages)
-                elif not self._preempt_behind(request, 1):
+            while not self.kv_cache.grow(request, len(request.token_ids)):
+                if not self._preempt_behind(request, 1):
                     return False
         return True
 
-    def _grow_ahead(self, request: Request) -> bool:
-        """Whether it has a page for a token that is still to come. Nobody is preempted for that."""
-        if len(request.token_ids) < len(request.pages) * self._limits.page_size:
-            return True
-        pages = self.pages.acquire((), 1)
-        request.pages.extend(pages or ())
-        return pages is not None
-
     def _admit_waiting(self) -> None:
-        page_size = self._limits.page_size
         backlog = counted = 0  # The tokens that the first `counted` running requests have to run.
         prefilling: list[Request] = []  # Those of them that still have much to put in the cache.
         for request in self._queue.candidates(self.adapters, self._make_way):
             place = bisect.bisect(self._running, request)
             for other in self._running[counted:place]:
                 backlog += other.num_unscheduled
-                if other.num_published * page_size + _WORTH_WAITING <= other.prompt_len:
+                if self.kv_cache.is_prefilling(other):
                     prefilling.append(other)
             counted = place
             if backlog >= self._limits.max_num_batched_tokens:
@@ -173,13 +165,12 @@ class Scheduler:
             has_slot = len(self._running) < self._limits.max_num_seqs
             if not has_slot and place == len(self._running):
                 return
-            if has_slot and self._limits.state_slots and not self.pages.free_slots:
-                return  # One that is leaving still has it.
-            shared = self._cached_prefix(request)
-            if self._has_prefix_coming(request, len(shared), prefilling):
+            shared = self.kv_cache.cached_prefix(request)
+            if self.kv_cache.has_prefix_coming(request, len(shared), prefilling):
                 return
-            fresh = ceil_div(len(request.token_ids), page_size) - len(shared)
-            if has_slot and self._take_pages(request, shared, fresh):
+            fresh = self.kv_cache.pages_to_add(request, shared)
+            if has_slot and self.kv_cache.admit(request, shared):
+                self._begin(request)
                 self._queue.remove(request)
                 self._running.insert(place, request)
                 if request.strikes >= STRIKES_TO_ISOLATE:
@@ -197,18 +188,6 @@ class Scheduler:
             self._stop_running(other)
         return going
 
-    def _has_prefix_coming(self, request: Request, cached: int, others: list[Request]) -> bool:
-        """Whether one of them is computing much of what comes after its cached pages."""
-        page_size = self._limits.page_size
-        page = cached + ceil_div(_WORTH_WAITING, page_size) - 1
-        if not self._prefix_caching or page >= request.first_logit_row // page_size:
-            return False
-        return any(
-            other.num_published <= page < other.prompt_len // page_size
-            and other.page_key(page, page_size) == request.page_key(page, page_size)
-            for other in others
-        )
-
     def _fits_beside_betters(self, place: int, shared: list[int], fresh: int) -> bool:
         """Whether preempting every request from that place on would make room for these pages."""
         if place == len(self._running):
@@ -216,28 +195,15 @@ class Scheduler:
         held = set(shared).union(*(other.pages for other in self._running[:place]))
         return len(held) + fresh <= self.pages.total
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        page_size = self._limits.page_size
-        reusable = request.first_logit_row // page_size if self._prefix_caching else 0
-        return self.pages.lookup(request.page_key(n, page_size) for n in range(reusable))
-
-    def _take_pages(self, request: Request, shared: list[int], fresh: int) -> bool:
-        page_size = self._limits.page_size
-        pages = self.pages.acquire(shared, fresh)
-        if pages is None:
-            return False
-        request.pages.extend(pages)
-        request.num_published, request.num_scheduled = len(shared), len(shared) * page_size
+    def _begin(self, request: Request) -> None:
+        request.is_sampling_sent = False
         request.admitted_at = request.admitted_at or time.monotonic()
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_scheduled
         if request.adapter is not None:
             request.adapter_slot = self.adapters.acquire(request.adapter)
-        if self._limits.state_slots:
-            request.state_slot = self.pages.free_slots.pop()
         if self._speculator:
             self._speculator.begin(request)
-        return True
 
     def _preempt_behind(self, request: Request, wanted: int) -> bool:
         """Preempts the worst request ranked after this one. False if there is cause to wait."""
@@ -252,6 +218,7 @@ class Scheduler:
 
     def _stop_running(self, request: Request) -> None:
         del self._running[bisect.bisect_left(self._running, request)]
+        self.kv_cache.free_slot(request)
         if request in self._suspects:
             self._suspects.remove(request)
         if request.steps_in_flight:
@@ -260,25 +227,14 @@ class Scheduler:
             self._release(request)
 
     def _release(self, request: Request) -> None:
-        self.pages.release(request.pages)
-        del request.pages[:]
+        self.kv_cache.trim(request, 0)
         request.num_scheduled = 0
         if request.adapter is not None:
             self.adapters.release(request.adapter)
-        if request.state_slot is not None:
-            self.pages.free_slots.append(request.state_slot)
         if self._speculator:
             self._speculator.end(request)
         if not request.finished:
             self.add(request)
-
-    def _publish(self, request: Request, full_pages: int) -> None:
-        page_size = self._limits.page_size
-        # A request that ended with a step running ahead never learns that step's token.
-        known_pages = min(full_pages, len(request.token_ids) // page_size)
-        for number in range(request.num_published, known_pages if self._prefix_caching else 0):
-            self.pages.publish(request.pages[number], request.page_key(number, page_size))
-        request.num_published = known_pages
 
     # What runs
 
@@ -308,7 +264,7 @@ class Scheduler:
             request
             for request in sorted(self._suspects)
             if request.strikes >= STRIKES_TO_ISOLATE
-            and len(request.token_ids) <= len(request.pages) * self._limits.page_size
+            and len(request.token_ids) <= self.kv_cache.capacity(request)
         )
         return max(able, key=lambda request: request.strikes, default=None)
 

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from orchestrator.config.speculative_config import SpeculativeConfig
-from orchestrator.scheduling.pages import PageAllocator
+from orchestrator.scheduling.kv_cache import KVCacheManager
 from orchestrator.scheduling.request import Request, Update
-from workers.messages import Chunk, DraftRequest, StepLimits
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Chunk, DraftRequest
 from workers.specs.backends import ceil_div
 
 Method = Literal["ngram", "draft_model", "eagle3"]
@@ -100,9 +101,13 @@ class _Record:
 
 
 class Speculator:
-    def __init__(self, speculation: Speculation, limits: StepLimits, pages: PageAllocator) -> None:
-        self._speculation, self._config = speculation, speculation.config
-        self._limits, self._pages = limits, pages
+    def __init__(
+        self, speculation: Speculation, limits: StepLimits, kv_cache: KVCacheManager
+    ) -> None:
+        self._speculation = speculation
+        self._config = speculation.config
+        self._limits = limits
+        self._kv_cache = kv_cache
         self._stride = math.gcd(_STRIDE, limits.page_size)
         self._records: dict[Request, _Record] = {}
         self._batch = 1  # The requests in the latest step.
@@ -156,9 +161,7 @@ class Speculator:
             record.keen = len(draft_ids) > request.steps_in_flight or self._is_forced(request)
         if not request.steps_in_flight:
             record.draft_ids = update.draft_ids = draft_ids
-            kept = ceil_div(len(request.token_ids) + len(draft_ids), self._limits.page_size)
-            self._pages.release(request.pages[kept:])
-            del request.pages[kept:]
+            self._kv_cache.trim(request, len(request.token_ids) + len(draft_ids))
 
     def _look_up(self, request: Request, record: _Record, followed: int) -> None:
         """A long match that has `followed` the output this far is kept, since a copy goes on."""
@@ -201,18 +204,13 @@ class Speculator:
     def _add_draft_tokens(self, request: Request, chunk: Chunk, draft_ids: list[int]) -> None:
         length = len(request.token_ids)
         count = len(draft_ids)
-        if chunk.banned:  # The ban holds for all of a chunk's rows.
-            count = min(count, request.prompt_len + request.min_tokens - length - 1)
         if request.guide is not None:
             count = min(count, len(request.guide.masks_ahead))
         count = self._cover(request, length, count)
         if request.guide is not None and chunk.grammar_mask is not None:
             chunk.grammar_mask = b"".join([chunk.grammar_mask, *request.guide.masks_ahead[:count]])
-        if chunk.history:
-            chunk.history += array("i", draft_ids[:count]).tobytes()
         chunk.token_ids += draft_ids[:count]
         chunk.num_draft_tokens, chunk.logit_rows = count, 1 + count
-        chunk.pages = request.pages.tobytes()
         request.num_scheduled += count
 
     def _draft_request(
@@ -228,7 +226,6 @@ class Speculator:
             trial = self._worth([1.0], cost) if is_due else 0
             wanted, count = count, self._cover(request, end, min(count or trial, room))
             record.keen = bool(wanted and count)
-            chunk.pages = request.pages.tobytes()
         if self._speculation.method == "eagle3":
             # The hidden states that it needs are gone after the step, so it never falls behind.
             return DraftRequest(count, chunk.start, [], tokens[end] if end < len(tokens) else None)
@@ -241,8 +238,6 @@ class Speculator:
 
     def _cover(self, request: Request, start: int, count: int) -> int:
         """For how many of `count` positions it has pages now. Nobody is preempted for them."""
-        size = self._limits.page_size
         end = min(start + count, self._limits.max_model_len)
-        while len(request.pages) * size < end and (pages := self._pages.acquire((), 1)):
-            request.pages.extend(pages)
-        return max(min(end, len(request.pages) * size) - start, 0)
+        self._kv_cache.grow(request, end)
+        return max(min(end, self._kv_cache.capacity(request)) - start, 0)

@@ -18,7 +18,7 @@ from tests.support.local import LocalPipeline
 from tests.support.processes import ANY_PORTS, SMALL, Server, run, wait_until
 from tests.support.ray_cluster import ray_cluster
 from tests.support.streams import recovered, strike
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 TWO_BY_TWO = ["-pp", 2, "-tp", 2, "--devices-per-host", 1]
 PROMPT = reference.prompts([20])[0]

@@ -12,7 +12,8 @@ from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from orchestrator.tasks import background
 from workers.errors import ServingError
-from workers.messages import Outcome, Sampling, StepLimits, StepResult
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Outcome, Sampling, StepResult
 
 LIMITS = StepLimits(4096, 8, 64, 16, 512)
 PATIENCE_S = 30

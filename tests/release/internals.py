@@ -4,7 +4,7 @@ import contextlib
 import io
 
 from orchestrator.cli.app import app
-from workers.messages import CompiledMemory
+from workers.messages.startup import CompiledMemory
 
 # `app` is the command's parser. It tells flags more exactly than --help, and starts no process.
 # `CompiledMemory` is a stage's `compiled` in `plan --json`, which only the TPU compiler fills in.

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from orchestrator.scheduling.request import Request
 from tests.support.reference import NEW_TOKENS, prompts
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]

@@ -10,7 +10,7 @@ import transformers
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.checkpoints import edit_tensors
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 EOS = 2
 TABLE = "model.layers.1.ple.ple_embedding.ngram_embedding"

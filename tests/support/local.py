@@ -1,19 +1,28 @@
-"""A whole pipeline in this process, without Ray: the real loader, runners and scheduler."""
+"""A whole pipeline in this process, without Ray: the real loader, step loops and engine core."""
 
 import asyncio
+from collections import deque
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 
-from orchestrator.cluster.channel import LoraCacheIndex
+import msgspec
+
+from orchestrator.cluster.channel import Channel, LoraCacheIndex
 from orchestrator.config.settings import Settings
+from orchestrator.engine.core import EngineCore
 from orchestrator.planning.estimates import plan_speculation
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
+from orchestrator.tasks import first_of
 from tests.support import reference
 from tests.support.plans import mesh_of, plan
 from workers.loading.adapters import read_adapter
-from workers.messages import Sampling, StepResult
+from workers.messages.steps import Message, Sampling
+from workers.runtime.links import Link
 from workers.runtime.stage import Stage
+from workers.runtime.step_loop import StepLoop
+from workers.runtime.transport import Envelope
 
 # For plain JAX, which is slow to compile.
 FEW_SHAPES = {"max_num_seqs": 2, "max_num_batched_tokens": 4}
@@ -26,6 +35,41 @@ class Answer:
     error: str | None = None
     num_drafted: int = field(default=0, compare=False)
     steps: int = field(default=0, compare=False)  # That gave it tokens.
+
+
+class Mailbox(Link):
+    """Both ends of the links to one party, in memory. Messages are encoded as for a socket."""
+
+    def __init__(self, advance=None):
+        self._envelopes, self._advance = deque(), advance
+
+    def send_encoded(self, message):
+        self._envelopes.append(Envelope(msgspec.msgpack.decode(message, type=Message), {}))
+
+    def send_tensors(self, message, tensors, copy=False):
+        self.send(message)
+        self._envelopes[-1].tensors.update(tensors)
+
+    def wait(self, timeout_s):
+        return bool(self._envelopes)
+
+    def take(self):
+        return self._envelopes.popleft()
+
+    async def receive(self):
+        """For the controller. The hosts work on its thread, so their order is always the same."""
+        await asyncio.sleep(0)
+        while not self._envelopes:
+            if not self._advance():
+                await asyncio.sleep(0.001)
+        return self.take()
+
+
+class Inline(Executor):
+    def submit(self, function, *arguments):
+        done = Future()
+        done.set_result(function(*arguments))
+        return done
 
 
 class LocalPipeline:
@@ -54,8 +98,20 @@ class LocalPipeline:
         self.scheduler = Scheduler(
             limits or self.plans[0].limits, scheduler_config, True, speculation
         )
-        self._lora_cache = LoraCacheIndex(self.plans, self.settings.cpu_loras)
-        self._steps, self._sampled = asyncio.Queue(), {}
+        hosts, results = [Mailbox() for _ in self.plans], Mailbox(self._advance)
+        self._loops = [
+            StepLoop(runner, inbox, [after], hosts[:1] if n and after is results else [], n == 0)
+            for n, (runner, inbox, after) in enumerate(
+                zip(self.runners, hosts, [*hosts[1:], results], strict=True)
+            )
+        ]
+        links = [{f"host {n}": inbox} for n, inbox in enumerate(hosts)]
+        self.channel = Channel(
+            links, results, {}, LoraCacheIndex(self.plans, self.settings.cpu_loras)
+        )
+
+    def _advance(self):
+        return any(loop.advance(Inline()) for loop in reversed(self._loops))
 
     def adapter(self, folder):
         layout, rank = self.plans[0].layout, self.settings.max_lora_rank
@@ -63,48 +119,29 @@ class LocalPipeline:
             str(folder), layout.config, layout.dtype, rank, self.plans[0].checkpoint
         )
 
-    # These make it a channel, for a `EngineCore`.
-
-    def fill(self, slot, adapter):
-        for runner, message in zip(self.runners, self._lora_cache.fill(slot, adapter), strict=True):
-            runner.take_adapter(*message)
-
-    def send(self, step):
-        self._steps.put_nowait((step, [runner.prepare(step.chunks) for runner in self.runners]))
-
-    async def receive(self):
-        return self._run_step(*await self._steps.get())
-
-    def _run_step(self, step, prepared):
-        output = {}
-        for runner, own in zip(self.runners, prepared, strict=True):
-            launch = runner.launch(own, output, self._sampled.get(step.oldest))
-            output = launch.collect()
-        self._sampled[step.number] = launch.sampled
-        return StepResult(step.number, output)
-
     def run(self, requests, later=None):
         """`later` has further requests, by the number of steps after which they arrive."""
-        later = dict(later or {})
+        later, steps_before = dict(later or {}), self.channel.received
         answers = {request: Answer() for request in [*requests, *later.values()]}
-        for request in requests:
-            self.scheduler.add(request)
-        done = 0
-        while not self._steps.empty() or not all(request.finished for request in answers):
-            if done in later:
-                self.scheduler.add(later[done])
-            done += 1
-            for step in iter(self.scheduler.schedule, None):
-                for change in self.scheduler.adapters.take_fills().items():
-                    self.fill(*change)
-                self.send(step)
-            for update in self.scheduler.record(self._run_step(*self._steps.get_nowait())):
-                answer = answers[update.request]
-                answer.token_ids += update.token_ids
-                answer.logprobs += update.logprobs
-                answer.error = update.error
-                answer.num_drafted += update.num_drafted
-                answer.steps += 1
+
+        def deliver(update):
+            answer = answers[update.request]
+            answer.token_ids += update.token_ids
+            answer.logprobs += update.logprobs
+            answer.error = update.error
+            answer.num_drafted += update.num_drafted
+            answer.steps += 1
+
+        async def feed(core):
+            for request in requests:
+                core.add(request)
+            while self.scheduler.num_in_flight or not all(each.finished for each in answers):
+                for steps in [n for n in later if n <= self.channel.received - steps_before]:
+                    core.add(later.pop(steps))
+                await asyncio.sleep(0)
+
+        core = EngineCore(self.scheduler, self.channel, 0)
+        asyncio.run(first_of(core.run(deliver), feed(core)))
         return list(answers.values())
 
     def assert_matches_reference(self, folder=None):

@@ -13,7 +13,7 @@ import psutil
 
 from tests.support import plans
 from workers.loading.loader import load_stage
-from workers.messages import HostSetup
+from workers.messages.startup import HostSetup
 from workers.runtime.devices import start_jax
 
 

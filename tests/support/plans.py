@@ -8,7 +8,7 @@ from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.kernels.cpu import available_instruction_sets
 from workers.loading.global_arrays import stage_mesh
-from workers.messages import HostFacts
+from workers.messages.startup import HostFacts
 from workers.runtime.stage import Stage
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 256}

@@ -4,7 +4,7 @@ import json
 
 from orchestrator.scheduling.request import Request
 from tests.support import reference
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 # It keeps a random model to a few tokens, so that it repeats itself now and then.
 FEW_TOKENS = tuple((token, 40.0) for token in (5, 17, 60))

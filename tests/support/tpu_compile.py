@@ -22,7 +22,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.planner import make_plan
-from workers.messages import CompileJob, HostFacts
+from workers.messages.startup import CompileJob, HostFacts
 
 needs_compiler = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"

@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.eagle import write_eagle
 from tests.support.local import LocalPipeline
 from tests.support.spec_decode import speculating
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 from workers.vllm_backend import internals
 
 GUESSES = 3

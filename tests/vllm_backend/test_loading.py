@@ -18,7 +18,7 @@ from tests.workers.loading.test_iterator_loader import config_only, loaded
 from tests.workers.models.test_quantized import with_rounded_weights
 from workers.errors import CheckpointError
 from workers.loading.loader import load_stage
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 from workers.specs.quantization import Scheme
 
 

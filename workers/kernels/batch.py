@@ -8,7 +8,7 @@ import jax
 class Batch(NamedTuple):
     """The tokens of all sequences lie end to end, padded to T; the sequences are padded to S.
 
-    `kv_lens`, `page_table`, `query_starts` and `num_seqs` are the Pallas kernel's metadata.
+    `kv_lens`, `query_starts` and `num_seqs` are the Pallas kernel's metadata.
     """
 
     num_tokens: jax.Array  # [1]
@@ -20,8 +20,9 @@ class Batch(NamedTuple):
     query_starts: jax.Array  # [S + 1] Where each sequence's tokens begin; then num_tokens.
     logit_rows: jax.Array  # [S], or more if there may be draft tokens. The tokens that need logits.
     adapters: jax.Array  # [T] Each token's slot, or -1. It is empty if there are no slots.
-    state_slots: jax.Array  # [S] It is empty unless the model has recurrent layers.
-    page_table: jax.Array  # [S, pages per sequence]
+    slots: jax.Array  # [S] Each sequence's row of the page table, and its place in any state.
+    token_slots: jax.Array  # [T] Those of the tokens' sequences.
+    page_table: jax.Array  # [all slots, pages per sequence] It stays on the device.
 
 
 class Routes(NamedTuple):

@@ -3,7 +3,7 @@
 from workers.errors import LayoutError
 from workers.kernels.cpu import CpuKernels, available_instruction_sets
 from workers.kernels.plain import Kernels
-from workers.messages import KernelChoice
+from workers.messages.startup import KernelChoice
 from workers.specs.backends import PLAIN, TPU
 from workers.specs.sharding import Sharding
 

@@ -147,7 +147,7 @@ class CpuKernels(Kernels):
         out, pool = self._call(
             "attention",
             [mixed, Shape(pool.shape, pool.dtype)],
-            *(batch.num_tokens, qkv, pool, batch.positions, batch.sequences),
+            *(batch.num_tokens, qkv, pool, batch.positions, batch.token_slots),
             *(batch.page_table, first_page),
             in_place={2: 1},
             bf16=self._bf16,

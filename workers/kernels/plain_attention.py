@@ -24,7 +24,7 @@ def store_kv(
 ) -> jax.Array:
     """Writes [T, kv_heads, head_dim] keys and values to their pages. Padding writes nothing."""
     pages, page_size, *row = pool.shape
-    page = batch.page_table[batch.sequences, batch.positions // page_size] + first_page
+    page = batch.page_table[batch.token_slots, batch.positions // page_size] + first_page
     live = jnp.arange(len(keys)) < batch.num_tokens[0]
     slots = jnp.where(live, page * page_size + batch.positions % page_size, pages * page_size)
     rows = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2), pool.dtype)
@@ -47,7 +47,7 @@ def attend(
     starts, counts = batch.query_starts[:-1], jnp.diff(batch.query_starts)
 
     def read(sequences: jax.Array, pages: jax.Array) -> jax.Array:
-        stored = pool[batch.page_table[sequences, pages] + first_page]
+        stored = pool[batch.page_table[batch.slots[sequences], pages] + first_page]
         return lax.bitcast_convert_type(stored, item)
 
     walk = partial(

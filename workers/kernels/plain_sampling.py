@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from workers.kernels.batch import Samples
-from workers.messages import MAX_TOP_LOGPROBS
+from workers.messages.steps import MAX_TOP_LOGPROBS
 
 # The columns of `settings`. `noise` is uniform in [0, 1); `logprobs` is -1 if none are wanted.
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "noise", "logprobs")

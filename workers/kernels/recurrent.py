@@ -28,7 +28,7 @@ def convolve(
     """
     count, rows = taps.shape[1], jnp.arange(len(x))
     length = max((count - 1) * spacing, 1)
-    origin = (first + batch.state_slots[batch.sequences]) * length
+    origin = (first + batch.token_slots) * length
     in_chunk = (rows - batch.query_starts[batch.sequences])[:, None]
     total = x * taps[:, -1]
     for back in range(1, count):
@@ -58,7 +58,7 @@ def delta_rule(
         out, states = carry
         queries, keys, values, decays, rates = map(piece.take, inputs)
         queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
-        slots, start = first + batch.state_slots[piece.sequences], piece.positions[:, 0]
+        slots, start = first + batch.slots[piece.sequences], piece.positions[:, 0]
         state = jnp.where(start[:, None, None, None] > 0, states[slots], 0)
         advance = _one_token if values.shape[1] == 1 else _chunk
         results, state = advance(state, queries, keys, values, decays, rates)

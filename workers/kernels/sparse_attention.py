@@ -36,7 +36,7 @@ class Paged:
 
     def places(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:
         each = self.page_size // self.tokens
-        pages = batch.page_table.at[sequences, numbers // each].get(mode="clip")
+        pages = batch.page_table.at[batch.slots[sequences], numbers // each].get(mode="clip")
         return (self.first_page + pages) * each + numbers % each
 
     def read(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:

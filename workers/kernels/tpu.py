@@ -53,7 +53,7 @@ class TpuKernels(Kernels):
         spec: AttentionSpec,
     ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
         """The arguments that the kernel shares with its reference function."""
-        table = batch.page_table + first_page
+        table = batch.page_table[batch.slots] + first_page
         arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
         options = {
             "sm_scale": spec.score_scale,

@@ -20,7 +20,7 @@ from workers.checkpoint.index import (
 from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
-from workers.messages import Checkpoint
+from workers.messages.startup import Checkpoint
 from workers.specs.adapter_sites import DOWN, UP, adapter_sites
 from workers.specs.config import ModelConfig
 from workers.specs.peft import match_adapter

@@ -14,7 +14,7 @@ from workers.checkpoint.reader import Region
 from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.targets import Target
-from workers.messages import WeightsFactory
+from workers.messages.startup import WeightsFactory
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.matching import dtype_fault, shape_fault, some
 from workers.specs.naming import cuts

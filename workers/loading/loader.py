@@ -20,7 +20,7 @@ from workers.loading.digests import index_keys, order_digest
 from workers.loading.iterator_loader import IteratorLoader
 from workers.loading.placer import Placer
 from workers.loading.targets import Target, host_targets
-from workers.messages import Checkpoint, LoadReport, StagePlan
+from workers.messages.startup import Checkpoint, LoadReport, StagePlan
 from workers.specs.tensors import STORED_FP8
 from workers.specs.weights import stage_parameters
 

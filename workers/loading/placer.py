@@ -15,7 +15,7 @@ from workers.loading.quantizing import quantize_rows
 from workers.loading.shard_buffers import open_shard_buffer
 from workers.loading.targets import Home, Target
 from workers.loading.transforms import device_tiles, pad_heads, padded_length, scales_by_row
-from workers.messages import Piece
+from workers.messages.startup import Piece
 from workers.specs.layout import SCALES, Layout
 
 

@@ -15,7 +15,7 @@ from workers.checkpoint.reader import Reader
 from workers.checkpoint.sources import OnProgress
 from workers.loading import global_arrays
 from workers.loading.shard_buffers import open_shard_buffer
-from workers.messages import LoadReport, StagePlan
+from workers.messages.startup import LoadReport, StagePlan
 from workers.specs.tables import NgramSpec, stage_tables, table_arrays, table_key, table_shards
 from workers.tables.fetching import strips
 from workers.tables.lookups import Lookups

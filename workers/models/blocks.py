@@ -18,7 +18,7 @@ from workers.kernels.low_rank import LowRank, look_up
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS
-from workers.messages import StepLimits
+from workers.messages.startup import StepLimits
 from workers.specs.layers import NormSpec
 from workers.specs.layout import SCALES, Layout, Placement
 from workers.specs.sharding import Sharding

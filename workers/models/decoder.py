@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from workers.kernels.batch import Batch
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS
-from workers.messages import StepLimits
+from workers.messages.startup import StepLimits
 from workers.models.blocks import (
     ADAPTED,
     Block,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from workers.kernels.batch import Batch
 from workers.kernels.plain import Kernels
-from workers.messages import StepLimits
+from workers.messages.startup import StepLimits
 from workers.models.blocks import (
     LayerStep,
     Linear,

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.machine import GPU_MEMORY_SHARE
-from workers.messages import (
+from workers.messages.startup import (
     Heartbeat,
     HostFacts,
     HostSetup,

@@ -13,7 +13,7 @@ import jax
 from jax.experimental.topologies import get_topology_desc
 
 from workers.loading.global_arrays import stage_mesh
-from workers.messages import CompiledMemory, CompileJob
+from workers.messages.startup import CompiledMemory, CompileJob
 from workers.runtime.programs import StagePrograms
 from workers.runtime.stage import Stage
 

@@ -1,6 +1,5 @@
 """Turns a step's chunks into the padded arrays of a compiled shape."""
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch
-from workers.messages import Chunk, StepLimits
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Chunk
+from workers.specs.backends import ceil_div
 
 Ints = NDArray[np.int32]
 
-_MAPPED_BYTES = 1 << 18
+ENTRIES_PER_CALL = 2048  # Of the programs that update the page table and the penalties.
+NO_SLOT = 2**31 - 1  # An index at which writes are dropped, and reads give zeros.
 
 
 def smallest_fit(sizes: Sequence[int], rows: int) -> int:
@@ -22,20 +24,17 @@ def smallest_fit(sizes: Sequence[int], rows: int) -> int:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """A `Batch` crosses to the device as two arrays: the page table, and all else end to end."""
+    """The sizes of a `Batch`. All but its page table crosses to the device as one array."""
 
     tokens: int
     seqs: int
-    pages_per_seq: int
     rows: int = 0  # Of logits, if that is more than `seqs`.
     adapted: bool = False
-    recurrent: bool = False
 
     @classmethod
     def of(cls, tokens: int, limits: StepLimits) -> "BatchShape":
         seqs, rows = min(tokens, limits.max_num_seqs), min(tokens, limits.max_logit_rows)
-        adapted, recurrent = limits.adapter_slots > 0, limits.state_slots > 0
-        return cls(tokens, seqs, limits.pages_per_seq, rows, adapted, recurrent)
+        return cls(tokens, seqs, rows, limits.adapter_slots > 0)
 
     @property
     def logit_rows(self) -> int:
@@ -44,15 +43,12 @@ class BatchShape:
     @property
     def _lengths(self) -> list[int]:
         by_sequence = [self.seqs, self.seqs + 1, self.logit_rows]
-        optional = [self.tokens * self.adapted, self.seqs * self.recurrent]
-        return [1, 1, *[self.tokens] * 3, *by_sequence, *optional]
+        slots = [self.tokens * self.adapted, self.seqs, self.tokens]
+        return [1, 1, *[self.tokens] * 3, *by_sequence, *slots]
 
-    def empty(self) -> tuple[Ints, Ints]:
-        shape, size = (self.seqs, self.pages_per_seq), 4 * self.seqs * self.pages_per_seq
-        # The table has room for the longest context, and a step writes little of it. Mapped memory
-        # costs only what is written, and is aligned, so that a CPU device takes it without a copy.
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _MAPPED_BYTES else bytearray(size)
-        return np.zeros(sum(self._lengths), np.int32), np.ndarray(shape, np.int32, memory)
+    @property
+    def size(self) -> int:
+        return sum(self._lengths)
 
     def unpack(self, packed: Any, page_table: Any) -> Batch:
         """Views of NumPy arrays, or slices of traced ones."""
@@ -62,9 +58,9 @@ class BatchShape:
             start += length
         return Batch._make([*fields, page_table])
 
-    def pack(self, chunks: Sequence[Chunk]) -> tuple[Ints, Ints]:
-        packed, table = self.empty()
-        view: Any = self.unpack(packed, table)
+    def pack(self, chunks: Sequence[Chunk]) -> Ints:
+        packed = np.zeros(self.size, np.int32)
+        view: Any = self.unpack(packed, None)
         token_ids: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -78,8 +74,6 @@ class BatchShape:
             logit_rows += range(len(token_ids) - chunk.logit_rows, len(token_ids))
             kv_lens.append(chunk.start + count)
             ends.append(len(token_ids))
-            pages = np.frombuffer(chunk.pages, np.int32)
-            table[sequence, : len(pages)] = pages
 
         tokens = view.num_tokens[0] = len(token_ids)
         seqs = view.num_seqs[0] = len(chunks)
@@ -90,12 +84,27 @@ class BatchShape:
         view.query_starts[1 : seqs + 1] = ends
         view.query_starts[seqs + 1 :] = tokens
         view.logit_rows[: len(logit_rows)] = logit_rows
-        if self.recurrent:
-            view.state_slots[:seqs] = [chunk.state_slot or 0 for chunk in chunks]
+        view.slots[:seqs] = [chunk.slot for chunk in chunks]
+        view.token_slots[:tokens] = view.slots[view.sequences[:tokens]]
         if self.adapted:
             view.adapters[:] = -1
             view.adapters[:tokens] = adapter_slots(chunks)[sequences]
-        return packed, table
+        return packed
+
+
+def page_updates(chunks: Sequence[Chunk]) -> list[Ints]:
+    """Arguments for the program that updates the page table: [slots, places, pages] each."""
+    news = [
+        (c.slot, c.known_pages, np.frombuffer(c.new_pages, np.int32)) for c in chunks if c.new_pages
+    ]
+    if not news:
+        return []
+    calls = ceil_div(sum(len(pages) for _, _, pages in news), ENTRIES_PER_CALL)
+    entries, end = np.full((3, calls * ENTRIES_PER_CALL), NO_SLOT, np.int32), 0
+    for slot, known, pages in news:
+        own = entries[:, end : (end := end + len(pages))]
+        own[0], own[1], own[2] = slot, np.arange(known, known + len(pages)), pages
+    return [np.ascontiguousarray(part) for part in np.split(entries, calls, axis=1)]
 
 
 def adapter_slots(chunks: Sequence[Chunk]) -> Ints:

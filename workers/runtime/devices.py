@@ -10,7 +10,7 @@ from jaxlib import _jax
 from workers.errors import LayoutError
 from workers.loading.global_arrays import stage_mesh
 from workers.machine import usable_memory
-from workers.messages import HostSetup
+from workers.messages.startup import HostSetup
 
 _BACKENDS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}

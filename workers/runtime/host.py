@@ -13,7 +13,14 @@ import jax
 from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
-from workers.messages import HostFacts, HostSetup, LoadReport, StagePlan, TableUse, WarmReport
+from workers.messages.startup import (
+    HostFacts,
+    HostSetup,
+    LoadReport,
+    StagePlan,
+    TableUse,
+    WarmReport,
+)
 from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.links import Inbox, Link

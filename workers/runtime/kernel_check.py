@@ -13,7 +13,7 @@ from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.transforms import pack_panels
-from workers.messages import Chunk
+from workers.messages.steps import Chunk
 from workers.runtime.batching import BatchShape
 from workers.specs.backends import NATIVE, PANEL, PLAIN, round_up
 from workers.specs.config import ModelConfig
@@ -176,25 +176,18 @@ def _attend(
     kernels: Kernels, spec: AttentionSpec, page_size: int, qkvs: jax.Array
 ) -> dict[str, jax.Array]:
     """Two prompts; then one of them decodes beside the other's second chunk."""
-    shape, tables = BatchShape(_TOKENS, 2, 4), np.array([[3, 1, 4, 6], [0, 5, 2, 7]], np.int32)
-    steps = [
-        shape.pack(
-            [
-                Chunk([0] * n, start, row.tobytes())
-                for (start, n), row in zip(s, tables, strict=True)
-            ]
-        )
-        for s in ([(0, 20), (0, 12)], [(20, 1), (12, 31)])
-    ]
+    shape, table = BatchShape(_TOKENS, 2), jnp.array([[3, 1, 4, 6], [0, 5, 2, 7]])
+    first = [Chunk([0] * 20, 0, slot=1), Chunk([0] * 12, 0, slot=0)]
+    second = [Chunk([0], 20, slot=1), Chunk([0] * 31, 12, slot=0)]
     (cache,), heads = spec.caches(kernels.sharding, page_size), spec.paged_heads(kernels.sharding)
 
     def step(pool: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
         qkv, batch = inputs
-        mixed, pool = kernels.attention(qkv, pool, shape.unpack(*batch), jnp.int32(1), spec)
+        mixed, pool = kernels.attention(qkv, pool, shape.unpack(batch, table), jnp.int32(1), spec)
         return pool, mixed
 
     pool = jnp.zeros((9 * heads.pages_per_id, *cache.unit.shape[1:]), cache.unit.dtype)
-    batches = [jnp.stack(arrays) for arrays in zip(*steps, strict=True)]
+    batches = jnp.stack([shape.pack(first), shape.pack(second)])
     cos, sin = jnp.split(qkvs[1, :, 0], 2, axis=1)
     rotated, rows = heads.query_heads + heads.kv_heads, jnp.array([_TOKENS])
     return {

@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgspec
@@ -21,7 +21,8 @@ import zmq.asyncio
 from numpy.typing import NDArray
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, Hello, LoadLoRA, Message, TensorHeader
+from workers.messages.steps import Activations, Departure, Hello, LoadLoRA, Message, TensorHeader
+from workers.runtime.transport import Envelope
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,6 @@ logger = logging.getLogger(__name__)
 _LARGE_BYTES = 1 << 18
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
-
-
-class Envelope(NamedTuple):
-    message: Message
-    tensors: dict[str, NDArray[Any]]
 
 
 def join_address(host: str, port: int | str) -> str:

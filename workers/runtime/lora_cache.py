@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from workers.loading import global_arrays
 from workers.loading.adapters import Factors
 from workers.loading.transforms import pad_heads, write_panels
-from workers.messages import LoadLoRA, StagePlan
+from workers.messages.startup import StagePlan
+from workers.messages.steps import LoadLoRA
 from workers.specs.adapter_sites import (
     DOWN,
     RANKS,

@@ -15,15 +15,14 @@ from workers.kernels.batch import Samples
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import SETTINGS
 from workers.loading.global_arrays import describe
-from workers.messages import PENDING_TOKEN, StagePlan
+from workers.messages.startup import StagePlan
+from workers.messages.steps import PENDING_TOKEN
 from workers.models.blocks import Tensors, Weights
 from workers.models.decoder import Decoder, Network
-from workers.runtime.batching import BatchShape
+from workers.runtime.batching import ENTRIES_PER_CALL, BatchShape
 from workers.specs.adapter_sites import adapter_arrays, one_adapter
 from workers.specs.backends import ceil_div
 from workers.specs.tables import table_arrays, table_inputs
-
-PENALTIES_PER_CALL = 4096
 
 _COMPILER_OPTIONS: dict[str, dict[str, str | bool]] = {
     # Left to itself, the compiler for tpu7x tiles bf16 differently inside the scan than outside,
@@ -43,7 +42,9 @@ class StagePrograms:
     def __init__(
         self, plan: StagePlan, mesh: Mesh, kernels: Kernels, network: Network | None = None
     ) -> None:
-        self.plan, self.mesh, self.kernels = plan, mesh, kernels
+        self.plan = plan
+        self.mesh = mesh
+        self.kernels = kernels
         layout, limits = plan.layout, plan.limits
         self.token_sizes = layout.backend.buckets(limits.max_num_batched_tokens)
         row_sizes = layout.backend.buckets(limits.max_logit_rows)
@@ -51,6 +52,7 @@ class StagePrograms:
         self.caches = layout.caches(
             plan.layers, limits.num_pages, limits.page_size, limits.state_slots
         )
+        self.slot_arrays = limits.slot_arrays(layout.config.vocab_size, plan.is_last)
         self.adapters = adapter_arrays(
             layout, plan.layers, limits.adapter_slots, limits.adapter_rank
         )
@@ -68,6 +70,8 @@ class StagePrograms:
         return [
             *((self.layers, size) for size in self.token_sizes),
             *((lower, size) for size in self.row_sizes for lower in by_rows),
+            (self.set_pages, 1),
+            *([(self.set_penalties, 1)] if self.plan.is_last else []),
             *([(self.fill, 1)] if self.adapters else []),
         ]
 
@@ -102,7 +106,7 @@ class StagePrograms:
             return outputs, caches
 
         caches = {name: describe(array, self.mesh) for name, array in self.caches.items()}
-        metadata = [self._everywhere(array.shape, "int32") for array in shape.empty()]
+        metadata = (self._everywhere((shape.size,), "int32"), *self._of_slots("page_table"))
         arguments = (self._weights, caches, self.inputs(tokens), *metadata)
         specs = (PartitionSpec(), {name: each.sharding.spec for name, each in caches.items()})
         return self._lower(run_layers, arguments, self.network.per_device, specs, donate=1)
@@ -121,17 +125,50 @@ class StagePrograms:
         )
         return self._lower(run_head, (weights, hidden, live), self.network.per_device)
 
+    def set_pages(self, _: int) -> Lowered:
+        """(page table, [slots, places, pages]) -> page table; donates it."""
+
+        def run_set_pages(table: jax.Array, entries: jax.Array) -> jax.Array:
+            return table.at[entries[0], entries[1]].set(entries[2], mode="drop")
+
+        entries = self._everywhere((3, ENTRIES_PER_CALL), "int32")
+        return self._lower(run_set_pages, (*self._of_slots("page_table"), entries), donate=0)
+
+    def set_penalties(self, _: int) -> Lowered:
+        """(penalties, a slot to clear, [slots, tokens, flags], amounts) -> penalties; donates."""
+
+        def run_set_penalties(
+            penalties: list[jax.Array], cleared: jax.Array, entries: jax.Array, amounts: jax.Array
+        ) -> list[jax.Array]:
+            return [
+                array.at[cleared]
+                .set(0, mode="drop")
+                .at[entries[0], entries[1]]
+                .set(values.astype(array.dtype), mode="drop")
+                for array, values in zip(penalties, (amounts, entries[2]), strict=True)
+            ]
+
+        entries = self._everywhere((3, ENTRIES_PER_CALL), "int32")
+        amounts = self._everywhere((ENTRIES_PER_CALL,), "float32")
+        penalties, cleared = self._of_slots("amounts", "occurred"), self._everywhere((), "int32")
+        return self._lower(run_set_penalties, (penalties, cleared, entries, amounts), donate=0)
+
     def penalize(self, rows: int) -> Lowered:
-        """(logits, [row, token] places, [repetition, amount] penalties) -> logits"""
+        """(logits, penalties, and what `sampler.row_penalties` gives) -> logits"""
 
-        def run_penalize(logits: jax.Array, places: jax.Array, penalties: jax.Array) -> jax.Array:
-            (row, token), (repetition, amount) = places, penalties
-            values = logits[row, token]
-            values = jnp.where(values > 0, values / repetition, values * repetition) - amount
-            return logits.at[row, token].set(values, mode="drop")
+        def run_penalize(
+            logits: jax.Array, penalties: list[jax.Array], ints: jax.Array, floats: jax.Array
+        ) -> jax.Array:
+            amounts, occurred = (a.at[ints[:, 0]].get(mode="fill", fill_value=0) for a in penalties)
+            drafted = (jnp.arange(rows)[:, None], ints[:, 1:])
+            amounts = amounts.at[drafted].set(floats[:, 1:], mode="drop")
+            factor = jnp.where(occurred.at[drafted].set(1, mode="drop"), floats[:, :1], 1)
+            return jnp.where(logits > 0, logits / factor, logits * factor) - amounts
 
-        lists = [self._everywhere((2, PENALTIES_PER_CALL), kind) for kind in ("int32", "float32")]
-        return self._lower(run_penalize, (self._logits(rows), *lists))
+        shape = (rows, 1 + self.plan.limits.max_draft_tokens)
+        by_row = [self._everywhere(shape, kind) for kind in ("int32", "float32")]
+        penalties = self._of_slots("amounts", "occurred")
+        return self._lower(run_penalize, (self._logits(rows), penalties, *by_row))
 
     def mask(self, rows: int) -> Lowered:
         """(logits, a bit for each token that is allowed) -> logits"""
@@ -170,6 +207,9 @@ class StagePrograms:
         arguments = (arrays, adapter, self._everywhere((), "int32"))
         specs = {key: array.sharding.spec for key, array in arrays.items()}
         return self._lower(run_fill, arguments, out_specs=specs, donate=0)
+
+    def _of_slots(self, *names: str) -> list[Shape]:
+        return [describe(self.slot_arrays[name], self.mesh) for name in names]
 
     def _logits(self, rows: int) -> Shape:
         return self._everywhere((rows, self.plan.layout.config.vocab_size), "float32")

@@ -1,6 +1,6 @@
 """Runs one stage's steps. It works in one process, without Ray or sockets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -13,17 +13,16 @@ from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Samples
 from workers.loading import global_arrays
 from workers.loading.adapters import Factors
-from workers.messages import Chunk, LoadLoRA, Outcome, Sampling
+from workers.messages.steps import Chunk, LoadLoRA, Outcome, RequestSampling, Sampling
 from workers.models.blocks import Tensors, Weights
 from workers.runtime import sampler
-from workers.runtime.batching import BatchShape, Ints, adapter_slots, smallest_fit
+from workers.runtime.batching import BatchShape, Ints, adapter_slots, page_updates, smallest_fit
 from workers.runtime.lora_cache import LoraCpuCache, Shard
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampler import Tokens
+from workers.runtime.transport import HostTensors
 from workers.specs.backends import ceil_div
 from workers.tables.lookups import Inputs, Lookups
-
-HostTensors = Mapping[str, NDArray[Any]]
 
 
 class Prepared(NamedTuple):
@@ -32,7 +31,9 @@ class Prepared(NamedTuple):
     chunks: Sequence[Chunk]
     tokens: int
     size: int  # With padding.
-    batch: tuple[Ints, Ints]
+    batch: Ints
+    page_updates: list[Ints]
+    states: list[sampler.SamplingState]  # By chunk, on the last stage.
     rows: list[sampler.Row]
     settings: NDArray[np.float32] | None  # For the rows, with padding. None if there are none.
     fills: Sequence[tuple[int, list[Shard]]]  # Slots to fill first.
@@ -68,17 +69,28 @@ class StageRunner:
     """Holds the weights, the caches and the compiled programs. A step never compiles."""
 
     def __init__(
-        self, programs: StagePrograms, weights: Weights, lookups: Lookups | None = None
+        self,
+        programs: StagePrograms,
+        weights: Weights,
+        lookups: Lookups | None = None,
+        has_slots: bool = True,
     ) -> None:
         plan, mesh, constants = programs.plan, programs.mesh, programs.network.constants
-        self.plan, self._programs = plan, programs
+        self.plan = plan
+        self._programs = programs
         self.weights = {
             **weights,
             **{key: global_arrays.everywhere(values, mesh) for key, values in constants.items()},
             **{key: global_arrays.zeros(array, mesh) for key, array in programs.adapters.items()},
         }
         caches = {name: global_arrays.zeros(array, mesh) for name, array in programs.caches.items()}
-        self._caches, self._lookups = jax.block_until_ready(caches), lookups
+        self._caches = jax.block_until_ready(caches)
+        self._lookups = lookups
+        arrays = programs.slot_arrays if has_slots else {}  # A draft is lent the target's table.
+        by_slot = {name: global_arrays.zeros(array, mesh) for name, array in arrays.items()}
+        self.page_table = by_slot.pop("page_table", None)
+        self._penalties = list(by_slot.values())
+        self._states = [sampler.SamplingState(RequestSampling())] * plan.limits.max_num_seqs
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
         self._blank = {k: np.zeros(s.shape, s.dtype) for k, s in programs.inputs(0).items()}
         self._compiled: dict[tuple[str, int], Compiled] = {}
@@ -102,9 +114,11 @@ class StageRunner:
         limits = self.plan.limits
         seqs = limits.max_num_seqs
         length = min(limits.max_num_batched_tokens // seqs, limits.max_model_len)
-        pages = np.zeros(ceil_div(length, limits.page_size), np.int32).tobytes()
-        everything = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
-        chunk = Chunk([0] * length, 0, pages, 1, everything, bytes(4 * length), length)
+        settings = Sampling(1.0, 2, 0.9, 0.1, repetition_penalty=1.1, logprobs=1)
+        chunk = Chunk(
+            [0] * length, 0, 0, 1, new_pages=bytes(4 * ceil_div(length, limits.page_size))
+        )
+        chunk.sampling = RequestSampling(settings, length, bytes(4 * length))
         chunk.grammar_mask = b"\xff" * 4 * ceil_div(self.plan.layout.config.vocab_size, 32)
         return self.prepare([chunk] * seqs, at_least=self._programs.token_sizes[-1])
 
@@ -117,16 +131,25 @@ class StageRunner:
         self._fills.append((fill.slot, self._lora_cache.take(fill, factors)))
 
     def prepare(self, chunks: Sequence[Chunk], at_least: int = 1, lead: int = 0) -> Prepared:
-        """With a `lead`, rows of logits are for tokens that many positions further on."""
+        """Packs a step. With a `lead`, its logits are for tokens that many positions later."""
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
         size = smallest_fit(self._programs.token_sizes, max(tokens, at_least))
-        rows, settings = sampler.logit_rows(chunks, lead) if self.plan.is_last else [], None
+        states = [*map(self._state_of, chunks)] if self.plan.is_last else []
+        rows, settings = sampler.logit_rows(chunks, states, lead) if states else [], None
         if rows:
             settings = sampler.row_settings(rows, smallest_fit(self._programs.row_sizes, len(rows)))
         fills, self._fills = self._fills, []
         batch = self._shapes[size].pack(chunks)
         looked_up = self._lookups.begin(chunks) if self._lookups else None
-        return Prepared(chunks, tokens, size, batch, rows, settings, fills, looked_up)
+        pages = page_updates(chunks)
+        return Prepared(
+            chunks, tokens, size, batch, pages, states, rows, settings, fills, looked_up
+        )
+
+    def _state_of(self, chunk: Chunk) -> sampler.SamplingState:
+        if chunk.sampling is not None:
+            self._states[chunk.slot] = sampler.SamplingState(chunk.sampling)
+        return self._states[chunk.slot]
 
     def call(self, program: str, size: int, *arguments: Any) -> jax.Array:
         """Runs a further program of the model's, which takes the weights first."""
@@ -142,6 +165,8 @@ class StageRunner:
             slots = {key: self.weights[key] for key in self._programs.adapters}
             adapter = self._lora_cache.place(shards)
             self.weights |= self._compiled["fill", 1](slots, adapter, np.int32(slot))
+        for entries in step.page_updates:
+            self.page_table = self._compiled["set_pages", 1](self.page_table, entries)
         padded: dict[str, Tokens]
         if self.plan.is_first:
             padded = {**self._blank, **inputs, **({} if earlier is None else {"sampled": earlier})}
@@ -151,7 +176,7 @@ class StageRunner:
             found = self._lookups.finish(step.looked_up)
             padded |= {name: _pad_rows(rows, step.size) for name, rows in found.items()}
         outputs, self._caches = self._compiled["layers", step.size](
-            self.weights, self._caches, padded, *step.batch
+            self.weights, self._caches, padded, step.batch, self.page_table
         )
         if not self.plan.is_last:
             live = slice(step.tokens)
@@ -161,7 +186,7 @@ class StageRunner:
 
         def collect() -> list[Outcome]:
             outputs["hidden"].block_until_ready()
-            return sampler.read_outcomes(step.chunks, samples)
+            return sampler.read_outcomes(step.chunks, step.states, samples)
 
         return Launch(collect, outputs, None if samples is None else samples.tokens)
 
@@ -178,8 +203,10 @@ class StageRunner:
             )
         weights = {key: self.weights[key] for key in self._programs.head_keys}
         logits = raw = self._compiled["head", size](weights, hidden, adapted)
-        for places, penalties in sampler.penalty_lists(rows, size, earlier):
-            logits = self._compiled["penalize", size](logits, places, penalties)
+        for update in sampler.penalty_updates(rows, earlier):
+            self._penalties = self._compiled["set_penalties", 1](self._penalties, *update)
+        if by_row := sampler.row_penalties(rows, size, self.plan.limits.max_draft_tokens):
+            logits = self._compiled["penalize", size](logits, self._penalties, *by_row)
         if (masks := sampler.row_masks(rows, size, logits.shape[1])) is not None:
             logits = self._compiled["mask", size](logits, masks)
         samples: Samples = self._compiled["sample", size](raw, logits, step.settings, live)

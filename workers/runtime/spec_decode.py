@@ -21,27 +21,30 @@ from workers.kernels.choice import choose_kernels
 from workers.kernels.plain import Kernels
 from workers.loading.adapters import Factors
 from workers.loading.global_arrays import describe
-from workers.messages import (
+from workers.messages.startup import KernelChoice, StagePlan
+from workers.messages.steps import (
     PENDING_TOKEN,
     Chunk,
     DraftRequest,
-    KernelChoice,
     LoadLoRA,
     Outcome,
+    RequestSampling,
     Sampling,
-    StagePlan,
 )
 from workers.models.blocks import Weights
 from workers.models.eagle import EagleNetwork
 from workers.runtime.programs import StagePrograms
-from workers.runtime.runner import HostTensors, Launch, Prepared, StageRunner
-from workers.runtime.sampler import Tokens, count_right
+from workers.runtime.runner import Launch, Prepared, StageRunner
+from workers.runtime.sampler import Tokens, count_accepted, resolve
+from workers.runtime.transport import HostTensors
 
 
 class DraftPrograms(StagePrograms):
+    """A draft uses the target's page table, and samples without penalties or masks."""
+
     def every(self) -> list[tuple[Callable[[int], Lowered], int]]:
-        """A draft token is made without penalties or masks."""
-        return [each for each in super().every() if each[0] not in (self.penalize, self.mask)]
+        unused = (self.set_pages, self.set_penalties, self.penalize, self.mask)
+        return [each for each in super().every() if each[0] not in unused]
 
 
 class EaglePrograms(DraftPrograms):
@@ -105,6 +108,7 @@ class _SampledChunk(NamedTuple):
     """One chunk, as the target's step has left it."""
 
     chunk: Chunk
+    settings: Sampling
     wanted: DraftRequest
     first_row: int  # Of its tokens in the step.
     token_ids: list[int]  # Those of them that stand.
@@ -112,9 +116,10 @@ class _SampledChunk(NamedTuple):
 
     def run(self, token_ids: list[int], start: int) -> Chunk:
         # The same noise makes the draft's draw the target's, as far as the two models agree.
-        own = self.chunk.sampling
-        sampling = Sampling(own.temperature, own.top_k, own.top_p, own.min_p, seed=own.seed)
-        return Chunk(token_ids, start, self.chunk.pages, min(self.wanted.count, 1), sampling)
+        own = self.settings
+        plain = Sampling(own.temperature, own.top_k, own.top_p, own.min_p, seed=own.seed)
+        rows = min(self.wanted.count, 1)
+        return Chunk(token_ids, start, self.chunk.slot, rows, sampling=RequestSampling(plain))
 
 
 class DraftModelProposer:
@@ -150,7 +155,7 @@ class DraftModelProposer:
             heads = []
             for chunk in chunks:
                 if count := min(len(chunk.token_ids) - 1, room):
-                    heads.append(Chunk(chunk.token_ids[:count], chunk.start, chunk.pages))
+                    heads.append(Chunk(chunk.token_ids[:count], chunk.start, chunk.slot))
                     chunk.token_ids, chunk.start = chunk.token_ids[count:], chunk.start + count
                     room -= count
             self.runner.launch(self.runner.prepare(heads), {}, earlier)
@@ -204,7 +209,7 @@ class SpecDecodeRunner:
 
     def __init__(self, target: StageRunner, programs: DraftPrograms, weights: Weights) -> None:
         borrowed = {key: target.weights[theirs] for key, theirs in programs.borrowed.items()}
-        runner = StageRunner(programs, {**weights, **borrowed})
+        runner = StageRunner(programs, {**weights, **borrowed}, has_slots=False)
         self._target = target
         self._proposer = (
             EagleProposer(runner)
@@ -237,9 +242,10 @@ class SpecDecodeRunner:
 
     def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None = None) -> Launch:
         launch = self._target.launch(step, inputs, earlier)
-        sampled_chunks = _sampled_chunks(step.chunks, launch.sampled, earlier)
+        sampled_chunks = _sampled_chunks(step, launch.sampled, earlier)
         if not sampled_chunks:
             return launch
+        self._proposer.runner.page_table = self._target.page_table
         order = sorted(sampled_chunks, key=lambda number: -sampled_chunks[number].wanted.count)
         passes = self._proposer.propose([sampled_chunks[number] for number in order], step, launch)
         vocabulary = range(self._target.plan.layout.config.vocab_size)
@@ -256,24 +262,28 @@ class SpecDecodeRunner:
 
 
 def _sampled_chunks(
-    chunks: Sequence[Chunk], sampled: Tokens | None, earlier: Tokens | None
+    step: Prepared, sampled: Tokens | None, earlier: Tokens | None
 ) -> dict[int, _SampledChunk]:
     """The chunks to draft for, by number. It waits for the target only to check draft tokens."""
+    chunks = step.chunks
     tokens = np.asarray(sampled).tolist() if any(chunk.num_draft_tokens for chunk in chunks) else []
     sampled_chunks, first_row, rows = {}, 0, 0
     for number, chunk in enumerate(chunks):
         rows += chunk.logit_rows
         if chunk.draft_request is not None:
-            wrong = chunk.num_draft_tokens - count_right(
+            wrong = chunk.num_draft_tokens - count_accepted(
                 chunk, tokens[rows - chunk.logit_rows : rows]
             )
             standing = chunk.token_ids[: len(chunk.token_ids) - wrong]
-            if standing[0] <= PENDING_TOKEN:
-                row = PENDING_TOKEN - standing[0]
-                standing[0] = 0 if earlier is None else max(int(np.asarray(earlier)[row]), 0)
+            standing[0] = resolve(standing[0], earlier)
             newest = PENDING_TOKEN - max(rows - 1 - wrong, 0)
             sampled_chunks[number] = _SampledChunk(
-                chunk, chunk.draft_request, first_row, standing, newest
+                chunk,
+                step.states[number].settings,
+                chunk.draft_request,
+                first_row,
+                standing,
+                newest,
             )
         first_row += len(chunk.token_ids)
     return sampled_chunks

@@ -9,7 +9,7 @@ from workers.kernels.choice import choose_kernels
 from workers.kernels.plain import Kernels
 from workers.loading.loader import load_stage
 from workers.loading.tables import load_tables
-from workers.messages import KernelChoice, LoadReport, StagePlan
+from workers.messages.startup import KernelChoice, LoadReport, StagePlan
 from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import Runner, StageRunner
 from workers.runtime.spec_decode import SpecDecodeRunner, draft_programs

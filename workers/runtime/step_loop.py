@@ -4,18 +4,43 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
 from jax.profiler import StepTraceAnnotation
 
 from workers.errors import ServingError
-from workers.messages import Activations, Departure, LoadLoRA, Sampled, Step, StepResult, TimeSpent
-from workers.runtime.links import Envelope, Inbox, Link
-from workers.runtime.runner import HostTensors, Launch, Prepared, Runner
+from workers.messages.startup import TimeSpent
+from workers.messages.steps import Activations, Departure, LoadLoRA, Sampled, Step, StepResult
+from workers.runtime.runner import Launch, Prepared, Runner
 from workers.runtime.sampler import Tokens
+from workers.runtime.transport import ActivationTransport, Envelope, HostTensors, Receiver
 
 _POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
+
+
+class Utilization:
+    """Where a host's time goes: to compute if any goes on, else to transfer, else it is idle."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._since = time.perf_counter()
+        self._seconds = [0.0, 0.0, 0.0]
+        self._computing = self._transferring = 0
+
+    def note(self, computing: int = 0, transferring: int = 0) -> None:
+        """How many of each begin now, or if negative end. Any thread may call it."""
+        with self._lock:
+            now = time.perf_counter()
+            column = 0 if self._computing else 1 if self._transferring else 2
+            self._seconds[column] += now - self._since
+            self._since = now
+            self._computing += computing
+            self._transferring += transferring
+
+    def read(self) -> TimeSpent:
+        self.note()
+        return TimeSpent(*self._seconds)
 
 
 class StepLoop:
@@ -27,13 +52,17 @@ class StepLoop:
     def __init__(
         self,
         runner: Runner,
-        inbox: Inbox,
-        links: Sequence[Link],
-        links_back: Sequence[Link],
+        inbox: Receiver,
+        links: Sequence[ActivationTransport],
+        links_back: Sequence[ActivationTransport],
         first: bool,
     ) -> None:
-        self._runner, self._inbox, self._first = runner, inbox, first
-        self._links, self._links_back = links, links_back
+        self._runner = runner
+        self._inbox = inbox
+        self._links = links
+        self._links_back = links_back
+        self._first = first
+        self._deliveries: deque[Future[None]] = deque()
         self._steps: deque[tuple[Step, Prepared]] = deque()
         self._arrivals: deque[tuple[int, HostTensors]] = deque()
         self._sampled: dict[int, Tokens] = {}  # By step, for those that run ahead.
@@ -51,23 +80,26 @@ class StepLoop:
         self._stop_at = after
 
     def run(self) -> None:
-        deliveries: deque[Future[None]] = deque()
         # Another thread waits for the device, so that this one can prepare the next step meanwhile.
-        with ThreadPoolExecutor(1, "courier") as courier:
+        with ThreadPoolExecutor(1, "output") as sender:
             while self._stop_at is None or self.started < self._stop_at:
-                if self._steps and self._has_inputs(self._steps[0][0]):
-                    number = self.started
-                    deliveries.append(courier.submit(self._deliver, number, self._launch()))
-                else:
-                    self._receive()
-                while deliveries and deliveries[0].done():
-                    deliveries.popleft().result()
-        for delivery in deliveries:
+                self.advance(sender)
+        for delivery in self._deliveries:
             delivery.result()
 
+    def advance(self, sender: Executor) -> bool:
+        """Launches a step if one is ready, or else takes a message. False if there was neither."""
+        is_busy = True
+        if self._steps and self._has_inputs(self._steps[0][0]):
+            number = self.started
+            self._deliveries.append(sender.submit(self._deliver, number, self._launch()))
+        elif is_busy := self._inbox.wait(_POLL_S):
+            self._receive()
+        while self._deliveries and self._deliveries[0].done():
+            self._deliveries.popleft().result()
+        return is_busy
+
     def _receive(self) -> None:
-        if not self._inbox.wait(_POLL_S):
-            return
         was_under_way = self._under_way
         self.utilization.note(transferring=+1)
         match self._inbox.take():
@@ -124,30 +156,6 @@ class StepLoop:
         self.utilization.note(transferring=-1)
         self.finished += 1
 
-    def _live(self, links: Sequence[Link]) -> Sequence[Link]:
+    def _live(self, links: Sequence[ActivationTransport]) -> Sequence[ActivationTransport]:
         """After a stop, the output may have come from blank inputs."""
         return links if self._stop_at is None else ()
-
-
-class Utilization:
-    """Each moment counts once: as compute if any goes on, else as transfer, else as idle."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._since = time.perf_counter()
-        self._seconds = [0.0, 0.0, 0.0]
-        self._computing = self._transferring = 0
-
-    def note(self, computing: int = 0, transferring: int = 0) -> None:
-        """How many of each begin now, or if negative end. Any thread may call it."""
-        with self._lock:
-            now = time.perf_counter()
-            column = 0 if self._computing else 1 if self._transferring else 2
-            self._seconds[column] += now - self._since
-            self._since = now
-            self._computing += computing
-            self._transferring += transferring
-
-    def read(self) -> TimeSpent:
-        self.note()
-        return TimeSpent(*self._seconds)

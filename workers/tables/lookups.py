@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.errors import CheckpointError
-from workers.messages import Chunk, TableUse
+from workers.messages.startup import TableUse
+from workers.messages.steps import Chunk
 from workers.specs.tables import NgramSpec
 from workers.tables.hashing import NgramHash
 from workers.tables.row_store import Bytes, FileCutShort, Ids

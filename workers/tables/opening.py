@@ -11,7 +11,7 @@ from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.digests import checksum, name_key, scramble
-from workers.messages import Checkpoint, Piece, StagePlan
+from workers.messages.startup import Checkpoint, Piece, StagePlan
 from workers.specs.tables import NgramSpec, constant_names, table_key, table_name, table_shards
 from workers.tables.fetching import default_folder, local_segments
 from workers.tables.hashing import NgramHash

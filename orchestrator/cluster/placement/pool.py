@@ -14,7 +14,7 @@ from orchestrator.cluster.tpu_environment import tpu_environment
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from workers.errors import LayoutError
-from workers.messages import Platform
+from workers.messages.startup import Platform
 
 POLL_S = 0.02
 

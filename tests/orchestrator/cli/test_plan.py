@@ -146,7 +146,8 @@ def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags
                 StagePrograms(stage, mesh, choose_kernels(stage.layout.sharding, kernels)), weights
             )
         )
-        assert allocated() - before == report.weight_bytes_per_device + report.kv_bytes_per_device
+        caches = report.kv_bytes_per_device + report.request_bytes_per_device
+        assert allocated() - before == report.weight_bytes_per_device + caches
         assert [load.bytes_read] == report.bytes_read_per_host
 
 

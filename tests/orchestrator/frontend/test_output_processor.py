@@ -11,7 +11,7 @@ from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tokenizer_files import load_pretrained
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.sources import Folder
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 TEXTS = st.lists(
     st.sampled_from(["a", "b", " ", "\n", "é", "漢", "鬱", "🦜", "👩‍🚀"]), min_size=1

@@ -38,7 +38,7 @@ def answer(pipeline):
 
     async def generate(speculating, options):
         pipeline.restart(speculating=speculating)
-        router, core = Router(8), EngineCore(pipeline.scheduler, pipeline, 0)
+        router, core = Router(8), EngineCore(pipeline.scheduler, pipeline.channel, 0)
         metrics = Metrics("model", pb.GetStatusResponse)
         generator = Generator(router, processor, rules, AdapterRegistry("model", None, 1), metrics)
         router.attach(core)

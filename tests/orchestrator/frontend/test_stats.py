@@ -4,7 +4,7 @@ from orchestrator.frontend.stats import RequestStats
 from orchestrator.metrics import Metrics
 from orchestrator.scheduling.request import Request, Update
 from sliceway.v1 import inference_pb2 as pb
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 
 def test_a_run_of_tokens_counts_as_far_as_it_was_sent():

@@ -59,7 +59,7 @@ def on_a_thread(folder, pipeline, queue=64):
         served.loop, served.stop = asyncio.get_running_loop(), asyncio.Event()
         with ExitStack() as stack:
             if pipeline:
-                core = EngineCore(pipeline.scheduler, pipeline, 0)
+                core = EngineCore(pipeline.scheduler, pipeline.channel, 0)
                 router.attach(core)
                 stack.enter_context(background(core.run(router.deliver)))
             async with open_gateway(settings, state) as gateway:

@@ -12,7 +12,7 @@ from orchestrator.planning.split import split_layers
 from orchestrator.planning.vllm_models import has_vllm
 from tests.support.kernels import LLAMA, LLAMA_3_70B, kv_pool
 from workers.errors import CheckpointError, LayoutError
-from workers.messages import HostFacts
+from workers.messages.startup import HostFacts
 from workers.specs.architectures import translate_config
 from workers.specs.backends import NATIVE, PLAIN
 from workers.specs.layout import Layout

@@ -7,7 +7,8 @@ from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.loading.adapters import Adapter
-from workers.messages import PENDING_TOKEN, Outcome, Sampling, StepLimits, StepResult
+from workers.messages.startup import StepLimits
+from workers.messages.steps import PENDING_TOKEN, Outcome, Sampling, StepResult
 
 PAGE = 4
 
@@ -62,6 +63,7 @@ class Rig:
             {},
         )
         self.updates, self.draft_pool, self.is_right = [], {}, lambda position: position % 5
+        self.page_table, self.pages_of = defaultdict(list), {}
         self.pool, self.steps, self.outputs, self.ended = {}, deque(), defaultdict(list), []
 
     def add(self, prompt, max_tokens, **options):
@@ -76,12 +78,22 @@ class Rig:
             assert sum(len(c.token_ids) for c in step.chunks) <= self.limits.max_num_batched_tokens
             assert sum(c.logit_rows for c in step.chunks) <= self.limits.max_logit_rows
             self.steps.append(step)
+            assert len({chunk.slot for chunk in step.chunks}) == len(step.chunks)
+            for chunk in step.chunks:
+                if chunk.new_pages:
+                    known = self.page_table[chunk.slot][: chunk.known_pages]
+                    self.page_table[chunk.slot] = [*known, *array("i", chunk.new_pages)]
+                last = chunk.start + len(chunk.token_ids) - 1
+                ahead = chunk.draft_request.count if chunk.draft_request else 0
+                self.pages_of[id(chunk)] = self.page_table[chunk.slot][: (last + ahead) // PAGE + 1]
             self.fills.append(self.scheduler.adapters.take_fills())
         pages = self.scheduler.pages
         assert len(self.steps) <= self.depth
         assert pages.num_free + pages.num_cached + pages.num_used == pages.total
         # Whatever a step in flight touches still belongs to someone.
-        touched = {page for step in self.steps for c in step.chunks for page in array("i", c.pages)}
+        touched = {
+            page for step in self.steps for c in step.chunks for page in self.pages_of[id(c)]
+        }
         assert len(touched) <= pages.num_used
 
     def retire(self):
@@ -109,7 +121,7 @@ class Rig:
         assert scheduler.pages.num_free + scheduler.pages.num_cached == scheduler.pages.total
 
     def _run(self, chunk, earlier):
-        pages, end = array("i", chunk.pages), chunk.start + len(chunk.token_ids)
+        pages, end = self.pages_of[id(chunk)], chunk.start + len(chunk.token_ids)
         slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
         tokens = [
             earlier[PENDING_TOKEN - token] if token < 0 else token for token in chunk.token_ids
@@ -127,7 +139,7 @@ class Rig:
 
     def _draft(self, chunk, context, made, own):
         """The same model with pages of its own, which errs on purpose at some positions."""
-        wanted, pages, draft_ids = chunk.draft_request, array("i", chunk.pages), []
+        wanted, pages, draft_ids = chunk.draft_request, self.pages_of[id(chunk)], []
         assert [stored(t, own) for t in wanted.before] == context[wanted.start : chunk.start]
         start = min(wanted.start, len(context))
         context = context + [stored(token, own) for token in made[-1:] if wanted.count]

@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.scheduling.batch_builder import SchedulerConfig
+from orchestrator.scheduling.request import Request
+from orchestrator.scheduling.scheduler import Scheduler
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
+from workers.messages.startup import StepLimits
+from workers.messages.steps import Outcome, Sampling, StepResult
+from workers.runtime.links import encode
 
 
 @settings(max_examples=300)
@@ -156,3 +162,21 @@ def test_prefixes_are_shared_within_a_scope_only():
         rig.advance()
         hits.append(request.num_cached_tokens)
     assert hits == [0, 8, 12, 0]
+
+
+def test_a_decode_steps_message_does_not_grow_with_the_context():
+    def sizes(context):
+        limits = StepLimits(8192, 4, 4 * context, 16, 4 * 512)
+        scheduler = Scheduler(limits, SchedulerConfig(), prefix_caching=False)
+        sampling = Sampling(0.7, repetition_penalty=1.1, logit_bias=((3, 1.0),) * 100)
+        for _ in range(4):
+            scheduler.add(Request([300] * context, sampling, 34))
+        found = []
+        while step := scheduler.schedule():
+            found.append(len(encode(step)))
+            scheduler.record(StepResult(step.number, [Outcome([7]) for _ in step.chunks]))
+        return found[1:]
+
+    short, long = sizes(512), sizes(8000)
+    assert len(short) == len(long) == 33
+    assert max(long) <= 1.2 * max(short) < 4 * 32

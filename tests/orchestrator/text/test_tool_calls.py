@@ -25,7 +25,7 @@ from sliceway.requests import options_message
 from sliceway.results import WholeOutput
 from sliceway.v1 import inference_pb2 as pb
 from tests.support.schemas import ARGUMENTS, HERMES_TEMPLATE, LLAMA3_TEMPLATE, TOOLS
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 TRICKY = '{"city": "} \\" </tool_call>", "at": [{"x": 1}]}'
 

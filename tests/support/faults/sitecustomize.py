@@ -13,7 +13,7 @@ UNSENDABLE, BREAKS_A_TIMER = 198, 199
 
 
 def _install():
-    from workers.messages import Step
+    from workers.messages.steps import Step
     from workers.runtime.links import Inbox
 
     take = Inbox.take

@@ -13,13 +13,13 @@ from jax.experimental.pallas.ops.tpu import ragged_paged_attention as pallas
 from tests.support.kernels import kernels_for, only_native
 from workers.kernels import plain_attention
 from workers.kernels.tpu import TpuKernels
-from workers.messages import Chunk
+from workers.messages.steps import Chunk
 from workers.runtime.batching import BatchShape
 from workers.specs.backends import FP8, round_up
 from workers.specs.mixers import AttentionSpec
 from workers.specs.rope import Rope
 
-SHAPE = BatchShape(tokens=224, seqs=5, pages_per_seq=14)
+SHAPE = BatchShape(tokens=224, seqs=5)
 PAGES, FIRST_PAGE = 60, 60  # The second of two layers.
 # (tokens before, new tokens) of each sequence: prefills; then a decode, chunks and a new prompt.
 STEPS = [[(0, 150), (0, 16), (0, 31)], [(150, 1), (16, 70), (31, 2), (0, 1)]]
@@ -56,8 +56,8 @@ def run_steps(kernels, attention, spec, steps=STEPS):
     pool = jnp.asarray(np.full(array.nbytes, 0xFF, np.uint8).view(array.dtype).reshape(array.shape))
     outputs = [[] for _ in data]
     for step in steps:
-        chunks = [Chunk([0] * n, start, tables[s].tobytes()) for s, (start, n) in enumerate(step)]
-        batch = SHAPE.unpack(*map(jnp.asarray, SHAPE.pack(chunks)))
+        chunks = [Chunk([0] * n, start, 3 - s) for s, (start, n) in enumerate(step)]
+        batch = SHAPE.unpack(jnp.asarray(SHAPE.pack(chunks)), jnp.asarray(tables))
         qkv = np.full((SHAPE.tokens, heads, paged.head_dim), np.nan, np.float32)
         rows = np.concatenate([data[s, start : start + n] for s, (start, n) in enumerate(step)])
         qkv[: len(rows)] = rows
@@ -138,8 +138,10 @@ def test_fp8_pages_round_to_even_clip_and_keep_nan(choice):
     expected[16:] = np.nan
 
     # Each token is a sequence, since a NaN may spread within one.
-    shape, array = BatchShape(20, 20, 1), pool_of(kernels, spec, 20)
-    batch = shape.unpack(*shape.pack([Chunk([0], 0, np.int32(n).tobytes()) for n in range(20)]))
+    shape, array = BatchShape(20, 20), pool_of(kernels, spec, 20)
+    batch = shape.unpack(
+        shape.pack([Chunk([0], 0, n) for n in range(20)]), np.arange(20, dtype="i4")[:, None]
+    )
     attention = jax.jit(partial(kernels.attention, spec=spec))
     found, _ = attention(qkv, np.zeros(array.shape, array.dtype), batch, 0)
     np.testing.assert_array_equal(found[:, 0], expected)
@@ -170,18 +172,18 @@ class WatchedPool:
 @pytest.mark.parametrize(("window", "blocks"), [(None, 32 + 13), (200, 2 + 13)])
 def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, blocks):
     """One long sequence decodes beside 13 short ones, of which one is NaN, and a short prefill."""
-    shape, rng = BatchShape(tokens=32, seqs=16, pages_per_seq=256), np.random.default_rng(0)
+    shape, rng = BatchShape(tokens=32, seqs=16), np.random.default_rng(0)
     spans = [(20, 1), (3999, 1), (300, 5), *((9 * n, 1) for n in range(12))]
     # Every entry of the table is a page of its own, so a read beyond a sequence's end shows.
     table = rng.permutation(16 * 256).reshape(16, 256).astype(np.int32)
-    chunks = [Chunk([0] * n, start, table[s].tobytes()) for s, (start, n) in enumerate(spans)]
+    chunks = [Chunk([0] * n, start, s) for s, (start, n) in enumerate(spans)]
     pool = WatchedPool(rng.standard_normal((table.size, 16, 2, 4), np.float32))
     pool.pages[table[0], :, 1] = np.nan
     queries = rng.standard_normal((shape.tokens, 1, 4), np.float32)
     attend = jax.jit(
         lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, 1.0, None, window)
     )
-    found = np.asarray(attend(queries, shape.unpack(*shape.pack(chunks))))
+    found = np.asarray(attend(queries, shape.unpack(shape.pack(chunks), table)))
     jax.effects_barrier()
 
     live, expected = set(), []
@@ -201,7 +203,7 @@ def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, 
 def test_a_page_outside_the_pool_is_refused_and_not_written():
     kernels, spec = kernels_for("portable"), spec_of(4, 2, 16)
     array = pool_of(kernels, spec, 4)
-    batch = SHAPE.unpack(*SHAPE.pack([Chunk([0], 0, np.int32(4).tobytes())]))
+    batch = SHAPE.unpack(SHAPE.pack([Chunk([0], 0)]), np.array([[4]], np.int32))
     attention = jax.jit(partial(kernels.attention, spec=spec))
     qkv = np.zeros((SHAPE.tokens, 8, 16), np.float32)
     with pytest.raises(Exception, match="outside the KV pool"):

@@ -16,7 +16,7 @@ from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.processes import free_port
 from workers.errors import ServingError
 from workers.loading.loader import load_stage
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 LAYOUTS = [
     {},

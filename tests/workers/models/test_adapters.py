@@ -6,7 +6,7 @@ from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.adapters import ATTENTION, KINDS, assert_batch_matches
 from tests.support.local import FEW_SHAPES, LocalPipeline
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -10,7 +10,7 @@ from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json, edit_te
 from tests.support.kernels import kv_pool
 from tests.support.local import LocalPipeline
 from workers.kernels.plain import Kernels
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 
 @pytest.mark.parametrize(("stages", "width"), [(1, 1), (2, 1), (3, 1), (1, 2), (1, 4)])

@@ -13,7 +13,7 @@ from tests.support.fp8 import write_fp8
 from tests.support.hybrid import as_released, assert_matches, prompts, with_narrow_table
 from tests.support.local import LocalPipeline
 from tests.support.spec_decode import speculating
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -40,7 +40,7 @@ def test_after_preemption_and_in_a_used_slot(pipeline):
     answers = pipeline.run([Request(prompt, Sampling(), 40) for prompt in two])
     assert pipeline.scheduler.preemptions
     assert [a.token_ids for a in answers] == [reference.greedy(pipeline.folder, p, 40) for p in two]
-    assert sorted(pipeline.scheduler.pages.free_slots) == [0, 1, 2, 3]
+    assert sorted(pipeline.scheduler.kv_cache.free_slots) == [0, 1, 2, 3]
 
 
 def test_a_prefix_is_not_taken_from_the_cache(pipeline):

@@ -15,7 +15,7 @@ from tests.support.fp8 import is_projection, write_fp8
 from tests.support.local import FEW_SHAPES, LocalPipeline
 from tests.support.plans import fingerprint, plan
 from workers.loading.quantizing import quantize_rows
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 from workers.specs.backends import FP8
 from workers.specs.quantization import Scheme
 

@@ -3,14 +3,15 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 
-from workers.messages import Activations, Chunk, Departure, Sampling, Step
+from workers.messages.steps import Activations, Chunk, Departure, RequestSampling, Sampling, Step
 from workers.runtime.links import Inbox, Link
 
 EPOCH = b"this pipeline"
 
 
 def test_steps_and_tensors_arrive_whole_and_in_order():
-    step = Step(7, [Chunk([1, 2], 30, b"\x01\0\0\0", 1, Sampling(0.7, seed=-(2**63)))])
+    sampling = RequestSampling(Sampling(0.7, seed=-(2**63)))
+    step = Step(7, [Chunk([1, 2], 30, 5, 1, b"\x01\0\0\0", sampling=sampling)])
     hidden = np.random.default_rng(0).normal(size=(300, 576)).astype(ml_dtypes.bfloat16)
     with (
         closing(Inbox("127.0.0.1", EPOCH)) as inbox,

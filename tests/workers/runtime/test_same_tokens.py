@@ -8,7 +8,7 @@ import pytest
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.local import LocalPipeline
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 PROMPT = reference.prompts([41], seed=7)[0]
 SAMPLING = Sampling(1.3, 60, 0.95, 0.001, 1.1, 0.2, 0.2, seed=7, logprobs=3)

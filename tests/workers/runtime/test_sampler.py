@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.local import LocalPipeline
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 from workers.runtime import sampler
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -49,6 +50,18 @@ def test_penalties_that_need_several_calls(tiny):
     pipeline = LocalPipeline(folder, kv_cache_tokens=6000, max_num_batched_tokens=512)
     (answer,) = pipeline.run([Request(prompt, Sampling(repetition_penalty=3.0), 12)])
     assert answer.token_ids == reference.greedy(folder, prompt, repetition_penalty=3.0)
+
+
+def test_a_slot_keeps_nothing_of_its_last_request(pipeline):
+    pipeline.restart(replace(pipeline.plans[0].limits, max_num_seqs=1))
+    first = Sampling(frequency_penalty=2.0, repetition_penalty=5.0, logit_bias=((7, 100.0),))
+    others = [Sampling(repetition_penalty=1.8), Sampling()]
+    _, penalized, plain = pipeline.run([Request(PROMPT, own, 30) for own in (first, *others)])
+    pipeline.restart()
+    assert penalized.token_ids == reference.greedy(
+        pipeline.folder, PROMPT, 30, repetition_penalty=1.8
+    )
+    assert plain.token_ids == reference.greedy(pipeline.folder, PROMPT, 30)
 
 
 def test_noise_is_uniform_over_positions_and_over_seeds():

@@ -14,7 +14,7 @@ from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, plan
 from tests.support.spec_decode import assert_same_as_without, speculating
 from workers.errors import CheckpointError
-from workers.messages import Sampling
+from workers.messages.steps import Sampling
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -15,7 +15,7 @@ from tests.support.tpu_compile import (
     pallas_calls,
     producers,
 )
-from workers.messages import MAX_TOP_LOGPROBS
+from workers.messages.steps import MAX_TOP_LOGPROBS
 
 pytestmark = [pytest.mark.slow, needs_compiler]
 

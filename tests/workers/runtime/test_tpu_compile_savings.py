@@ -16,7 +16,7 @@ from tests.support.tpu_compile import (
     pallas_calls,
     producers,
 )
-from workers.messages import StagePlan
+from workers.messages.startup import StagePlan
 
 pytestmark = [pytest.mark.slow, needs_compiler]
 

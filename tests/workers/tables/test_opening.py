@@ -20,7 +20,8 @@ from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.range_server import RangeServer
 from workers.errors import CheckpointError
 from workers.loading.tables import load_tables
-from workers.messages import Chunk, LoadReport
+from workers.messages.startup import LoadReport
+from workers.messages.steps import Chunk
 from workers.tables import fetching
 
 DISK = {"table_placement": "disk"}
@@ -40,7 +41,7 @@ def opened(stage, on_progress=lambda *progress: None):
 
 
 def rows(lookups):
-    chunk = Chunk(list(range(3, 200)), 0, b"")
+    chunk = Chunk(list(range(3, 200)), 0)
     return lookups.finish(lookups.begin([chunk]))["1.table"].tolist()
 
 

@@ -1,7 +1,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from orchestrator.scheduling.pages import PageAllocator
+from orchestrator.scheduling.kv_cache import PageAllocator
 
 TOTAL = 12
 

@@ -1,0 +1,170 @@
+"""The messages of a step. They travel over the pipeline's links, as MessagePack."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(msgspec.Struct, array_like=True, frozen=True):
+    """How a request's tokens are drawn."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    logprobs: int | None = None  # How many of the likeliest tokens to report with each token.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # By token.
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+
+
+# A chunk's only token may be `PENDING_TOKEN - row`: the one that step `Step.oldest` is still
+# sampling from that row of its logits.
+PENDING_TOKEN = -1
+
+
+class Scoring(msgspec.Struct, array_like=True):
+    """Tokens that are known already, and whose log-probabilities are wanted."""
+
+    token_ids: list[int]  # For the first of a chunk's logit rows.
+    logprobs: int
+
+
+class DraftRequest(msgspec.Struct, array_like=True):
+    """What the draft is to do for a chunk, after the target."""
+
+    count: int  # Of draft tokens for what follows the newest token. With 0 it only catches up.
+    start: int  # The first position that its pages lack.
+    before: list[int]  # The tokens from there up to the chunk.
+    after: int | None = None  # The token after the chunk, if that is known already.
+
+
+class RequestSampling(msgspec.Struct, array_like=True, omit_defaults=True):
+    """What the last stage has to know of a request. It comes with the first chunk that samples."""
+
+    settings: Sampling = Sampling()
+    prompt_len: int = 0
+    history: bytes = b""  # For penalties only: the int32 ids so far, with those of the chunk.
+    banned: tuple[int, ...] = ()  # Tokens that may not be sampled,
+    banned_until: int = 0  # at positions before this one.
+
+
+class Chunk(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One request's part of a step. It carries only what workers have not been told before.
+
+    Workers keep a request's pages and sampling state in its slot, as a cache: a request that is
+    preempted or moved gets a slot anew, and all is sent again. Fields at the end that have their
+    defaults are not sent, so a feature that is off costs nothing.
+    """
+
+    token_ids: list[int]
+    start: int  # The position of the first token. All before it is in the pages already.
+    slot: int = 0
+    logit_rows: int = 0  # How many of the last tokens get logits, to score or to sample from.
+    new_pages: bytes = b""  # int32 page ids, which follow
+    known_pages: int = 0  # this many of those that the slot has.
+    adapter_slot: int | None = None
+    num_draft_tokens: int = 0  # This many of the last tokens stand only if they are sampled.
+    # For tables: the few tokens before the chunk, and some of the prompt's that follow it.
+    before: tuple[int, ...] = ()
+    upcoming: tuple[int, ...] = ()
+    # The rest goes only to the last stage.
+    sampling: RequestSampling | None = None
+    # A bit for each token that may be sampled, from the lowest up; then for each draft token.
+    grammar_mask: bytes | None = None
+    scoring: Scoring | None = None
+    draft_request: DraftRequest | None = None
+
+    def for_earlier_stages(self) -> "Chunk":
+        if not (self.sampling or self.grammar_mask or self.scoring or self.draft_request):
+            return self
+        return msgspec.structs.replace(
+            self, sampling=None, grammar_mask=None, scoring=None, draft_request=None
+        )
+
+
+class TokenLogprobs(msgspec.Struct, array_like=True):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Outcome(msgspec.Struct, array_like=True, gc=False):
+    """What a step gave for one chunk: zero or more tokens, or an error."""
+
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+    error: str | None = None
+    scores: list[TokenLogprobs] = []  # For the chunk's `scoring`.
+    drafted: list[int] = []  # The draft's draft tokens for what follows `token_ids`.
+
+
+class Hello(msgspec.Struct, array_like=True, tag=0):
+    """The first message on each link. It shows that the link is open."""
+
+    sender: str
+
+
+class Step(msgspec.Struct, array_like=True, tag=1):
+    """One batch for every stage to run."""
+
+    number: int
+    chunks: list[Chunk]
+    oldest: int = 0  # The first step whose result the controller lacked when it sent this one.
+
+    @property
+    def runs_ahead(self) -> bool:
+        return any(chunk.token_ids[0] <= PENDING_TOKEN for chunk in self.chunks)
+
+
+class TensorHeader(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any]) -> list["TensorHeader"]:
+        return [cls(name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()]
+
+
+class Activations(msgspec.Struct, array_like=True, tag=2):
+    """A stage's output for a step. The tensors' bytes follow in frames of their own."""
+
+    number: int
+    tensors: list[TensorHeader]
+
+
+class StepResult(msgspec.Struct, array_like=True, tag=3):
+    number: int
+    outcomes: list[Outcome]  # One for each chunk, in order.
+
+
+class Departure(msgspec.Struct, array_like=True, tag=4):
+    """Goes just ahead of large activations, so that their receiver can time their passage."""
+
+
+class Sampled(msgspec.Struct, array_like=True, tag=5):
+    """Goes from the last stage back to the first, for a step that runs ahead of this one."""
+
+    number: int
+    token_ids: list[int]  # By row of logits.
+
+
+class LoadLoRA(msgspec.Struct, array_like=True, tag=6):
+    """Puts an adapter from the host's CPU cache into a slot, ahead of the next step."""
+
+    slot: int
+    entry: int
+    tensors: list[TensorHeader] | None = None  # If set, they follow, and replace what is there.
+
+
+Message = Hello | Step | Activations | StepResult | Departure | Sampled | LoadLoRA
