@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from typing import NamedTuple
 
 from orchestrator.cluster.connection import ray_session
@@ -16,13 +16,13 @@ from orchestrator.cluster.pipeline import Pipeline
 from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.survey import survey
 from orchestrator.cluster.worker_group import ShowProgress
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
 from orchestrator.engine.router import Router
 from orchestrator.faults import Alarm
 from orchestrator.frontend.generation import Backend, Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry, open_registry
 from orchestrator.frontend.validation import RequestRules
-from orchestrator.gateway.servers import open_gateway
+from orchestrator.gateway.servers import Gateway, open_gateway
 from orchestrator.planning.hardware import Hardware, named_hardware
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
@@ -57,6 +57,7 @@ async def run_server(
     weights: WeightsFactory | None,
     show: ShowProgress,
     use: Callable[[Ready], Awaitable[None]],
+    has_ports: bool = True,
 ) -> None:
     """Serves for as long as `use` runs, which begins once it is ready; then drains.
 
@@ -77,7 +78,12 @@ async def run_server(
         if not ray_lost.is_set():  # Or the calls would never return.
             pipeline.close()
 
-    async with open_gateway(settings, state) as gateway, AsyncExitStack() as stack, alarm.armed():
+    opening = (
+        open_gateway(settings, state) if has_ports else nullcontext(Gateway("", "", lambda: None))
+    )
+    async with opening as gateway, AsyncExitStack() as stack, alarm.armed():
+        if settings.random_weights:
+            logger.warning(RANDOM_WEIGHTS)
         model, adapters = await _read(model_name, settings, weights, state)
         processor, hardware = await _open(model_name, model, settings, state, stack, on_ray_loss)
         settings = _lay_out(model, settings, hardware)
@@ -105,12 +111,8 @@ async def run_server(
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
             state.serving = Serving(deployment, router, generator)
             gateway.refresh_health()
-            logger.info(
-                "Ready in %.1f s; gRPC on %s, HTTP on %s",
-                time.monotonic() - began,
-                gateway.grpc_address,
-                gateway.http_url,
-            )
+            ports = f"; gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}" * has_ports
+            logger.info("Ready in %.1f s%s", time.monotonic() - began, ports)
             warn_of_short_stop(settings.drain_timeout)
             await use(Ready(gateway.grpc_address, state))
             await drain()

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import BatchJob, open_job
-from orchestrator.cli.terminal import LinesDisplay, start_logging
+from orchestrator.cli.terminal import JobDisplay, start_logging
 from orchestrator.config.settings import Settings
 from orchestrator.frontend.generation import Backend
 
@@ -51,7 +51,7 @@ def _serve(job: BatchJob, model: str, settings: Settings) -> int | None:
         generator = backend.generator()
         job.check_weights(generator.rules.model.weights_fingerprint)
         job.check_adapters({name: a.digest for name, a in generator.adapters.by_name.items()})
-        with closing(LinesDisplay(job.ledger.num_records, job.survey.num_lines)) as display:
+        with closing(JobDisplay(job.ledger.num_records, job.survey.num_lines)) as display:
             await Runner(job, backend, settings).run(drain, display.show)
 
     return serve_job(work, model, settings)

@@ -63,6 +63,18 @@ def serve_job(
     return _run(model, private, lambda server, drain: job(server.backend, drain), drains=True)
 
 
+def prepare_process(settings: Settings) -> Settings:
+    """Starts the log. Returns the settings with paths that hold in any working folder."""
+    start_logging()
+    if not settings.log_requests:
+        stats.logger.setLevel(logging.WARNING)
+    if settings.compile_cache_dir is not None:
+        settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
+    if settings.chat_template:  # It is read while Ray, which changes directory, starts.
+        settings = replace(settings, chat_template=absolute(settings.chat_template))
+    return settings
+
+
 def _private(settings: Settings) -> Settings:
     for variable in (ADMIN_KEY_VARIABLE, "VLLM_API_KEY"):  # They are meant for some other server.
         os.environ.pop(variable, None)
@@ -91,13 +103,7 @@ def _run(
     weights: WeightsFactory | None = None,
 ) -> int | None:
     """Returns the signal that stopped the server, if one did."""
-    start_logging()
-    if not settings.log_requests:
-        stats.logger.setLevel(logging.WARNING)
-    if settings.compile_cache_dir is not None:
-        settings = replace(settings, compile_cache_dir=absolute(settings.compile_cache_dir))
-    if settings.chat_template:  # It is read while Ray, which changes directory, starts.
-        settings = replace(settings, chat_template=absolute(settings.chat_template))
+    settings = prepare_process(settings)
     with closing(ProgressDisplay()) as display:
         return asyncio.run(
             _serve(partial(run_server, model, settings, weights), settings, work, drains, display)

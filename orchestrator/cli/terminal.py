@@ -70,10 +70,11 @@ class ProgressDisplay:
             self._bars.stop()
 
 
-class LinesDisplay:
-    """A batch job's progress: a bar on a terminal; elsewhere, a log line now and then."""
+class JobDisplay:
+    """A job's progress: a bar on a terminal; elsewhere, a log line now and then."""
 
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, unit: str = "lines") -> None:
+        self._unit = unit
         self._done_before, self._total = done, total
         self._began = self._logged_at = time.monotonic()
         self._bar = bars.Progress(
@@ -89,7 +90,7 @@ class LinesDisplay:
 
     def show(self, done: int, failed: int, tokens: int) -> None:
         now = time.monotonic()
-        text = f"{done}/{self._total} lines, {failed} errors"
+        text = f"{done}/{self._total} {self._unit}, {failed} errors"
         if tokens and done > self._done_before:
             seconds = now - self._began
             left = timedelta(0, round(seconds * (self._total - done) / (done - self._done_before)))

@@ -80,6 +80,9 @@ async def ray_session(
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
+    if ray.is_initialized():  # The connection is the calling program's, and stays open.
+        yield
+        return
     if "://" in address:
         raise ServingError(
             f"--ray-address {address} is not the HOST:PORT of a Ray head. The controller has to "
@@ -114,6 +117,8 @@ def _embedded(settings: Settings, on_loss: Callable[[str], None]) -> Iterator[No
     with tempfile.TemporaryDirectory(prefix="sliceway-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         processes = stack.enter_context(contextlib.closing(RayProcesses(folder)))
+        ray_internals.forget_token()
+        stack.callback(ray_internals.forget_token)
         stack.callback(ray.shutdown)
         variables = quiet.SWITCHES | quiet.private_home(folder) | processes.variables
         with _environment(variables), ray_internals.bare_head():

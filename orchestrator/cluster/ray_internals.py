@@ -18,6 +18,7 @@ RAY_NAMES = (
     "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
     "ray._private.state:available_resources_per_node",
     "ray._private.state:state.get_draining_nodes",
+    "ray._raylet:AuthenticationTokenLoader.reset_cache",
 )
 
 
@@ -53,6 +54,13 @@ def stay_on_loopback() -> None:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that it reads, though a process may start several clusters."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def leave_signals_alone() -> None:

@@ -1,11 +1,14 @@
 """What `serve` refuses before it starts anything. tests/e2e/test_cluster.py serves with it."""
 
+import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
-from orchestrator.api import UsageError, serve
+from orchestrator.api import LLM, UsageError, serve
 
 
 @pytest.mark.parametrize(
@@ -28,3 +31,13 @@ from orchestrator.api import UsageError, serve
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         serve("/nowhere", **options)
+
+
+def test_an_llm_takes_no_port_and_names_a_model_that_it_cannot_read():
+    with pytest.raises(UsageError, match="opens no port, so it takes no http_port"):
+        LLM("/nowhere", http_port=8000)
+    program = "from orchestrator.api import LLM; LLM('/nowhere')"
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
+    )
+    assert re.search("CheckpointError: .*/nowhere", done.stderr.splitlines()[-1])

@@ -1,0 +1,1 @@
+"""`LLM`: the engine in the caller's own process, in vLLM's shapes."""

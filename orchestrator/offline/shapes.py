@@ -1,0 +1,109 @@
+"""What `LLM` takes and gives, and its translation from and into the frontend's messages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.limits import invalid
+from orchestrator.text.tokenizer import Tokenizer
+from sliceway.requests import options_message
+from sliceway.results import FINISH_REASONS
+from sliceway.v1 import inference_pb2 as pb
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. Names and defaults are vLLM's."""
+
+    n: int = 1
+    max_tokens: int | None = 16  # None goes on to the model's default, or the end of the context.
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None  # Of the first sample. The others have the seeds that follow.
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    logit_bias: Mapping[int, float] | None = None
+    structured_outputs: Mapping[str, Any] | None = None  # One of "json", "regex" and "choice".
+
+    def options(self) -> pb.GenerationOptions:
+        given: Any = dict(vars(self))
+        if not (isinstance(count := given.pop("n"), int) and count >= 1):
+            raise invalid(f"n must be at least 1, not {count!r}")
+        for kind, value in (given.pop("structured_outputs") or {}).items():
+            if kind not in ("json", "regex", "choice"):
+                raise invalid(f"structured_outputs takes json, regex or choice, not {kind!r}")
+            given["json_schema" if kind == "json" else kind] = value
+        return options_message(given)
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None  # From 1. None for a token that is not among the likeliest asked for.
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    """One sample for a prompt."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    stop_reason: int | str | None  # The one of `stop_token_ids` or `stop` that ended it.
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+
+
+@dataclass
+class RequestOutput:
+    """All samples for a prompt."""
+
+    request_id: str
+    prompt: str | None  # None if it was given as token ids.
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # The first token has none.
+    outputs: list[CompletionOutput]
+    finished: bool = True
+
+
+def read_completion(
+    index: int, output: pb.Output, options: pb.GenerationOptions, tokenizer: Tokenizer | None
+) -> CompletionOutput:
+    token_ids, reason = list(output.token_ids), FINISH_REASONS[output.finish_reason]
+    stop_reason: int | str | None = None
+    if reason == "stop" and token_ids[-1] in options.stop_token_ids:
+        stop_reason = token_ids[-1]
+    elif reason == "stop" and tokenizer:
+        uncut = tokenizer.decode(token_ids)
+        stop_reason = max((s for s in options.stop if s in uncut), key=uncut.rfind, default=None)
+    total, logprobs = None, None
+    if options.HasField("logprobs"):
+        total = sum(entry.logprob for entry in output.logprobs)
+        logprobs = [read_logprobs(entry, tokenizer) for entry in output.logprobs]
+    return CompletionOutput(index, output.text, token_ids, reason, stop_reason, total, logprobs)
+
+
+def read_logprobs(entry: pb.TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """The token itself, and then the likeliest ones."""
+    ranks = {candidate.token_id: rank for rank, candidate in enumerate(entry.top, 1)}
+    candidates: list[Any] = [entry, *entry.top]
+    return {
+        each.token_id: Logprob(
+            each.logprob,
+            ranks.get(each.token_id),
+            tokenizer.decode_one(each.token_id) if tokenizer else None,
+        )
+        for each in candidates
+    }
