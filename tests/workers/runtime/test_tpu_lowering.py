@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 
@@ -37,3 +38,22 @@ def test_a_step_of_the_full_size_takes_its_rows_and_not_the_table(tmp_path):
     arguments = re.search(r"@main\((.*)\) ->", programs["layers"])[1]
     # Rows cross as bytes: for each of 2,048 tokens, 16 of 160.
     assert re.findall(r"tensor<(\w+)xui8>", arguments) == ["2048x2560"]
+
+
+def test_a_stage_is_one_scan_of_any_depth_with_its_cache_donated(tmp_path):
+    gemma = {"architectures": ["Gemma3ForCausalLM"], "sliding_window_pattern": 2}
+    shallow, deep, two_kinds = (
+        programs["layers"]
+        for programs in lower_programs(
+            [
+                last_stage(tmp_path, LLAMA_3_8B | keys, parse_slice("v6e:2x2"))
+                for keys in ({"num_hidden_layers": 8}, {"num_hidden_layers": 80}, gemma)
+            ]
+        )
+    )
+    operations = partial(re.findall, r"stablehlo\.\w+")
+    assert operations(shallow) == operations(deep)
+    # Two for each kind of layer, and the embedding's.
+    assert [text.count("stablehlo.all_reduce") for text in (deep, two_kinds)] == [3, 5]
+    for text in (deep, two_kinds):
+        assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 1
