@@ -29,7 +29,7 @@ def bound(model: str, load: Workload, machine: Machine) -> float:
     """Tokens a second, if a step cost only the larger of reading bf16 weights and multiplying."""
     config = inspect_model(model, Settings(load_format="dummy")).config
     layers = sum(
-        math.prod(axis.size(config) for axis in part.axes)
+        math.prod(part.shape)
         for parameter in stage_parameters(config, range(config.num_layers))
         if parameter.layer is not None
         for part in parameter.parts

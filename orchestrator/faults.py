@@ -19,6 +19,7 @@ from workers.errors import ServingError
 logger = logging.getLogger(__name__)
 
 _OUR_MODULES = ("orchestrator.", "workers.")
+_FOR_USERS = ("orchestrator.api", "orchestrator.offline.llm")  # What these raise is their caller's.
 
 
 def report_fault(what: str, error: BaseException) -> str:
@@ -132,8 +133,8 @@ def _our_failed_work(error: BaseException) -> str | None:
     if isinstance(error, SlicewayError) or any(map(_serves_a_connection, frames)):
         return None
     for frame in frames:
-        if frame.f_globals.get("__name__", "").startswith(_OUR_MODULES):
-            return f"background work ({frame.f_code.co_qualname})"
+        if (module := frame.f_globals.get("__name__", "")).startswith(_OUR_MODULES):
+            return None if module in _FOR_USERS else f"background work ({frame.f_code.co_qualname})"
     return None
 
 

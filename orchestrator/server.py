@@ -16,7 +16,7 @@ from orchestrator.cluster.pipeline import Pipeline
 from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.survey import survey
 from orchestrator.cluster.worker_group import ShowProgress
-from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
+from orchestrator.config.settings import Settings
 from orchestrator.engine.router import Router
 from orchestrator.faults import Alarm
 from orchestrator.frontend.generation import Backend, Generator
@@ -82,8 +82,6 @@ async def run_server(
         open_gateway(settings, state) if has_ports else nullcontext(Gateway("", "", lambda: None))
     )
     async with opening as gateway, AsyncExitStack() as stack, alarm.armed():
-        if settings.random_weights:
-            logger.warning(RANDOM_WEIGHTS)
         model, adapters = await _read(model_name, settings, weights, state)
         processor, hardware = await _open(model_name, model, settings, state, stack, on_ray_loss)
         settings = _lay_out(model, settings, hardware)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import gc
+import logging
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -13,13 +14,15 @@ from typing import Any, TypeVar
 import ray
 
 from orchestrator.cli.terminal import ProgressDisplay
-from orchestrator.config.settings import Settings, UsageError
+from orchestrator.config.settings import RANDOM_WEIGHTS, Settings, UsageError
 from orchestrator.frontend.generation import Generator
 from orchestrator.server import Ready, run_server
 from orchestrator.tasks import first_of
 from workers.checkpoint.remote.retries import end_pauses
 from workers.errors import ServingError
 from workers.messages.startup import WeightsFactory
+
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -33,6 +36,12 @@ class ControllerThread:
 
     def __init__(self, model: str, settings: Settings, weights: WeightsFactory | None) -> None:
         is_borrowed = ray.is_initialized() and not _owns_ray.locked()
+        if is_borrowed and settings.ray_address not in (
+            None,
+            "auto",
+            ray.get_runtime_context().gcs_address,
+        ):
+            raise UsageError("this program is connected to another Ray; leave out ray_address")
         if not (is_borrowed or _owns_ray.acquire(blocking=False)):
             raise UsageError(
                 "another LLM is open, and Ray would end with it. Close it first, or call "
@@ -98,6 +107,8 @@ class ControllerThread:
             self.ready.set_result(server.backend.generator())
             await self._stopping.wait()
 
+        if self.settings.random_weights:
+            logger.warning(RANDOM_WEIGHTS)
         with closing(ProgressDisplay()) as display:
             serving = run_server(model, self.settings, weights, display.show, use, has_ports=False)
             await first_of(serving, self._stopping.wait())

@@ -39,6 +39,7 @@ from workers.messages.startup import WeightsFactory
 Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": ids}.
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+_RETRIES = 30
 _OF_PORTS = re.compile(r"host|(grpc|http)_port|(api|admin)_key.*|ssl_.*")
 _REFUSALS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
@@ -193,13 +194,24 @@ class _Job:
                 number, index, options = self._samples.popleft()
                 async with self._room:
                     with _blamed_on(number):
-                        await self._sample(self._results[number], index, options)
+                        await self._sample_patiently(self._results[number], index, options)
 
         if self._samples:
             await all_of(*(take_samples() for _ in range(min(at_once, len(self._samples)))))
         for result in self._results:
             result.outputs.sort(key=lambda output: output.index)
         return self._results
+
+    async def _sample_patiently(self, *sample: Any) -> None:
+        """Waits out an overload, such as a queue of grammars, while other samples get done."""
+        for patience in itertools.count():
+            done = self.done
+            try:
+                return await self._sample(*sample)
+            except SlicewayError as error:
+                if error.retry_after is None or (done == self.done and patience >= _RETRIES):
+                    raise
+                await asyncio.sleep(error.retry_after)
 
     async def _sample(
         self, result: RequestOutput, index: int, options: pb.GenerationOptions

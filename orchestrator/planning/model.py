@@ -16,8 +16,9 @@ from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError
 from workers.loading.runai import RunaiStreamer
 from workers.messages.startup import Checkpoint, WeightsFactory
-from workers.specs.architectures import UnknownArchitecture, text_config, translate_config
+from workers.specs.architectures import text_config, translate_config
 from workers.specs.config import ModelConfig
+from workers.specs.hub_config import UnknownArchitecture
 from workers.specs.matching import match_checkpoint, without_headers
 from workers.specs.naming import is_weight
 from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8

@@ -87,6 +87,10 @@ def test_it_has_no_gateway_and_closing_ends_ray(program):
     assert tokens(program["again"]) == tokens(program["greedy"])
 
 
+def test_ctrl_c_cancels_only_the_call(program):
+    assert program["interrupted"] == 0
+
+
 def test_a_lost_worker_loses_no_result(program):
     assert "The pipeline serves again" in program["log"]
     assert tokens(program["struck"]) == tokens(program["calm"])

@@ -45,7 +45,10 @@ async def fail():
 @pytest.mark.parametrize(
     ("start", "cause"),
     [
-        (lambda: OutputNotifier().notify("no event"), r"\(Waker._take_turn\) .* AttributeError"),
+        (
+            lambda: OutputNotifier().notify("no event"),
+            r"\(OutputNotifier._take_turn\) .* AttributeError",
+        ),
         (
             lambda: asyncio.get_running_loop().call_later(0.01, usable_cores, 7),
             r"\(usable_cores\) .* TypeError",

@@ -1,8 +1,12 @@
 """A user's program that uses `LLM` from a running event loop. It prints what it found, as JSON."""
 
 import asyncio
+import contextlib
 import dataclasses
+import io
 import json
+import os
+import signal
 import sys
 import threading
 
@@ -34,6 +38,17 @@ def kill_a_worker_soon(llm):
     threading.Thread(target=kill).start()
 
 
+def interrupt(llm):
+    """Presses Ctrl-C during a long call. Returns the requests that are open a moment later."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # As a notebook's kernel has it.
+    threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        llm.generate(BY_IDS * 1000, SamplingParams(max_tokens=100, ignore_eos=True))
+    except KeyboardInterrupt:
+        llm.generate("Hi")
+        return len(llm._generator.router.open_requests)
+
+
 async def notebook_cell():
     with LLM(model, pipeline_parallel_size=2, max_queued_requests=2, **FLAGS) as llm:
         greedy = SamplingParams(temperature=0, max_tokens=12, logprobs=5, prompt_logprobs=0)
@@ -57,6 +72,11 @@ async def notebook_cell():
         ]
 
         long = SamplingParams(seed=1, max_tokens=150, ignore_eos=True, repetition_penalty=1.2)
+        mistaken = threading.Thread(target=llm.generate, args=[["one", "two"], []])
+        with contextlib.redirect_stderr(io.StringIO()):  # Nobody catches its error.
+            mistaken.start()
+            mistaken.join()
+        found["interrupted"] = interrupt(llm)
         found["calm"] = llm.generate(BY_IDS, long)
         kill_a_worker_soon(llm)
         found["struck"] = llm.generate(BY_IDS, long)

@@ -16,6 +16,7 @@ from workers.loading.global_arrays import stage_mesh
 from workers.messages.startup import CompiledMemory, CompileJob
 from workers.runtime.programs import StagePrograms
 from workers.runtime.stage import Stage
+from workers.specs.backends import total_bytes
 
 
 def stage_for(job: CompileJob) -> Stage:
@@ -50,18 +51,22 @@ def _measure(programs: StagePrograms) -> CompiledMemory:
         name: lower(size).compile().memory_analysis() for name, (lower, size) in largest.items()
     }
 
+    # The penalties stay on the device while every program runs. The page table is an argument.
+    by_slot = programs.slot_arrays
+    penalties = (total_bytes(by_slot) - by_slot["page_table"].nbytes) * ("penalize" in used)
+
     def working(name: str) -> int:
         memory = used[name]
         # The others' arguments are weights, which the layers' program has counted.
         counts = name in ("penalize", "mask", "sample", "fill")
         arguments = memory.argument_size_in_bytes - memory.alias_size_in_bytes if counts else 0
         fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return int(arguments + fresh + memory.temp_size_in_bytes)
+        return int(arguments + fresh + memory.temp_size_in_bytes) - penalties * (name == "penalize")
 
     return CompiledMemory(
         argument_bytes=used["layers"].argument_size_in_bytes,
         donated_bytes=used["layers"].alias_size_in_bytes,
-        scratch_bytes=max(map(working, used)),
+        scratch_bytes=max(map(working, used)) + penalties,
         code_bytes=sum(memory.generated_code_size_in_bytes for memory in used.values()),
     )
 

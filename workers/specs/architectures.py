@@ -9,7 +9,7 @@ import msgspec
 from workers.errors import CheckpointError
 from workers.specs import families
 from workers.specs.config import ModelConfig
-from workers.specs.hub_config import Family, Raw
+from workers.specs.hub_config import Family, Raw, UnknownArchitecture
 from workers.specs.prequantized import read_stored_fp8
 from workers.specs.quantization import Quantization
 
@@ -25,10 +25,6 @@ ARCHITECTURES: dict[str, Family] = {
 }
 
 
-class UnknownArchitecture(CheckpointError):
-    """It is none of our own. vLLM may know it."""
-
-
 def translate_config(raw: Raw) -> ModelConfig:
     name = _architecture_name(raw)
     family, text = ARCHITECTURES[name], text_config(raw)
@@ -41,7 +37,10 @@ def translate_config(raw: Raw) -> ModelConfig:
 
 def text_config(raw: Raw) -> Raw:
     """The text model's config. A checkpoint that has a vision tower too nests it."""
-    if not isinstance(nested := raw.get("text_config"), dict):
+    is_wrapper = (
+        "ConditionalGeneration" in str(raw.get("architectures")) or "hidden_size" not in raw
+    )
+    if not (is_wrapper and isinstance(nested := raw.get("text_config"), dict)):
         return raw
     inherited = {key: raw[key] for key in _INHERITED if key in raw}
     own = {k: v for k, v in nested.items() if not (v is None and k in inherited)}

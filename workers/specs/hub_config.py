@@ -20,6 +20,10 @@ _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh"}
 
 
+class UnknownArchitecture(CheckpointError):
+    """A model that our own code cannot run. vLLM may know it."""
+
+
 @dataclass(frozen=True)
 class Family:
     """How to read the checkpoints of one model. A file in `families` lists its own in FAMILIES."""

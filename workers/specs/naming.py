@@ -11,7 +11,7 @@ from workers.specs.tensors import Cut
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 # A wrapper, which has a vision tower too, keeps the text model under one of these.
 _WRAPPERS = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
-_BESIDE_THE_TEXT_MODEL = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+BESIDE_THE_TEXT_MODEL = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
 # Old checkpoints saved rotary buffers, which follow from the config. Fixed scales for activations
 # are not needed either, since those are scaled token by token. compressed-tensors may save zero
 # points even for the symmetric schemes that we take, where they are zero.
@@ -41,7 +41,7 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...] | None = None) -
         return _as_vllm_cuts(config, config.vllm, name, shape)
     if config.eagle is not None:
         return _as_eagle_cuts(name, shape or ())
-    if _BESIDE_THE_TEXT_MODEL.match(name := unwrapped(name)):
+    if BESIDE_THE_TEXT_MODEL.match(name := unwrapped(name)):
         return []
     if (match := _IN_A_LAYER.fullmatch(name)) and (layer := int(match[1])) < config.num_layers:
         for block in config.layers[layer].blocks:

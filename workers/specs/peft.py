@@ -13,7 +13,7 @@ from workers.errors import CheckpointError
 from workers.specs.adapter_sites import LOOKED_UP, adapter_sites
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
 from workers.specs.matching import some
-from workers.specs.naming import unwrapped
+from workers.specs.naming import BESIDE_THE_TEXT_MODEL, unwrapped
 from workers.specs.tensors import STORED_WIDE
 from workers.specs.weights import HEAD_MODULE
 
@@ -81,6 +81,8 @@ def match_adapter(
     pairs: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     strangers, tables = [], {}
     for name, tensor in sorted(stored.items()):
+        if BESIDE_THE_TEXT_MODEL.match(name.removeprefix(_PREFIX)):
+            continue  # Names such as q_proj match a vision tower's modules too.
         if factor := _FACTOR.fullmatch(name.removeprefix(_PREFIX)):
             pairs[factor[1], bool(factor[2])][factor[3] or factor[4]] = name
         elif not (original := _saved_table(config, modules, name, tensor)):

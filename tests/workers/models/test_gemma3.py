@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from orchestrator.planning.inspection import inspect_model
+from tests.support.adapters import assert_batch_matches
 from tests.support.checkpoints import edit_json
 from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, plan
@@ -55,6 +56,15 @@ def test_the_published_wrapper_matches_transformers(wrapper, stages, width):
     names = safetensors.torch.load_file(wrapper / "model.safetensors").keys()
     assert {name.partition(".")[0] for name in names} >= {"language_model", "vision_tower"}
     LocalPipeline(wrapper, stages, width).assert_matches_reference()
+
+
+def test_an_adapter_that_also_changes_the_vision_tower_matches_peft(wrapper, lora):
+    adapter = lora(wrapper, target_modules=["q_proj", "v_proj"])
+    assert any(
+        "vision_tower" in name
+        for name in safetensors.torch.load_file(adapter / "adapter_model.safetensors")
+    )
+    assert_batch_matches(LocalPipeline(wrapper, 2, enable_lora=True), [adapter])
 
 
 def test_the_wrappers_stop_tokens_count(wrapper):

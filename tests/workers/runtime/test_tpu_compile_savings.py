@@ -56,7 +56,8 @@ class Step(NamedTuple):
 
     @property
     def weight_bytes(self):
-        return self.program.arguments - self.program.donated
+        table = self.plan.limits.slot_arrays(0, samples=False)["page_table"]
+        return self.program.arguments - self.program.donated - table.nbytes
 
     @property
     def layer(self):

@@ -57,6 +57,10 @@ def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra)
     assert ours.layers[0].norms.eps == theirs.rms_norm_eps
 
 
+def test_a_text_config_that_a_plain_model_has_left_over_is_ignored():
+    assert translate_config(LLAMA | {"text_config": {"hidden_size": 8}}) == translate_config(LLAMA)
+
+
 @pytest.mark.parametrize("spell", [float, str])
 def test_a_config_means_the_same_however_its_numbers_and_names_are_spelled(spell):
     def respelled(keys):

@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from workers.errors import CheckpointError
 from workers.specs.config import ModelConfig
-from workers.specs.hub_config import Count, Factor, Family, HubConfig, Raw
+from workers.specs.hub_config import Count, Factor, Family, HubConfig, Raw, UnknownArchitecture
 from workers.specs.layers import LayerSpec, NormSpec, ResidualSpec
 from workers.specs.mixers import AttentionSpec
 from workers.specs.parameters import ModuleNames
@@ -59,7 +58,7 @@ class _Config(HubConfig, kw_only=True):
 
 def _translate(name: str, raw: Raw) -> ModelConfig:
     if unsupported := [key for key in _UNSUPPORTED if raw.get(key)]:
-        raise CheckpointError(f"config.json: {unsupported[0]} is not supported in {name}")
+        raise UnknownArchitecture(f"config.json: {unsupported[0]} is not supported in {name}")
     hub = _Config.read(raw)
     sliding = hub.sliding(lambda layer: (layer + 1) % hub.sliding_window_pattern > 0)
     norms, residual = NormSpec(hub.rms_norm_eps, centred=True), ResidualSpec(norm_output=True)
