@@ -81,7 +81,7 @@ def test_what_is_refused_is_named(program):
 
 
 def test_it_has_no_gateway_and_closing_ends_ray(program):
-    assert len(program["ports"]) == 1  # Ray listens in every process that it is connected to.
+    assert len(program["ports"]) == 2  # Ray's own, and the link from the last stage.
     assert "gRPC on" not in program["log"]
     assert program["left"] == []
     assert tokens(program["again"]) == tokens(program["greedy"])

@@ -81,9 +81,10 @@ class Layout:
         kinds = []
         for spec, parameters in zip(self.config.layers, layer_parameters(self.config), strict=True):
             blocks = tuple(block.program() for block in spec.blocks)
-            schemes = tuple(parameter.method.scheme for parameter in parameters)
+            # The names of vLLM's parameters differ by layer, so its layers are never stacked.
+            weights = tuple((parameter.name, parameter.method.scheme) for parameter in parameters)
             kinds.append(
-                numbers.setdefault((blocks, spec.norms, spec.residual, schemes), len(numbers))
+                numbers.setdefault((blocks, spec.norms, spec.residual, weights), len(numbers))
             )
         return tuple(kinds)
 
