@@ -49,7 +49,7 @@ def test_an_exception_in_dispatch_costs_its_requests_and_one_in_a_timer_the_serv
         with pytest.raises(SlicewayError, match=r"UNAVAILABLE: background work .* AttributeError"):
             server.client.generate([BREAKS_A_TIMER], **GREEDY)
         assert server.wait() == 1
-        assert "error: background work (Engine.attach)" in server.log
+        assert "error: background work (Router.attach)" in server.log
 
 
 @pytest.mark.parametrize(

@@ -99,17 +99,15 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
             return result
 
     async def scenario():
-        router, formations = Router(max_queued=100), []
+        router, epochs = Router(max_queued=100), []
 
         async def recover_for_ever():
             while True:
-                formations.append(
-                    EngineCore(Scheduler(LIMITS, SchedulerConfig(), True), Fragile(), 0)
-                )
-                router.attach(formations[-1])
+                epochs.append(EngineCore(Scheduler(LIMITS, SchedulerConfig(), True), Fragile(), 0))
+                router.attach(epochs[-1])
                 with pytest.raises(ServingError) as failure:
-                    await formations[-1].run(router.deliver)
-                router.detach(formations[-1], str(failure.value))
+                    await epochs[-1].run(router.deliver)
+                router.detach(epochs[-1], str(failure.value))
 
         with (
             background(recover_for_ever()),
@@ -120,7 +118,7 @@ def test_a_request_that_breaks_pipelines_only_when_decoding_is_found_too():
             while not (last := (await router.take(guilty))[-1]).error:
                 assert not last.finish_reason
             assert "last alone: a worker died" in last.error
-        assert len(formations) == 5
+        assert len(epochs) == 5
 
     asyncio.run(scenario())
 
