@@ -13,7 +13,7 @@ from workers.errors import ServingError
 # The releases that are tested. pyproject.toml declares the same.
 SUPPORTED = {"jax": "==0.10.2", "ray": ">=2.61,<2.62"}
 
-# All are used in workers/runtime/devices.py. Ray's are in orchestrator/cluster/ray_internals.py.
+# All are used in workers/runtime/host.py. Ray's are in orchestrator/cluster/ray_internals.py.
 JAX_NAMES = (
     "jax._src.distributed:global_state.client",
     "jax._src.distributed:global_state.process_id",

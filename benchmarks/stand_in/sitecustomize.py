@@ -48,7 +48,7 @@ def _install(step_s: float) -> None:
             return Samples(_Later(tokens, free_at), None, None, None)
 
         programs = {"layers": layers, "sample": sample}
-        for lower, size in runner._programs.every():
+        for lower, size in runner.programs.every():
             runner._compiled[lower.__name__, size] = programs.get(lower.__name__, lambda *_: logits)
 
     StageRunner.compile = compile_nothing

@@ -25,10 +25,10 @@ class StepChannel(Protocol):
     def send(self, step: Step) -> None: ...
 
     def fill(self, slot: int, adapter: Adapter) -> None:
-        """Takes effect with the next step that is sent."""
+        """Has the workers put an adapter in a slot, ahead of the next step."""
 
     async def receive(self) -> StepResult:
-        """It has no deadline of its own: whoever runs the engine core also watches the workers."""
+        """The next result. Its deadline is kept by whoever watches the workers."""
 
 
 class EngineCore:
@@ -42,13 +42,11 @@ class EngineCore:
         diagnose: Callable[[], Awaitable[str]] | None = None,
         note_failure: Callable[[str], None] = lambda cause: None,
     ) -> None:
-        """`diagnose` may know better than the last stage why a request has failed.
-
-        `note_failure` is told of a fault that costs a request, but not the engine core.
-        """
-        self._diagnose = diagnose
-        self._note_failure = note_failure
-        self.scheduler, self._channel, self.replica = scheduler, channel, replica
+        self._diagnose = diagnose  # It may know better than the last stage why a request failed.
+        self._note_failure = note_failure  # For a fault that costs a request, but not the core.
+        self._channel = channel
+        self.scheduler = scheduler
+        self.replica = replica
         self.attached_at = 0.0
         self.tokens_made = 0
         self.retiring = False  # It gets no new requests.
@@ -58,13 +56,13 @@ class EngineCore:
         self._dispatch_errors: asyncio.Queue[Exception] = asyncio.Queue()
 
     async def probe(self) -> None:
-        """Ready means that a token has passed through every link."""
+        """Passes one token through every link, which shows that the replica is ready."""
         await self._supervise(self._probe())
 
     async def run(self, deliver: Callable[[Update], None]) -> NoReturn:
-        """Raises `ServingError`, which is a `EngineCoreFault` if the controller is to blame."""
+        """Runs until it raises `ServingError`: an `EngineCoreFault`, if the controller failed."""
         await self._supervise(self._run(deliver))
-        raise AssertionError("a lane runs until it fails")
+        raise AssertionError("an engine core runs until it fails")
 
     async def _supervise(self, work: Awaitable[None]) -> None:
         async def raise_dispatch_error() -> None:
@@ -154,13 +152,13 @@ class EngineCore:
         return result
 
     def _dispatch_soon(self) -> None:
-        """Requests that arrive together get to share a step."""
+        """Dispatches on the loop's next turn, so requests that arrive together share a step."""
         if not self._dispatch_due:
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        """It is often a callback of the event loop, so `run` raises its exceptions for it."""
+        """Sends all steps that can go. It is often a callback, so `run` raises its exceptions."""
         self._dispatch_due = False
         try:
             while not (self._closed or self._held) and (step := self.scheduler.schedule()):

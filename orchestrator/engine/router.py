@@ -87,7 +87,7 @@ class Router:
                 self._idle.set()
 
     async def take(self, stream: RequestStream) -> list[Update]:
-        """All that has arrived, so that a slow reader catches up in one go."""
+        """Waits for updates, and returns all that there are, so that a slow reader catches up."""
         if stream.unread:  # One that is behind waits for its turn too.
             stream.changed.clear()
             self._notifier.notify(stream.changed)
@@ -131,7 +131,8 @@ class Router:
             request = stream.request
             if request.finished:
                 continue
-            request.strikes += bool(crash and request.steps_in_flight)
+            if crash and request.steps_in_flight:
+                request.strikes += 1
             if request.strikes >= STRIKES_TO_FAIL:
                 request.finished = found_culprit = True
                 error = (
@@ -151,7 +152,7 @@ class Router:
             self.deliver(Update(stream.request, [], [], error=cause))
 
     def _remove(self, core: EngineCore) -> list[RequestStream]:
-        """Returns the streams that were on it."""
+        """Closes an engine core, and returns the streams that were on it."""
         self.cores.remove(core)
         core.close()
         self._past_preemptions += core.scheduler.preemptions
@@ -161,7 +162,7 @@ class Router:
         return streams
 
     def deliver(self, update: Update) -> None:
-        """An error may come late: after the request has moved or ended, or its reader has left."""
+        """Hands an update to its reader. An error may come after the request moved or ended."""
         stream = self._streams.get(update.request) or self._find_moved(update.request)
         if stream is None or stream.ended:
             return
@@ -175,7 +176,7 @@ class Router:
             stream.paused = True
 
     def _find_moved(self, request: Request) -> RequestStream | None:
-        """Each time that a request is made anew, it keeps its rank, which no other has."""
+        """The stream of a request that has been made anew. It kept its rank, which is unique."""
         return next((t for t in self._streams.values() if t.request.rank == request.rank), None)
 
     def _move(self, stream: RequestStream) -> None:
@@ -220,7 +221,7 @@ _MOST_TURNS = 32  # Or readers would fall so far behind that they count as stall
 
 
 class OutputNotifier:
-    """Waking all of a step's readers at once would hold up the next step until they are done.
+    """Wakes a step's readers a few at a time, since all at once would hold up the next step.
 
     When they cannot keep up, each finds several tokens in its turn, and sends them as one.
     """

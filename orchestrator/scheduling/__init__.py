@@ -1,1 +1,1 @@
-"""The queue, the batches and the KV pages. Integers only."""
+"""The scheduler: the queue, the batches and the KV pages. It does no I/O."""

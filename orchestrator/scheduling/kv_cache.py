@@ -11,7 +11,7 @@ _WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be compu
 
 
 class PageAllocator:
-    """Each page is free, used by one or more requests, or cached: unused, but still findable."""
+    """The pool of page ids. Each is free, used by requests, or cached: unused but findable."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -146,7 +146,7 @@ class KVCacheManager:
         request.num_pages_sent = min(request.num_pages_sent, kept)
 
     def free_slot(self, request: Request) -> None:
-        """Workers run steps in order, so the slot can be given away while some are in flight."""
+        """Frees its slot, even with steps in flight, since workers run steps in order."""
         self.free_slots.append(request.slot)
 
     def publish(self, request: Request, length: int) -> None:

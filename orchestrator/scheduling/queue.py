@@ -9,7 +9,7 @@ from workers.loading.adapters import Adapter
 
 
 class AdapterSlots:
-    """A request holds its adapter's slot for as long as it holds pages."""
+    """Which adapter is in which slot. A request holds its slot for as long as it holds pages."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -59,7 +59,7 @@ class AdapterSlots:
 
 
 class Queue:
-    """Requests that wait for an adapter's slot are set aside, so that others can pass them."""
+    """The waiting requests, by rank. Those that need an adapter's slot let others pass."""
 
     def __init__(self) -> None:
         self._waiting: set[Request] = set()

@@ -198,7 +198,5 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     at: float = 0.0  # When the step's result arrived, by `time.monotonic`.
-    num_drafted: int = (
-        0  # Draft tokens that the step checked. All but one of `token_ids` were among them.
-    )
+    num_drafted: int = 0  # Draft tokens that it checked. All but one of `token_ids` were such.
     draft_ids: Sequence[int] = ()  # For its next step.

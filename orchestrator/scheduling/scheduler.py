@@ -66,7 +66,7 @@ class Scheduler:
         return len(self._in_flight)
 
     def add(self, request: Request) -> None:
-        """Its prompt must not be empty, and with its output must fit `max_model_len`."""
+        """Queues a request. Its prompt must not be empty, and all must fit `max_model_len`."""
         self._queue.add(request)
 
     def cancel(self, request: Request) -> None:
@@ -239,7 +239,7 @@ class Scheduler:
     # What runs
 
     def _followers(self) -> list[Follower] | None:
-        """Those that go on after the oldest step. None if the next step has to wait for it."""
+        """The requests that follow the oldest step. None if the next has to wait for it."""
         step, requests = self._in_flight[0]
         followers, rows = [], 0
         for request, chunk in zip(requests, step.chunks, strict=True):
@@ -258,7 +258,7 @@ class Scheduler:
         return followers
 
     def _prime_suspect(self) -> Request | None:
-        """A request that is suspected of breaking the pipeline has it to itself."""
+        """The request that is to run alone, because it may be what breaks the pipeline."""
         # One that has no page for its next token cannot run, and must not hold the others up.
         able = (
             request

@@ -57,7 +57,7 @@ def find_match(tokens: "array[int]", sizes: range) -> Match | None:
 
 
 def continuation(tokens: "array[int]", match: Match, count: int) -> list[int]:
-    """If it runs into the end of the sequence, it goes round again."""
+    """The tokens that followed a match. At the end of the sequence, they go round again."""
     known = tokens[match.end : match.end + count]
     return [known[n % len(known)] for n in range(count)]
 
@@ -164,7 +164,7 @@ class Speculator:
             self._kv_cache.trim(request, len(request.token_ids) + len(draft_ids))
 
     def _look_up(self, request: Request, record: _Record, followed: int) -> None:
-        """A long match that has `followed` the output this far is kept, since a copy goes on."""
+        """Finds the next n-gram match. A long one that has `followed` the output is kept."""
         sizes, old = self._config.ngram_sizes, record.match
         record.match, record.expected = None, []
         if not self._worth([1.0]):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from workers.kernels.choice import choose_kernels
-from workers.kernels.matrix import Matrix
-from workers.loading.transforms import pack_panels
+from workers.kernels.matrix import Matrix, ScaledMatrix
+from workers.loading.shard_buffers import pack_panels
 from workers.specs.backends import NATIVE, PANEL, PLAIN, TPU
 from workers.specs.sharding import Sharding
 
@@ -72,7 +72,7 @@ def place(kernels, values, scales=None, scheme=None):
     if scheme:
         exact *= scales.swapaxes(-1, -2).repeat(inputs // scales.shape[-2], axis=-1)
     if kernels.sharding.backend == NATIVE:
-        values = np.stack([pack_panels(one) for one in values]) if stack else pack_panels(values)
+        values = pack_panels(values)
         if scheme:
             scales = np.pad(scales, [(0, 0)] * (len(stack) + 1) + [(0, -outputs % PANEL)])
-    return Matrix(values, scales, scheme), exact
+    return ScaledMatrix(values, scales, scheme) if scheme else Matrix(values), exact

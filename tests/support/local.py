@@ -100,7 +100,7 @@ class LocalPipeline:
         )
         hosts, results = [Mailbox() for _ in self.plans], Mailbox(self._advance)
         self._loops = [
-            StepLoop(runner, inbox, [after], hosts[:1] if n and after is results else [], n == 0)
+            StepLoop(runner, inbox, [after], hosts[:1] if n and after is results else [])
             for n, (runner, inbox, after) in enumerate(
                 zip(self.runners, hosts, [*hosts[1:], results], strict=True)
             )

@@ -14,7 +14,7 @@ import psutil
 from tests.support import plans
 from workers.loading.loader import load_stage
 from workers.messages.startup import HostSetup
-from workers.runtime.devices import start_jax
+from workers.runtime.host import start_jax
 
 
 def peak_memory():

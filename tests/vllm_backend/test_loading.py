@@ -33,7 +33,7 @@ def test_a_stage_builds_and_reads_only_its_own_layers(tiny):
     pipeline = LocalPipeline(tiny("phi3"), stages=4)
     for number, (stage, runner) in enumerate(zip(pipeline.plans, pipeline.runners, strict=True)):
         weights, report = load_stage(stage, mesh_of(stage))
-        built = dict(runner._programs.network._built.model.named_parameters())
+        built = dict(runner.programs.network._built.model.named_parameters())
         for names in (built, [piece.tensor for piece in report.pieces]):
             assert {name.split(".")[2] for name in names if ".layers." in name} == {str(number)}
         assert report.bytes_read == bytes_read(stage, 0, 1)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import qwix
+from jax import Array, lax
 from jax import ShapeDtypeStruct as Shape
-from jax import lax
 
 from workers.kernels.batch import Batch, Routes, Samples
 from workers.kernels.low_rank import LowRank
-from workers.kernels.matrix import Matrix, quantize_inputs, scale_rows
+from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
 from workers.machine import usable_cores
@@ -61,23 +61,20 @@ class CpuKernels(Kernels):
     def name(self) -> str:
         return f"C++ ({self.instruction_set})"
 
-    def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
+    def matmul(self, x: Array, weight: Matrix, features: int, rows: Array) -> Array:
         return self._multiply(x, weight, features, rows, jnp.int32(0))
 
-    def take_rows(self, weight: Matrix, ids: jax.Array, inputs: int) -> jax.Array:
-        item = weight.scheme.qtype if weight.scheme else self.sharding.dtype
+    def take_rows(self, weight: Matrix, ids: Array, inputs: int) -> Array:
+        item = weight.scheme.qtype if isinstance(weight, ScaledMatrix) else self.sharding.dtype
         values = lax.bitcast_convert_type(weight.values[ids // PANEL, :, ids % PANEL], item)
-        return scale_rows(values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32), weight, ids)
+        return weight.dequantize(values.reshape(len(ids), -1)[:, :inputs].astype(jnp.float32), ids)
 
-    def shrink(self, x: jax.Array, adapters: LowRank, rows: jax.Array) -> jax.Array:
+    def shrink(self, x: Array, adapters: LowRank, rows: Array) -> Array:
         result = _floats(len(x), adapters.down.shape[2] * PANEL)
         operands = (rows, adapters.slots, x, adapters.down, adapters.ranks, adapters.depth)
-        (out,) = self._call("shrink", [result], *operands, bf16=self._bf16)
-        return out
+        return self._call("shrink", [result], *operands, bf16=self._bf16)[0]
 
-    def expand(
-        self, thin: jax.Array, y: jax.Array, adapters: LowRank, rows: jax.Array
-    ) -> jax.Array:
+    def expand(self, thin: Array, y: Array, adapters: LowRank, rows: Array) -> Array:
         (out,) = self._call(
             "expand",
             [_floats(*y.shape)],
@@ -88,61 +85,52 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def route(
-        self, logits: jax.Array, spec: ExpertsSpec, first: jax.Array, rows: jax.Array
-    ) -> Routes:
+    def route(self, logits: Array, spec: ExpertsSpec, first: Array, rows: Array) -> Routes:
         count, each = len(logits), spec.per_token
         results = [_ints(count * each), _ints(count, each), _floats(count, each)]
         results += [_ints(self.sharding.experts(spec.count)), _ints(1)]
         return Routes(*self._call("route", results, rows, logits, first, normalize=spec.normalize))
 
-    def dispatch(self, x: jax.Array, routes: Routes) -> jax.Array:
+    def dispatch(self, x: Array, routes: Routes) -> Array:
         result = _floats(len(routes.tokens), x.shape[1])
-        (out,) = self._call("dispatch", [result], routes.rows, x, routes.tokens)
-        return out
+        return self._call("dispatch", [result], routes.rows, x, routes.tokens)[0]
 
     def grouped_matmul(
-        self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
-    ) -> jax.Array:
+        self, x: Array, weight: Matrix, features: int, routes: Routes, base: Array
+    ) -> Array:
         return self._multiply(x, weight, features, routes.sizes, base)
 
-    def combine(self, y: jax.Array, routes: Routes, rows: jax.Array) -> jax.Array:
+    def combine(self, y: Array, routes: Routes, rows: Array) -> Array:
         result = _floats(len(routes.places), y.shape[1])
-        (out,) = self._call("combine", [result], rows, y, routes.places, routes.gates)
-        return out
+        return self._call("combine", [result], rows, y, routes.places, routes.gates)[0]
 
-    def rms_norm(
-        self, x: jax.Array, weight: jax.Array, size: int, eps: float, rows: jax.Array
-    ) -> jax.Array:
+    def rms_norm(self, x: Array, weight: Array, size: int, eps: float, rows: Array) -> Array:
         attributes: dict[str, Any] = {"divisor": np.int32(size), "eps": np.float32(eps)}
         return self._call("rms_norm", [_floats(*x.shape)], rows, x, weight, **attributes)[0]
 
-    def glu(self, gate_up: jax.Array, activation: Activation, rows: jax.Array) -> jax.Array:
+    def glu(self, gate_up: Array, activation: Activation, rows: Array) -> Array:
         result = _floats(len(gate_up), gate_up.shape[1] // 2)
         return self._call("glu", [result], rows, gate_up, gelu=activation == "gelu_tanh")[0]
 
-    def rotate(
-        self, qkv: jax.Array, cos: jax.Array, sin: jax.Array, heads: int, rows: jax.Array
-    ) -> jax.Array:
+    def rotate(self, qkv: Array, cos: Array, sin: Array, heads: int, rows: Array) -> Array:
         result = _floats(*qkv.shape)
         return self._call("rotate", [result], rows, qkv, cos, sin, heads=np.int32(heads))[0]
 
     def add(
-        self, a: jax.Array, b: jax.Array, rows: jax.Array, rounded: bool = False, scale: float = 1.0
-    ) -> jax.Array:
+        self, a: Array, b: Array, rows: Array, rounded: bool = False, scale: float = 1.0
+    ) -> Array:
         # XLA would add the padding too, and on threads that compete with ours.
         factor, to_bf16 = np.float32(scale), rounded and self._bf16
-        (out,) = self._call("add", [_floats(*a.shape)], rows, a, b, scale=factor, to_bf16=to_bf16)
-        return out
+        return self._call("add", [_floats(*a.shape)], rows, a, b, scale=factor, to_bf16=to_bf16)[0]
 
     def attention(
         self,
-        qkv: jax.Array,
-        pool: jax.Array,
+        qkv: Array,
+        pool: Array,
         batch: Batch,
-        first_page: jax.Array,
+        first_page: Array,
         spec: AttentionSpec,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Array, Array]:
         mixed = _floats(len(qkv), self.sharding.heads(spec.queries), qkv.shape[2])
         out, pool = self._call(
             "attention",
@@ -158,9 +146,7 @@ class CpuKernels(Kernels):
         )
         return out, pool
 
-    def sample(
-        self, raw: jax.Array, logits: jax.Array, settings: jax.Array, rows: jax.Array
-    ) -> Samples:
+    def sample(self, raw: Array, logits: Array, settings: Array, rows: Array) -> Samples:
         count, top = len(logits), top_count(logits.shape[1])
         results = [_ints(count), _floats(count)]
         results += [_ints(count, top), _floats(count, top)]
@@ -171,34 +157,26 @@ class CpuKernels(Kernels):
         return self.sharding.dtype == "bfloat16"
 
     def _multiply(
-        self, x: jax.Array, weight: Matrix, features: int, sizes: jax.Array, base: jax.Array
-    ) -> jax.Array:
+        self, x: Array, weight: Matrix, features: int, sizes: Array, base: Array
+    ) -> Array:
         """Groups of `sizes` rows, by the matrices from `base` on. One matrix needs no stack."""
-        scheme, scales, bf16 = weight.scheme, weight.scales, self._bf16
-        if scheme is None or scales is None:
-            scales = jnp.float32(1)  # Not read.
-        elif scheme.activations:
-            x = qwix.dequantize(quantize_inputs(x, weight))
-        if scheme and scheme.qtype == FP8:
-            # These inputs are really rounded to bf16, and go in pairs that must lie in one tile.
-            bf16 &= not scheme.activations and x.shape[1] // scales.shape[-2] % 2 == 0
-        (out,) = self._call(
-            "matmul",
-            [_floats(len(x), features)],
-            *(sizes, x, weight.values, scales, base),
-            item=np.int32(_ITEMS.index(scheme.qtype if scheme else None)),
-            bf16=bf16,
-        )
-        return out
+        qtype, scales, bf16 = None, jnp.float32(1), self._bf16  # Those scales are not read.
+        if isinstance(weight, ScaledMatrix):
+            qtype, scales, both = weight.scheme.qtype, weight.scales, weight.scheme.activations
+            x = qwix.dequantize(weight.quantize_inputs(x)) if both else x
+            # fp8's inputs are really rounded to bf16, and go in pairs that must lie in one tile.
+            bf16 &= qtype != FP8 or (not both and x.shape[1] // weight.tiles % 2 == 0)
+        operands, item = (sizes, x, weight.values, scales, base), np.int32(_ITEMS.index(qtype))
+        return self._call("matmul", [_floats(len(x), features)], *operands, item=item, bf16=bf16)[0]
 
     def _call(
         self,
         target: str,
         results: list[Shape],
-        *operands: jax.Array,
+        *operands: Array,
         in_place: dict[int, int] | None = None,
         **attributes: Any,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         call = jax.ffi.ffi_call(f"sliceway_{target}", results, input_output_aliases=in_place)
         isa = np.int32(INSTRUCTION_SETS.index(self.instruction_set))
         return list(call(*operands, isa=isa, **attributes))

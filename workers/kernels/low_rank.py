@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array
+
+from workers.kernels.matrix import precision_of
 
 
 @jax.tree_util.register_dataclass
@@ -16,26 +18,26 @@ from jax import lax
 class LowRank:
     """One device's part, as `adapter_arrays` shapes it: [depths, slots, ...]."""
 
-    down: jax.Array  # [..., parts * rank, inputs], or panels. A table has [..., ids, rank].
-    up: jax.Array  # [..., rank, outputs of all parts], or panels.
-    ranks: jax.Array  # [..., parts] 0 where an adapter leaves a part alone.
-    depth: jax.Array
-    slots: jax.Array  # [T] Each token's; -1 for the base model.
+    down: Array  # [..., parts * rank, inputs], or panels. A table has [..., ids, rank].
+    up: Array  # [..., rank, outputs of all parts], or panels.
+    ranks: Array  # [..., parts] 0 where an adapter leaves a part alone.
+    depth: Array
+    slots: Array  # [T] Each token's; -1 for the base model.
     sizes: tuple[int, ...] = field(metadata={"static": True})  # Each part's outputs.
 
 
-def shrink(x: jax.Array, own: LowRank, dtype: str) -> jax.Array:
+def shrink(x: Array, own: LowRank, dtype: str) -> Array:
     """[T, inputs] -> [T, parts * rank]"""
     every = _product("ti,sri->tsr", x, own.down[own.depth], dtype)
     return jnp.where(_chosen(own), every, 0).sum(axis=1)
 
 
-def look_up(ids: jax.Array, own: LowRank) -> jax.Array:
+def look_up(ids: Array, own: LowRank) -> Array:
     """What `shrink` would give for rows that are one at `ids`, and zero elsewhere."""
     return own.down[own.depth, jnp.maximum(own.slots, 0), ids].astype(jnp.float32)
 
 
-def expand(thin: jax.Array, y: jax.Array, own: LowRank, dtype: str) -> jax.Array:
+def expand(thin: Array, y: Array, own: LowRank, dtype: str) -> Array:
     """Adds the products of [T, parts * rank] to [T, outputs]."""
     spread = jnp.where(_chosen(own), thin[:, None], 0)
     added, start = [], 0
@@ -46,12 +48,10 @@ def expand(thin: jax.Array, y: jax.Array, own: LowRank, dtype: str) -> jax.Array
     return y + jnp.concatenate(added, axis=1)
 
 
-def _chosen(own: LowRank) -> jax.Array:
+def _chosen(own: LowRank) -> Array:
     return (own.slots[:, None] == jnp.arange(own.down.shape[1]))[:, :, None]
 
 
-def _product(axes: str, x: jax.Array, factor: jax.Array, dtype: str) -> jax.Array:
-    precision = lax.Precision.HIGHEST if dtype == "float32" else None
-    return jnp.einsum(
-        axes, x.astype(dtype), factor, precision=precision, preferred_element_type=jnp.float32
-    )
+def _product(axes: str, x: Array, factor: Array, dtype: str) -> Array:
+    x, precision = x.astype(dtype), precision_of(dtype)
+    return jnp.einsum(axes, x, factor, precision=precision, preferred_element_type=jnp.float32)

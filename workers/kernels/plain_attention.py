@@ -8,20 +8,18 @@ pool's size, the page table's width nor the longest sequence.
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from workers.kernels.batch import Batch
+from workers.kernels.matrix import precision_of
 
 _KEYS_PER_BLOCK = 128
 _QUERIES_PER_TILE = 64
 _MASKED = -1e30  # Finite, so that a block with nothing visible gives no NaN.
 
 
-def store_kv(
-    pool: jax.Array, keys: jax.Array, values: jax.Array, batch: Batch, first_page: jax.Array
-) -> jax.Array:
+def store_kv(pool: Array, keys: Array, values: Array, batch: Batch, first_page: Array) -> Array:
     """Writes [T, kv_heads, head_dim] keys and values to their pages. Padding writes nothing."""
     pages, page_size, *row = pool.shape
     page = batch.page_table[batch.token_slots, batch.positions // page_size] + first_page
@@ -33,20 +31,20 @@ def store_kv(
 
 
 def attend(
-    queries: jax.Array,
-    pool: jax.Array,
+    queries: Array,
+    pool: Array,
     item: str,  # The dtype whose bits the pool holds.
     batch: Batch,
-    first_page: jax.Array,
+    first_page: Array,
     scale: float,
     cap: float | None,
     window: int | None,
-) -> jax.Array:
+) -> Array:
     """[T, heads, head_dim] -> the same shape, in float32."""
     tokens = len(queries)
     starts, counts = batch.query_starts[:-1], jnp.diff(batch.query_starts)
 
-    def read(sequences: jax.Array, pages: jax.Array) -> jax.Array:
+    def read(sequences: Array, pages: Array) -> Array:
         stored = pool[batch.page_table[batch.slots[sequences], pages] + first_page]
         return lax.bitcast_convert_type(stored, item)
 
@@ -66,7 +64,7 @@ def attend(
     tiles = jnp.where(single, 0, -(-counts // height))
     tile_ends = jnp.cumsum(tiles)
 
-    def prefill(tile: jax.Array, out: jax.Array) -> jax.Array:
+    def prefill(tile: Array, out: Array) -> Array:
         sequence = jnp.sum(tile_ends <= tile)
         number = tile - tile_ends[sequence] + tiles[sequence]
         rows = starts[sequence] + number * height + jnp.arange(height)
@@ -76,20 +74,20 @@ def attend(
         result = walk(queries[None, source], positions[None], sequence[None])
         return out.at[jnp.where(inside, rows, tokens)].set(result[0], mode="drop")
 
-    finished: jax.Array = lax.fori_loop(0, tile_ends[-1], prefill, out)
+    finished: Array = lax.fori_loop(0, tile_ends[-1], prefill, out)
     return finished
 
 
 def _attend_tiles(
-    queries: jax.Array,  # [tiles, height, heads, head_dim]
-    positions: jax.Array,  # [tiles, height]; -1 where there is no query
-    sequences: jax.Array,  # [tiles]
-    read: Callable[[jax.Array, jax.Array], jax.Array],  # Takes sequences and their page numbers.
+    queries: Array,  # [tiles, height, heads, head_dim]
+    positions: Array,  # [tiles, height]; -1 where there is no query
+    sequences: Array,  # [tiles]
+    read: Callable[[Array, Array], Array],  # Takes sequences and their page numbers.
     page_shape: tuple[int, ...],
     scale: float,
     cap: float | None,
     window: int | None,
-) -> jax.Array:
+) -> Array:
     """Walks over a list of key blocks, keeping a running softmax for each tile.
 
     The list has each tile's visible blocks, end to end. A trip takes as many blocks as there are
@@ -100,8 +98,8 @@ def _attend_tiles(
     block_pages = max(1, _KEYS_PER_BLOCK // page_size)
     block = block_pages * page_size
     grouped = queries.reshape(tiles, height, kv_heads, -1, head_dim).astype(jnp.float32)
-    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
-    State = tuple[jax.Array, jax.Array, jax.Array]
+    precision = precision_of(queries.dtype)
+    State = tuple[Array, Array, Array]
 
     # A tile sees its sequence's pages from `first` to `last`. Its first query is its earliest.
     latest = positions.max(axis=1)
@@ -112,7 +110,7 @@ def _attend_tiles(
     origins = first - (ends - blocks) * block_pages  # Item n begins n blocks after this page.
     spans = jnp.stack([sequences, origins, last], axis=1)
 
-    def visit(trip: jax.Array, state: State) -> State:
+    def visit(trip: Array, state: State) -> State:
         peak, total, mixed = state
         # Past the end of the list, the last block is read again and belongs to no tile.
         wanted = trip * tiles + jnp.arange(tiles)
@@ -120,7 +118,7 @@ def _attend_tiles(
         tile = jnp.sum(ends <= items[:, None], axis=1)
         owns = (tile == jnp.arange(tiles)[:, None]) & (items == wanted)  # [tiles, items]
 
-        def own(array: jax.Array) -> jax.Array:
+        def own(array: Array) -> Array:
             """[tiles, ...] -> [items, ...]"""
             return array if tiles == 1 else array.take(tile, axis=0, mode="clip")
 
@@ -152,13 +150,11 @@ def _attend_tiles(
     column = (*grouped.shape[:-1], 1)
     empty = (jnp.full(column, _MASKED), jnp.zeros(column), jnp.zeros_like(grouped))
     _, total, mixed = lax.fori_loop(0, lax.div(ends[-1] + tiles - 1, tiles), visit, empty)
-    result: jax.Array = mixed / jnp.where(total == 0, 1, total)
+    result: Array = mixed / jnp.where(total == 0, 1, total)
     return result.reshape(queries.shape)
 
 
-def _add_by_owner(
-    owns: jax.Array, update: jax.Array, sums: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _add_by_owner(owns: Array, update: Array, sums: Array) -> tuple[Array, Array]:
     """Adds up each tile's items: [items, ...] -> [tiles, ...], given `owns` as [tiles, items].
 
     A product does it, because a GPU's scatter-add has no fixed order. It would spread one

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from workers.kernels.batch import Routes
 from workers.specs.layers import ExpertsSpec
@@ -16,9 +16,7 @@ from workers.specs.layers import ExpertsSpec
 _ROWS_PER_TILE = 32
 
 
-def route(
-    logits: jax.Array, experts: ExpertsSpec, first: jax.Array, held: int, rows: jax.Array
-) -> Routes:
+def route(logits: Array, experts: ExpertsSpec, first: Array, held: int, rows: Array) -> Routes:
     # top_k alone would put 0 before -0, where the other kernels see a tie.
     top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), experts.per_token)
     gates = jnp.exp(top - jax.nn.logsumexp(top if experts.normalize else logits, 1, keepdims=True))
@@ -40,7 +38,7 @@ def route(
     return Routes(tokens, places, gates, sizes, sizes.sum(keepdims=True))
 
 
-def combine(y: jax.Array, routes: Routes) -> jax.Array:
+def combine(y: Array, routes: Routes) -> Array:
     # [K, T, features]. With K in the middle, a TPU would copy the rows into other tiles.
     places, gates = routes.places.T, routes.gates.T[:, :, None]
     # Rows that no token points to may hold anything, including NaN.
@@ -48,11 +46,11 @@ def combine(y: jax.Array, routes: Routes) -> jax.Array:
 
 
 def by_group(
-    multiply: Callable[[jax.Array, jax.Array], jax.Array],  # Takes rows and their expert.
-    x: jax.Array,
-    sizes: jax.Array,
+    multiply: Callable[[Array, Array], Array],  # Takes rows and their expert.
+    x: Array,
+    sizes: Array,
     features: int,
-) -> jax.Array:
+) -> Array:
     """Walks over each expert's rows in tiles, so an expert without rows costs nothing.
 
     A tile may hang over into the next expert's rows, which are written after it.
@@ -62,11 +60,11 @@ def by_group(
     tile_ends = jnp.cumsum(tiles)
     x = jnp.pad(x, [(0, height), (0, 0)])
 
-    def visit(tile: jax.Array, out: jax.Array) -> jax.Array:
+    def visit(tile: Array, out: Array) -> Array:
         expert = jnp.sum(tile_ends <= tile)
         top = starts[expert] + (tile - tile_ends[expert] + tiles[expert]) * height
         product = multiply(lax.dynamic_slice_in_dim(x, top, height), expert)
         return lax.dynamic_update_slice_in_dim(out, product, top, 0)
 
-    out: jax.Array = lax.fori_loop(0, tile_ends[-1], visit, jnp.zeros((len(x), features)))
+    out: Array = lax.fori_loop(0, tile_ends[-1], visit, jnp.zeros((len(x), features)))
     return out[:rows]

@@ -6,7 +6,7 @@ are all kept. Log-probabilities are the model's own, before penalties and temper
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from workers.kernels.batch import Samples
 from workers.messages.steps import MAX_TOP_LOGPROBS
@@ -19,13 +19,13 @@ def top_count(vocab_size: int) -> int:
     return min(MAX_TOP_LOGPROBS, vocab_size)
 
 
-def sample(raw: jax.Array, logits: jax.Array, settings: jax.Array) -> Samples:
-    """`raw` and `logits` are [R, vocab], before and after penalties; `settings` is [R, 6]."""
+def sample(raw: Array, logits: Array, settings: Array) -> Samples:
+    """Samples each row of [R, vocab] logits by [R, 6] settings. `raw` is before penalties."""
     temperature, top_k, top_p, min_p, noise, logprobs = settings.T[:, :, None]
     peak = logits.max(axis=1, keepdims=True)
     greedy = logits.argmax(axis=1)
 
-    def draw() -> jax.Array:
+    def draw() -> Array:
         weights = jnp.exp((logits - peak) / jnp.where(temperature > 0, temperature, 1))
         counted = (top_k > 0) & (top_k < logits.shape[1])
         weights = _keep_heaviest(logits, weights, jnp.ones_like(weights), top_k, counted)
@@ -42,12 +42,12 @@ def sample(raw: jax.Array, logits: jax.Array, settings: jax.Array) -> Samples:
     tokens = lax.cond((temperature > 0).any(), draw, lambda: greedy)
     count = top_count(raw.shape[1])
 
-    def report() -> tuple[jax.Array, jax.Array, jax.Array]:
+    def report() -> tuple[Array, Array, Array]:
         every = jax.nn.log_softmax(raw)
         best, ids = lax.top_k(every, count)
         return jnp.take_along_axis(every, tokens[:, None], axis=1)[:, 0], ids, best
 
-    def skip() -> tuple[jax.Array, jax.Array, jax.Array]:
+    def skip() -> tuple[Array, Array, Array]:
         rows = len(raw)
         return jnp.zeros(rows), jnp.zeros((rows, count), jnp.int32), jnp.zeros((rows, count))
 
@@ -56,16 +56,16 @@ def sample(raw: jax.Array, logits: jax.Array, settings: jax.Array) -> Samples:
 
 
 def _keep_heaviest(
-    logits: jax.Array, weights: jax.Array, measure: jax.Array, wanted: jax.Array, rows: jax.Array
-) -> jax.Array:
+    logits: Array, weights: Array, measure: Array, wanted: Array, rows: Array
+) -> Array:
     """In `rows`, keeps the fewest top tokens whose `measure` adds up to `wanted`."""
 
-    def cut() -> jax.Array:
+    def cut() -> Array:
         # Floats are mapped onto integers in order, so that the cut is found a bit at a time.
         bits = lax.bitcast_convert_type(logits, jnp.uint32)
         ranks = jnp.where(bits >> 31 == 1, ~bits, bits | jnp.uint32(1 << 31))
 
-        def refine(step: jax.Array, floor: jax.Array) -> jax.Array:
+        def refine(step: Array, floor: Array) -> Array:
             higher = floor | (jnp.uint32(1 << 31) >> step.astype(jnp.uint32))
             left = jnp.where(ranks >= higher, measure, 0).sum(axis=1, keepdims=True)
             return jnp.where(left >= wanted, higher, floor)
@@ -73,5 +73,5 @@ def _keep_heaviest(
         floor = lax.fori_loop(0, 32, refine, jnp.zeros(wanted.shape, jnp.uint32))
         return jnp.where(rows & (ranks < floor), 0, weights)
 
-    kept: jax.Array = lax.cond(rows.any(), cut, lambda: weights)
+    kept: Array = lax.cond(rows.any(), cut, lambda: weights)
     return kept

@@ -6,12 +6,10 @@ layer's. A sequence that begins ignores what its slot holds, so slots are never 
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from workers.kernels.batch import Batch
-from workers.kernels.ragged import Piece, walk
+from workers.kernels.batch import Batch, Piece, walk
 
 _DECODES_TOGETHER = 8
 _CHUNK_TOKENS = 64
@@ -20,9 +18,9 @@ _exactly = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def convolve(
-    x: jax.Array, taps: jax.Array, spacing: int, tails: jax.Array, batch: Batch, first: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Each channel of [T, channels] on its own, by [channels, taps] whose last is for the token.
+    x: Array, taps: Array, spacing: int, tails: Array, batch: Batch, first: Array
+) -> tuple[Array, Array]:
+    """Convolves each channel of [T, channels] by [channels, taps] whose last is for the token.
 
     A slot's tail is a ring of rows, in which a position has the place that is its remainder.
     """
@@ -45,8 +43,8 @@ def convolve(
 
 
 def delta_rule(
-    inputs: tuple[jax.Array, ...], states: jax.Array, batch: Batch, first: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    inputs: tuple[Array, ...], states: Array, batch: Batch, first: Array
+) -> tuple[Array, Array]:
     """The gated delta rule: [T, heads, value size], and the states.
 
     `inputs` are queries and keys [T, key heads, key size], values [T, heads, value size], and
@@ -54,7 +52,7 @@ def delta_rule(
     For each token it decays, is corrected at that rate to give the value for the key, and is read.
     """
 
-    def visit(piece: Piece, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def visit(piece: Piece, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         out, states = carry
         queries, keys, values, decays, rates = map(piece.take, inputs)
         queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
@@ -69,7 +67,7 @@ def delta_rule(
     return walk(batch, visit, carry, _DECODES_TOGETHER, _CHUNK_TOKENS)
 
 
-def _one_token(state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _one_token(state: Array, *inputs: Array) -> tuple[Array, Array]:
     query, key, value, decay, rate = (each[:, 0] for each in inputs)
     state = state * jnp.exp(decay)[:, :, None, None]
     correction = (value - (state * key[..., None]).sum(axis=2)) * rate[..., None]
@@ -77,19 +75,17 @@ def _one_token(state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Arr
     return (state * query[..., None]).sum(axis=2)[:, None], state
 
 
-def _chunk(state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's correction is linear in those before it, so all follow from one solve."""
-    queries, keys, values, decays, rates = (
-        each.swapaxes(1, 2) for each in inputs
-    )  # [G, H, Q, ...]
+def _chunk(state: Array, *inputs: Array) -> tuple[Array, Array]:
+    """The rule for a chunk. A correction is linear in those before it, so one solve does."""
+    queries, keys, values, decays, rates = (x.swapaxes(1, 2) for x in inputs)  # [G, H, Q, ...]
     since_start, count = jnp.cumsum(decays, axis=2), decays.shape[2]
     between = since_start[..., :, None] - since_start[..., None, :]
     fades = jnp.exp(jnp.where(jnp.tri(count, dtype=bool), between, -jnp.inf))
 
-    def from_state(probes: jax.Array) -> jax.Array:
+    def from_state(probes: Array) -> Array:
         return _exactly("ghqk,ghkv->ghqv", probes, state) * jnp.exp(since_start)[..., None]
 
-    def overlaps(probes: jax.Array) -> jax.Array:
+    def overlaps(probes: Array) -> Array:
         return _exactly("ghqk,ghjk->ghqj", probes, keys) * fades
 
     corrections = lax.linalg.triangular_solve(

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from workers.kernels.batch import Batch
-from workers.kernels.ragged import Piece, walk
+from workers.kernels.batch import Batch, Piece, walk
+from workers.kernels.matrix import precision_of
 from workers.specs.mixers import Indexer
 
 _DECODES_TOGETHER = 8
@@ -28,24 +28,24 @@ _MASKED = -1e30
 class Paged:
     """One layer's rows in a flat array. Each stands for `tokens` tokens."""
 
-    array: jax.Array
+    array: Array
     item: str  # The dtype whose bits it holds.
-    first_page: jax.Array
+    first_page: Array
     page_size: int
     tokens: int = 1
 
-    def places(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:
+    def places(self, batch: Batch, sequences: Array, numbers: Array) -> Array:
         each = self.page_size // self.tokens
         pages = batch.page_table.at[batch.slots[sequences], numbers // each].get(mode="clip")
         return (self.first_page + pages) * each + numbers % each
 
-    def read(self, batch: Batch, sequences: jax.Array, numbers: jax.Array) -> jax.Array:
+    def read(self, batch: Batch, sequences: Array, numbers: Array) -> Array:
         return lax.bitcast_convert_type(
             self.array[self.places(batch, sequences, numbers)], self.item
         )
 
-    def written(self, batch: Batch, rows: jax.Array) -> "Paged":
-        """With the row of each token that ends what a row stands for."""
+    def written(self, batch: Batch, rows: Array) -> "Paged":
+        """The same, with the rows of the tokens that complete one."""
         ends = (jnp.arange(len(rows)) < batch.num_tokens[0]) & (
             (batch.positions + 1) % self.tokens == 0
         )
@@ -56,16 +56,16 @@ class Paged:
 
 
 def attend_sparsely(
-    queries: jax.Array,  # [T, KV heads, query heads of each, head size], scaled already
-    probes: jax.Array,  # [T, index heads, index size]
+    queries: Array,  # [T, KV heads, query heads of each, head size], scaled already
+    probes: Array,  # [T, index heads, index size]
     kv: Paged,  # Rows of all keys and then all values.
     index: Paged,
     batch: Batch,
     indexer: Indexer,
-) -> jax.Array:
-    """The result has the shape of `queries`, in float32."""
+) -> Array:
+    """Picks each query's blocks and attends to them: the shape of `queries`, in float32."""
 
-    def visit(piece: Piece, out: jax.Array) -> jax.Array:
+    def visit(piece: Piece, out: Array) -> Array:
         chosen = _choose(piece.take(probes), piece, index, batch, indexer)
         return piece.put(out, _attend(piece.take(queries), piece, chosen, kv, batch, indexer.ratio))
 
@@ -73,16 +73,14 @@ def attend_sparsely(
     return walk(batch, visit, out, _DECODES_TOGETHER, _QUERIES_PER_TILE)
 
 
-def _choose(
-    probes: jax.Array, piece: Piece, index: Paged, batch: Batch, indexer: Indexer
-) -> jax.Array:
+def _choose(probes: Array, piece: Piece, index: Paged, batch: Batch, indexer: Indexer) -> Array:
     """[G, Q, 1 + budget]: each query's blocks, the open one first. -1 fills up the rest."""
     whole = (piece.positions[..., None] + 1) // indexer.ratio
     reach = batch.page_table.shape[1] * index.page_size // indexer.ratio
     budget, step = min(indexer.blocks, reach), min(_SCORES_PER_TRIP, reach)
     earliest = jnp.broadcast_to(jnp.arange(budget), (*piece.rows.shape, budget))
 
-    def merge(trip: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def merge(trip: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         blocks = trip * step + jnp.arange(step)
         keys = index.read(batch, piece.sequences[:, None], blocks[None])
         scores = jax.nn.relu(_product("gqhd,gbd->gqhb", probes, keys)).sum(axis=2)
@@ -98,8 +96,8 @@ def _choose(
 
 
 def _attend(
-    queries: jax.Array, piece: Piece, chosen: jax.Array, kv: Paged, batch: Batch, ratio: int
-) -> jax.Array:
+    queries: Array, piece: Piece, chosen: Array, kv: Paged, batch: Batch, ratio: int
+) -> Array:
     groups, height, kv_heads, _, size = queries.shape
     is_decode, latest = height == 1, piece.positions.max()
     step = min(_KEYS_PER_TRIP, batch.page_table.shape[1] * kv.page_size) // ratio
@@ -109,7 +107,7 @@ def _attend(
         count = jnp.minimum(count + 1, chosen.shape[2])
         chosen = jnp.pad(chosen, [(0, 0), (0, 0), (0, -chosen.shape[2] % step)], constant_values=-1)
 
-    def add(trip: jax.Array, state: Any) -> Any:
+    def add(trip: Array, state: Any) -> Any:
         peak, total, mixed = state
         if is_decode:
             blocks = lax.dynamic_slice_in_dim(chosen[:, 0], trip * step, step, axis=1)
@@ -133,11 +131,11 @@ def _attend(
     column = partial(jnp.full, (*queries.shape[:-1], 1), dtype=jnp.float32)
     empty = (column(_MASKED), column(0), jnp.zeros(queries.shape, jnp.float32))
     _, total, mixed = lax.fori_loop(0, -(-count // step), add, empty)
-    result: jax.Array = mixed / jnp.where(total == 0, 1, total)
+    result: Array = mixed / jnp.where(total == 0, 1, total)
     return result
 
 
-def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+def _product(axes: str, a: Array, b: Array) -> Array:
+    precision = precision_of(a.dtype)
     # XLA's CPU back end lacks some products of bf16. A TPU's compiler removes this widening.
     return jnp.einsum(axes, a.astype(jnp.float32), b.astype(jnp.float32), precision=precision)

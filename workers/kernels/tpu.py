@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 from workers.kernels.batch import Batch, Routes
@@ -27,7 +28,7 @@ class TpuKernels(Kernels):
     def name(self) -> str:
         return "Pallas"
 
-    def matmul(self, x: jax.Array, weight: Matrix, features: int, rows: jax.Array) -> jax.Array:
+    def matmul(self, x: Array, weight: Matrix, features: int, rows: Array) -> Array:
         # XLA fuses the widening of a matrix into its product only if it has one tile of scales.
         blocks = weight.tiles > 1 and choose_blocks(len(x), 1, weight, self.sharding.dtype)
         if not blocks:
@@ -37,8 +38,8 @@ class TpuKernels(Kernels):
         return multiply_groups(x, weight, jnp.array([len(x)]), depth, self.sharding.dtype, blocks)
 
     def grouped_matmul(
-        self, x: jax.Array, weight: Matrix, features: int, routes: Routes, base: jax.Array
-    ) -> jax.Array:
+        self, x: Array, weight: Matrix, features: int, routes: Routes, base: Array
+    ) -> Array:
         blocks = choose_blocks(len(x), len(routes.sizes), weight, self.sharding.dtype)
         if not blocks:
             return super().grouped_matmul(x, weight, features, routes, base)
@@ -46,12 +47,12 @@ class TpuKernels(Kernels):
 
     def pallas_arguments(
         self,
-        queries: jax.Array,
-        pool: jax.Array,
+        queries: Array,
+        pool: Array,
         batch: Batch,
-        first_page: jax.Array,
+        first_page: Array,
         spec: AttentionSpec,
-    ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+    ) -> tuple[tuple[Array, ...], dict[str, Any]]:
         """The arguments that the kernel shares with its reference function."""
         table = batch.page_table[batch.slots] + first_page
         arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
@@ -67,12 +68,12 @@ class TpuKernels(Kernels):
 
     def _attend(
         self,
-        queries: jax.Array,
-        pool: jax.Array,
+        queries: Array,
+        pool: Array,
         batch: Batch,
-        first_page: jax.Array,
+        first_page: Array,
         spec: AttentionSpec,
-    ) -> jax.Array:
+    ) -> Array:
         if queries.shape[2] > LANES and pool.dtype == jnp.float32:  # See `heads_per_page`.
             return super()._attend(queries, pool, batch, first_page, spec)
         arrays, options = self.pallas_arguments(queries, pool, batch, first_page, spec)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from workers.kernels.matrix import Matrix, quantize_inputs
+from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.specs.backends import LANES, ceil_div, round_up
 
 # The smallest vector memory since v5e has 64 MiB. None of these has been tuned on a chip.
@@ -46,14 +46,14 @@ class Blocks:
 class _Visits(NamedTuple):
     """The grid's second axis, in scalar memory."""
 
-    groups: jax.Array  # [most visits]
-    shifts: jax.Array  # [G] A visit's number, plus its group's shift, is its block of rows.
-    bounds: jax.Array  # [G + 1] Where each group's rows begin; then their number.
-    base: jax.Array  # [1] The first group's place in the stack.
+    groups: Array  # [most visits]
+    shifts: Array  # [G] A visit's number, plus its group's shift, is its block of rows.
+    bounds: Array  # [G + 1] Where each group's rows begin; then their number.
+    base: Array  # [1] The first group's place in the stack.
 
 
 def choose_blocks(rows: int, groups: int, weight: Matrix, dtype: str) -> Blocks | None:
-    """None if the kernel cannot take this shape, or the chip that it is being compiled for."""
+    """The block sizes for a product; None if the kernel cannot take its shape, or the chip."""
     outputs, inputs = weight.values.shape[-2:]
     piece = inputs // weight.tiles if weight.tiles > 1 else _INPUTS_PER_TURN
     turn = math.lcm(piece, LANES)
@@ -83,8 +83,8 @@ def choose_blocks(rows: int, groups: int, weight: Matrix, dtype: str) -> Blocks 
 
 
 def multiply_groups(
-    x: jax.Array, weight: Matrix, sizes: jax.Array, base: jax.Array, dtype: str, blocks: Blocks
-) -> jax.Array:
+    x: Array, weight: Matrix, sizes: Array, base: Array, dtype: str, blocks: Blocks
+) -> Array:
     """[rows, inputs] -> [rows, outputs] in float32. Group g has `sizes[g]` rows, and the matrix
     `base + g` of the stack. Rows after the last group may hold anything, before and after.
     """
@@ -97,7 +97,7 @@ def multiply_groups(
     def of_result(column: Any, visit: Any, visits: _Visits) -> tuple[Any, Any]:
         return of_rows(column, visit, visits)[0], column
 
-    def by_outputs(array: jax.Array, last: bool) -> tuple[jax.Array, pl.BlockSpec]:
+    def by_outputs(array: Array, last: bool) -> tuple[Array, pl.BlockSpec]:
         """A block of one of a stack, whose outputs are on the last axis or the one before."""
 
         def place(column: Any, visit: Any, visits: _Visits) -> tuple[Any, ...]:
@@ -108,22 +108,22 @@ def multiply_groups(
         stack = pltpu.with_memory_space_constraint(array, pltpu.HBM)
         return stack, pl.BlockSpec((None, *shape), place)
 
-    def by_rows(array: jax.Array) -> tuple[jax.Array, pl.BlockSpec]:
+    def by_rows(array: Array) -> tuple[Array, pl.BlockSpec]:
         return array, pl.BlockSpec((blocks.rows, array.shape[1]), of_rows)
 
     values = weight.values.swapaxes(1, 2) if blocks.transposed else weight.values
     operands = {"x": by_rows(x.astype(dtype)), "values": by_outputs(values, blocks.transposed)}
-    if weight.scales is not None:
+    if isinstance(weight, ScaledMatrix):
         operands["scales"] = by_outputs(weight.scales, last=True)
-    if weight.scheme and weight.scheme.activations:
-        quantized = quantize_inputs(x, weight)
-        operands |= {"x": by_rows(quantized.qvalue), "x_scales": by_rows(quantized.scale)}
+        if weight.scheme.activations:
+            quantized = weight.quantize_inputs(x)
+            operands |= {"x": by_rows(quantized.qvalue), "x_scales": by_rows(quantized.scale)}
 
     # bf16 holds every 8-bit value exactly, so widening them changes only the speed.
     item, chip = operands["x"][0].dtype, _target()
     if item.itemsize == 1 and (blocks.piece % LANES or not _multiplies(chip, item)):
         item = jnp.dtype(jnp.bfloat16)
-    product: jax.Array = pl.pallas_call(
+    product: Array = pl.pallas_call(
         partial(_visit, blocks, weight.tiles, item),
         jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -149,10 +149,8 @@ def _multiplies(chip: pltpu.TpuInfo | None, item: Any) -> bool:
     return chip is None or chip.is_matmul_supported(item, item)
 
 
-def _plan_visits(
-    sizes: jax.Array, base: jax.Array, rows: int, height: int
-) -> tuple[_Visits, jax.Array]:
-    """And their number. Without any rows there is still one, which stores nothing."""
+def _plan_visits(sizes: Array, base: Array, rows: int, height: int) -> tuple[_Visits, Array]:
+    """The visits and their number. Without any rows there is still one, which stores nothing."""
     bounds = jnp.pad(jnp.cumsum(sizes), (1, 0))
     first = bounds[:-1] // height
     counts = jnp.where(sizes > 0, (bounds[1:] - 1) // height - first + 1, 0)
@@ -172,7 +170,7 @@ def _visit(
     precision = lax.Precision.HIGHEST if item == jnp.float32 else lax.Precision.DEFAULT
     accumulator = jnp.int32 if item == jnp.int8 else jnp.float32
 
-    def scaled(product: jax.Array, tile: Any) -> jax.Array:
+    def scaled(product: Array, tile: Any) -> Array:
         if "scales" in refs:
             product *= refs["scales"][pl.ds(tile, 1), :]
         if "x_scales" in refs:
@@ -182,7 +180,7 @@ def _visit(
             product *= jnp.where(here, every, 0).sum(axis=1, keepdims=True)
         return product
 
-    def add_turn(number: Any, total: jax.Array, length: int = blocks.turn) -> jax.Array:
+    def add_turn(number: Any, total: Array, length: int = blocks.turn) -> Array:
         start = number * blocks.turn
         span = pl.ds(start if isinstance(start, int) else pl.multiple_of(start, LANES), length)
         x = refs["x"][:, span].astype(item)

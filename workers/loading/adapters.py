@@ -32,7 +32,7 @@ Factors = Mapping[str, NDArray[Any]]  # By `Site.name` and DOWN or UP.
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Its factors are in the model's dtype, and `up` includes the scale."""
+    """A LoRA adapter. Its factors are in the model's dtype, and `up` includes the scale."""
 
     digest: str  # Of the factors, so it is the same under any name and from any place.
     rank: int  # The largest.
@@ -55,7 +55,7 @@ class Adapter:
 def read_adapter(
     place: str, config: ModelConfig, dtype: DType, max_rank: int, base: Checkpoint | None
 ) -> Adapter:
-    """`place` is a folder, a hub name or a URL. Raises `CheckpointError`."""
+    """Reads an adapter from a folder, a hub name or a URL. Raises `CheckpointError`."""
     source = open_source(place, ADAPTER)
     raw = read_json(source, ADAPTER.config)
     stored = read_header(source, _weights_file(source))
@@ -104,7 +104,7 @@ _ROUNDING = {"rtol": 2**-7, "atol": 1e-6}  # It may have been held in another dt
 def check_saved_table(
     source: Source, name: str, saved: StoredTensor, base: Checkpoint, original: str
 ) -> None:
-    """PEFT would load it over the model's, which no slot can do."""
+    """Refuses a saved embedding or head that differs from the model's, as no slot holds one."""
     theirs = base.tensors[original]
     if theirs.dtype not in STORED_WIDE or theirs.turned:
         return

@@ -1,11 +1,12 @@
 """Puts arrays on a stage's devices from local shards only, so that no collective is needed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
@@ -15,7 +16,7 @@ TENSOR_AXIS = "tensor"
 
 
 def stage_mesh(devices: Sequence[jax.Device]) -> Mesh:
-    """Each host's devices are neighbours on the axis, so its share of a tensor is in one piece."""
+    """A mesh of one axis. A host's devices are neighbours, so its share is in one piece."""
     ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(ordered), (TENSOR_AXIS,))
 
@@ -28,32 +29,41 @@ def local_devices(mesh: Mesh) -> dict[int, jax.Device]:
 
 def describe(array: LocalArray, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """The global array that has `array` on each device."""
-    shape, spec = list(array.shape), PartitionSpec()
-    if array.sharded_axis is not None:
-        shape[array.sharded_axis] *= mesh.size
-        spec = PartitionSpec(*[None] * array.sharded_axis, TENSOR_AXIS)
+    if array.sharded_axis is None:
+        return replicated(mesh, array.shape, array.dtype)
+    shape, spec = list(array.shape), PartitionSpec(*[None] * array.sharded_axis, TENSOR_AXIS)
+    shape[array.sharded_axis] *= mesh.size
     return jax.ShapeDtypeStruct(tuple(shape), array.dtype, sharding=NamedSharding(mesh, spec))
 
 
-def join(array: LocalArray, mesh: Mesh, shards: Sequence[jax.Array]) -> jax.Array:
+def describe_all(arrays: Mapping[str, LocalArray], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    return {key: describe(array, mesh) for key, array in arrays.items()}
+
+
+def replicated(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
+
+
+def join(array: LocalArray, mesh: Mesh, shards: Sequence[Array]) -> Array:
+    """The global array, given the shards of this host's devices."""
     whole = describe(array, mesh)
-    joined: jax.Array = jax.make_array_from_single_device_arrays(
-        whole.shape, whole.sharding, list(shards)
-    )
-    return joined
+    return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(shards))
 
 
-def zeros_on(device: jax.Device, array: LocalArray) -> jax.Array:
+def zeros_on(device: jax.Device, array: LocalArray) -> Array:
     with jax.default_device(device):
-        committed: jax.Array = jax.device_put(jnp.zeros(array.shape, array.dtype), device)
+        committed: Array = jax.device_put(jnp.zeros(array.shape, array.dtype), device)
     return committed
 
 
-def zeros(array: LocalArray, mesh: Mesh) -> jax.Array:
-    return join(array, mesh, [zeros_on(device, array) for device in local_devices(mesh).values()])
+def zeros(arrays: Mapping[str, LocalArray], mesh: Mesh) -> dict[str, Array]:
+    devices = local_devices(mesh).values()
+    return {
+        k: join(a, mesh, [zeros_on(device, a) for device in devices]) for k, a in arrays.items()
+    }
 
 
-def everywhere(values: NDArray[Any], mesh: Mesh) -> jax.Array:
-    """Every host must give the same values."""
+def everywhere(values: NDArray[Any], mesh: Mesh) -> Array:
+    """A copy on each device. Every host must give the same values."""
     shards = [jax.device_put(values, device) for device in local_devices(mesh).values()]
     return join(LocalArray(values.shape, shards[0].dtype.name, None), mesh, shards)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from workers.checkpoint.headers import STORED_DTYPES
 from workers.checkpoint.reader import Region
 from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
-from workers.loading.targets import Target
+from workers.loading.targets import Delivery, Strips, Target
 from workers.messages.startup import WeightsFactory
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.matching import dtype_fault, shape_fault, some
@@ -28,14 +28,14 @@ class IteratorLoader:
     """Delivers each tensor's strips as it comes, and is done with it before taking the next."""
 
     def __init__(self, factory: WeightsFactory, config: ModelConfig, on_progress: OnProgress):
-        self._factory, self._config, self._on_progress = factory, config, on_progress
+        self._factory = factory
+        self._config = config
+        self._on_progress = on_progress
         self._known = {tensor.name for tensor in stage_tensors(config, range(config.num_layers))}
         self._known |= {EMBEDDING_TENSOR, HEAD_TENSOR}  # A `state_dict` has both of a tied pair.
         self.bytes_read = 0
 
-    def deliver(
-        self, strips: Sequence[tuple[Target, Region]]
-    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+    def deliver(self, strips: Strips) -> Delivery:
         waiting: dict[str, list[tuple[Target, Region]]] = {}
         for target, strip in strips:
             waiting.setdefault(target.tensor.name, []).append((target, strip))
@@ -82,9 +82,7 @@ class IteratorLoader:
         ):
             raise CheckpointError(f"from the weights' iterator, {fault}")
 
-    def _strips(
-        self, strips: list[tuple[Target, Region]], cut: Cut, values: NDArray[Any]
-    ) -> Iterator[tuple[Target, Region, NDArray[Any]]]:
+    def _strips(self, strips: Strips, cut: Cut, values: NDArray[Any]) -> Delivery:
         target = strips[0][0]
         rows, *rest = target.tensor.shape
         columns, values = math.prod(rest), values.reshape(-1)[cut.start :]
@@ -122,12 +120,10 @@ def _dtype_name(tensor: Any) -> str:
 
 
 def _as_numpy(tensor: Any) -> NDArray[Any]:
-    """Without a copy, if it lies in this host's memory in the usual order."""
+    """The tensor in NumPy: without a copy, if it lies in host memory in the usual order."""
     torch = sys.modules.get("torch")  # Whoever made such a tensor has imported it.
     if torch is None or not isinstance(tensor, torch.Tensor):
         return np.asarray(tensor, order="C")
     bits = getattr(torch, f"int{8 * tensor.element_size()}")  # It gives NumPy no narrow floats.
-    values: NDArray[Any] = (
-        tensor.detach().cpu().contiguous().view(bits).numpy().view(_dtype_name(tensor))
-    )
-    return values
+    values: NDArray[Any] = tensor.detach().cpu().contiguous().view(bits).numpy()
+    return values.view(_dtype_name(tensor))

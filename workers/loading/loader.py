@@ -1,14 +1,13 @@
 """Loads this host's share of a stage: on one thread, a strip of a tensor at a time."""
 
 import re
-from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
@@ -19,27 +18,15 @@ from workers.loading import global_arrays
 from workers.loading.digests import index_keys, order_digest
 from workers.loading.iterator_loader import IteratorLoader
 from workers.loading.placer import Placer
-from workers.loading.targets import Target, host_targets
+from workers.loading.targets import Delivery, Strips, Target, host_targets
 from workers.messages.startup import Checkpoint, LoadReport, StagePlan
 from workers.specs.tensors import STORED_FP8
 from workers.specs.weights import stage_parameters
 
-_Strips = Sequence[tuple[Target, Region]]
-
-
-class _WeightLoader(Protocol):
-    @property
-    def bytes_read(self) -> int: ...
-
-    def deliver(
-        self, strips: _Strips
-    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
-        """Each strip once, with its elements as they are stored."""
-
 
 def load_stage(
     plan: StagePlan, mesh: Mesh, on_progress: OnProgress = ignore_progress
-) -> tuple[dict[str, jax.Array], LoadReport]:
+) -> tuple[dict[str, Array], LoadReport]:
     layout, supply = plan.layout, _open(plan, on_progress)
     targets = host_targets(layout, plan.layers, list(global_arrays.local_devices(mesh)))
     strips = [(target, strip) for target in targets for strip in target.strips()]
@@ -52,25 +39,24 @@ def load_stage(
     return placer.finish(), LoadReport(order, placer.pieces(), supply.bytes_read)
 
 
-def _open(plan: StagePlan, on_progress: OnProgress) -> _WeightLoader:
+def _open(plan: StagePlan, on_progress: OnProgress) -> "IteratorLoader | DummyLoader | _FileLoader":
     if plan.factory is not None:
         return IteratorLoader(plan.factory, plan.layout.config, on_progress)
     return DummyLoader() if plan.checkpoint is None else _FileLoader(plan.checkpoint, on_progress)
 
 
 class _FileLoader:
-    """Delivers in the canonical order."""
+    """Reads the strips from a checkpoint's files, in the canonical order."""
 
     def __init__(self, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
-        self._stored, self._reader = checkpoint.tensors, open_reader(checkpoint.source, on_progress)
+        self._stored = checkpoint.tensors
+        self._reader = open_reader(checkpoint.source, on_progress)
 
     @property
     def bytes_read(self) -> int:
         return self._reader.bytes_read
 
-    def deliver(
-        self, strips: _Strips
-    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+    def deliver(self, strips: Strips) -> Delivery:
         reads = [self._read(target, strip) for target, strip in strips]
         with closing(self._reader.stream(reads)) as found:
             for (target, strip), values in zip(strips, found, strict=True):
@@ -99,13 +85,11 @@ _SCALE_VALUES = ((1 + _LEVELS) * _FP8_SCALE).astype(np.float32)
 
 
 class DummyLoader:
-    """Each element follows from its name and index, so every layout gets the same model."""
+    """Makes weights up. Each follows from its name and index, so all layouts get one model."""
 
     bytes_read = 0
 
-    def deliver(
-        self, strips: Sequence[tuple[Target, Region]]
-    ) -> Generator[tuple[Target, Region, NDArray[Any]], None, None]:
+    def deliver(self, strips: Strips) -> Delivery:
         for target, strip in strips:
             rows, columns = (k.astype(np.uint32) for k in index_keys(target.tensor.name, strip))
             yield target, strip, _levels(target)[np.outer(rows, columns) >> 24]

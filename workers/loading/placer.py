@@ -3,24 +3,23 @@
 from collections import Counter
 from typing import Any
 
-import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
+from workers.kernels.matrix import MATRICES
 from workers.loading import global_arrays
 from workers.loading.digests import MODULUS, checksum
-from workers.loading.quantizing import quantize_rows
 from workers.loading.shard_buffers import open_shard_buffer
 from workers.loading.targets import Home, Target
-from workers.loading.transforms import device_tiles, pad_heads, padded_length, scales_by_row
 from workers.messages.startup import Piece
 from workers.specs.layout import SCALES, Layout
 
 
 class Placer:
-    """The result does not depend on the order in which the strips come."""
+    """Fills a host's arrays. The result does not depend on the order in which strips come."""
 
     def __init__(self, layout: Layout, layers: range, mesh: Mesh) -> None:
         self._sharding = layout.sharding
@@ -35,15 +34,13 @@ class Placer:
         self._checksums: Counter[tuple[str, Region]] = Counter()
 
     def place(self, target: Target, strip: Region, raw: NDArray[Any]) -> None:
-        """`raw` has the elements of one of the target's strips, as they are stored."""
+        """Places one of the target's strips. `raw` has its elements as they are stored."""
         if target.tensor.block:
             self._place_stored_scales(target, raw.reshape(strip.shape))
             return
-        parameter, values, scales = target.placed.parameter, raw, None
-        if parameter.method.scheme and parameter.method.quantizes_on_load:
-            values, scales = quantize_rows(
-                raw, parameter.method.scheme, self._devices[target.homes[0].rank]
-            )
+        parameter, device = target.placed.parameter, self._devices[target.homes[0].rank]
+        dtype = self._sharding.dtype if parameter.is_matrix else "float32"
+        values, scales = MATRICES[type(parameter.method)].load(raw, parameter.method, dtype, device)
         for features in {home.features for home in target.homes}:
             if not (own := _overlap(features, strip)).size:
                 continue
@@ -59,7 +56,7 @@ class Placer:
     def pieces(self) -> tuple[Piece, ...]:
         return tuple(Piece(*key, total % MODULUS) for key, total in sorted(self._checksums.items()))
 
-    def finish(self) -> dict[str, jax.Array]:
+    def finish(self) -> dict[str, Array]:
         return {
             key: global_arrays.join(
                 array, self._mesh, [self._buffers.pop((key, n)).finish() for n in self._devices]
@@ -71,37 +68,38 @@ class Placer:
         name = target.tensor.name
         self._checksums[name, target.region] = checksum(name, target.region, raw)
         write = self._write_scales if target.placed.scales else self._write_values
-        for home in target.homes:
-            if home.features.size:
-                rows = scales_by_row(target.tensor, raw.astype(np.float32), home.features)
-                write(target, home, home.features.top, rows)
+        for home in (home for home in target.homes if home.features.size):
+            rows = np.arange(home.features.top, home.features.bottom)
+            each = target.tensor.block[0] or target.tensor.axes[0].size
+            write(target, home, home.features.top, raw.astype(np.float32)[rows // each])
 
     def _write_values(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
-        sharding, parameter = self._sharding, target.placed.parameter
         for dimension, axis in enumerate(target.tensor.axes):
-            rows = pad_heads(sharding, axis, rows, dimension)
+            rows = self._sharding.pad_heads(axis, rows, dimension)
         buffer, top = self._buffers[target.placed.key, home.rank], self._top(target, home, row)
-        if not parameter.is_matrix:
-            buffer.write((*home.place, top), rows[:, 0].astype(np.float32))
+        if target.placed.parameter.is_matrix:
+            buffer.write((*home.place, top, 0), rows)
         else:
-            cast = rows if parameter.method.scheme else rows.astype(sharding.dtype, copy=False)
-            buffer.write((*home.place, top, 0), cast)
+            buffer.write((*home.place, top), rows[:, 0])
 
     def _write_scales(self, target: Target, home: Home, row: int, rows: NDArray[Any]) -> None:
-        """`rows` is [outputs, the whole matrix's tiles]."""
-        rows = rows[:, device_tiles(self._sharding, target.placed.parameter, home.features)]
-        rows = pad_heads(self._sharding, target.tensor.axes[0], rows, 0)
+        """Writes `rows` of [outputs, the whole matrix's tiles]."""
+        parameter, held = target.placed.parameter, range(home.features.left, home.features.right)
+        rows = rows[:, parameter.method.whole_tiles(self._sharding, parameter.inputs, held)]
+        rows = self._sharding.pad_heads(target.tensor.axes[0], rows, 0)
         start = (*home.place, 0, self._top(target, home, row))
         self._buffers[target.placed.key + SCALES, home.rank].write(start, rows.T)
 
     def _top(self, target: Target, home: Home, row: int) -> int:
-        """Where a row of the tensor lies among the device's output features."""
-        axis = target.tensor.axes[0]
-        return target.top + padded_length(self._sharding, axis, row - home.features.top)
+        """Where a row of the tensor lies among the device's output features, which are padded."""
+        axis, own = target.tensor.axes[0], row - home.features.top
+        if axis.paged_head:
+            own = own // axis.paged_head * self._sharding.head_dim(axis)
+        return target.top + own
 
 
 def _span(target: Target) -> Region:
-    """Experts are many, so a host reports one piece of each and not one for every device."""
+    """The region of all of a host's devices. Experts are many, so each is reported once."""
     first, last = target.homes[0].features, target.homes[-1].features
     return Region(first.top, last.bottom, first.left, last.right)
 

@@ -65,7 +65,7 @@ class RunaiStreamer:
 
 
 def _memory_limit(needed: Mapping[str, StoredTensor]) -> str:
-    """The streamer's own default is 40 GB. Its buffer has to hold the largest tensor."""
+    """The streamer's buffer, which has to hold the largest tensor. Its own default is 40 GB."""
     largest = max((math.prod(t.shape[:1]) * t.row_bytes for t in needed.values()), default=0)
     given = os.environ.get(_MEMORY_LIMIT, "").strip()
     if not given:
@@ -117,14 +117,12 @@ def _s3_credentials(access: S3Access) -> Any:
 
 @contextmanager
 def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """The streamer takes its settings from the environment. The next load must not find them."""
-    before = {name: os.environ.get(name) for name in values}
+    """Sets the streamer's environment variables for one load, and then restores them."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

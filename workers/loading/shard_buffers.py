@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from workers.loading import global_arrays
-from workers.loading.transforms import write_panels
-from workers.specs.backends import KernelBackend, LocalArray
+from workers.specs.backends import PANEL, PANEL_ITEMS, KernelBackend, LocalArray, ceil_div, round_up
 
 _ALIGNMENT = 64  # At which a CPU device takes memory without copying it.
 
@@ -20,7 +20,7 @@ class ShardBuffer(Protocol):
     def write(self, start: tuple[int, ...], piece: NDArray[Any]) -> None:
         """The piece spans the last axes. A matrix counts as [outputs, inputs], however packed."""
 
-    def finish(self) -> jax.Array: ...
+    def finish(self) -> Array: ...
 
 
 def open_shard_buffer(array: LocalArray, device: jax.Device, backend: KernelBackend) -> ShardBuffer:
@@ -32,19 +32,19 @@ class _InHostMemory:
     def __init__(self, array: LocalArray, device: jax.Device) -> None:
         memory = np.zeros(array.nbytes + _ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % _ALIGNMENT :][: array.nbytes]
-        self._values, self._device = memory.view(array.dtype).reshape(array.shape), device
+        self._values = memory.view(array.dtype).reshape(array.shape)
+        self._device = device
 
     def write(self, start: tuple[int, ...], piece: NDArray[Any]) -> None:
         within, corner = self._values[start[: -piece.ndim]], start[-piece.ndim :]
         if within.ndim > piece.ndim:
             write_panels(within, corner[0], piece)
         else:
-            within[*(slice(n, n + size) for n, size in zip(corner, piece.shape, strict=True))] = (
-                piece
-            )
+            spans = (slice(n, n + size) for n, size in zip(corner, piece.shape, strict=True))
+            within[*spans] = piece
 
-    def finish(self) -> jax.Array:
-        placed: jax.Array = jax.device_put(self._values, self._device, may_alias=True)
+    def finish(self) -> Array:
+        placed: Array = jax.device_put(self._values, self._device, may_alias=True)
         return placed
 
 
@@ -56,11 +56,45 @@ class _OnDevice:
         # Transfers left to queue up would each keep their host copy alive.
         self._values = _update(self._values, start, piece).block_until_ready()
 
-    def finish(self) -> jax.Array:
+    def finish(self) -> Array:
         return self._values
 
 
 @partial(jax.jit, donate_argnums=0)
-def _update(array: jax.Array, start: tuple[int, ...], piece: jax.Array) -> jax.Array:
+def _update(array: Array, start: tuple[int, ...], piece: Array) -> Array:
     leading = range(array.ndim - piece.ndim)
     return jax.lax.dynamic_update_slice(array, jax.lax.expand_dims(piece, leading), start)
+
+
+def write_panels(panels: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
+    """Writes [outputs, inputs] into [panels, items, PANEL], from output `top` on.
+
+    That is the order in which the native matmul reads. An item is one float32 or fp8 input, or two
+    adjacent bf16 or int8 inputs.
+    """
+    per_item = panels.itemsize // rows.itemsize
+    if odd := round_up(rows.shape[1], per_item) - rows.shape[1]:
+        rows = np.pad(rows, [(0, 0), (0, odd)])
+    items = np.ascontiguousarray(rows).view(panels.dtype)
+    by_output = panels.swapaxes(1, 2)[:, :, : items.shape[1]]
+    while len(items):
+        panel, lane = divmod(top, PANEL)
+        whole = 0 if lane else len(items) // PANEL
+        count = whole * PANEL or min(PANEL - lane, len(items))
+        if whole:
+            by_output[panel : panel + whole] = items[:count].reshape(whole, PANEL, -1)
+        else:
+            by_output[panel, lane : lane + count] = items[:count]
+        top, items = top + count, items[count:]
+
+
+def pack_panels(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A matrix, or a stack of them, in panels."""
+    if matrix.ndim > 2:
+        return np.stack([pack_panels(one) for one in matrix])
+    outputs, inputs = matrix.shape
+    dtype = np.dtype(PANEL_ITEMS[matrix.dtype.name])
+    items = ceil_div(inputs * matrix.itemsize, dtype.itemsize)
+    panels = np.zeros((ceil_div(outputs, PANEL), items, PANEL), dtype)
+    write_panels(panels, 0, matrix)
+    return panels

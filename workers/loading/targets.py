@@ -1,8 +1,10 @@
 """What a host takes from each of the checkpoint's tensors, and where that goes. No JAX."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from workers.checkpoint.reader import Region
 from workers.specs.backends import PANEL
@@ -40,8 +42,12 @@ class Target(NamedTuple):
             yield region._replace(top=top, bottom=min(top + rows, region.bottom))
 
 
+Strips = Sequence[tuple[Target, Region]]
+Delivery = Generator[tuple[Target, Region, NDArray[Any]], None, None]  # With the stored elements.
+
+
 def host_targets(layout: Layout, layers: range, ranks: Sequence[int]) -> list[Target]:
-    """For the host that has the devices `ranks`, in the canonical order."""
+    """The targets of the host that has the devices `ranks`, in the canonical order."""
     targets, sharding = [], layout.sharding
     for placed in layout.placements(layers):
         parameter, depth = placed.parameter, () if placed.depth is None else (placed.depth,)

@@ -64,7 +64,7 @@ class StepLimits:
 
     @property
     def max_logit_rows(self) -> int:
-        """Draft tokens get the rows that requests leave, and a lone request always has enough."""
+        """A step's rows of logits. Draft tokens get those that requests leave."""
         return min(max(self.max_num_seqs, 1 + self.max_draft_tokens), self.max_num_batched_tokens)
 
     def slot_arrays(self, vocab_size: int, samples: bool) -> dict[str, LocalArray]:
@@ -157,7 +157,7 @@ class Progress(NamedTuple):
 
 
 class TimeSpent(NamedTuple):
-    """Seconds. They add up to the time that has passed."""
+    """Where a host's seconds have gone. They add up to the time that has passed."""
 
     compute: float = 0.0
     transfer: float = 0.0
@@ -165,7 +165,7 @@ class TimeSpent(NamedTuple):
 
 
 class TableUse(NamedTuple):
-    """Since the worker started."""
+    """What a worker has read of its tables, since it started."""
 
     rows_read: int = 0
     seconds_waited: float = 0.0

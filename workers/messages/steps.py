@@ -84,6 +84,10 @@ class Chunk(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     scoring: Scoring | None = None
     draft_request: DraftRequest | None = None
 
+    @property
+    def draft_ids(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_draft_tokens :]
+
     def for_earlier_stages(self) -> "Chunk":
         if not (self.sampling or self.grammar_mask or self.scoring or self.draft_request):
             return self
@@ -105,7 +109,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     logprobs: list[TokenLogprobs] = []
     error: str | None = None
     scores: list[TokenLogprobs] = []  # For the chunk's `scoring`.
-    drafted: list[int] = []  # The draft's draft tokens for what follows `token_ids`.
+    drafted: list[int] = []  # Draft tokens for what follows `token_ids`.
 
 
 class Hello(msgspec.Struct, array_like=True, tag=0):

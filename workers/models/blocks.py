@@ -8,24 +8,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
-from workers.kernels.batch import Batch, Routes
+from workers.kernels.batch import Batch, Routes, Tensors, Weights
 from workers.kernels.low_rank import LowRank, look_up
-from workers.kernels.matrix import Matrix
+from workers.kernels.matrix import MATRICES, Matrix
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
 from workers.specs.layers import NormSpec
-from workers.specs.layout import SCALES, Layout, Placement
+from workers.specs.layout import Layout, Placement
 from workers.specs.sharding import Sharding
 from workers.specs.tensors import Tensor
 
-Weights = Mapping[str, jax.Array]
-Tensors = dict[str, jax.Array]
 Parameters = Mapping[str, Any]  # By name: a `Matrix`, its adapters, or a vector.
 
 ADAPTED = "_adapters"  # Follows a matrix's name among a block's parameters, as `_bias` does.
@@ -45,8 +42,8 @@ class LayerStep(NamedTuple):
     """What a layer's blocks know of the step, beside the activations."""
 
     batch: Batch
-    depths: dict[str, jax.Array]  # By cache: the layers before this one that have a part of it.
-    first_expert: jax.Array  # In the stack of several layers' experts.
+    depths: dict[str, Array]  # By cache: the layers before this one that have a part of it.
+    first_expert: Array  # In the stack of several layers' experts.
     prepared: dict[str, Any]  # By the block's field in `LayerSpec`: what its `prepare` gave.
 
 
@@ -58,33 +55,33 @@ class Block(nnx.Module):
         """Work for a step that all layers with such a block share, so it is done outside a scan."""
         return None
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         """Its output, and those of the caches that it has updated."""
         raise NotImplementedError
 
 
-def times(x: jax.Array, factor: float) -> jax.Array:
+def times(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
 
 
-def all_reduce(x: jax.Array, sharding: Sharding) -> jax.Array:
+def all_reduce(x: Array, sharding: Sharding) -> Array:
     if sharding.tp_size == 1:
         return x
-    total: jax.Array = lax.psum(x.astype(sharding.dtype), TENSOR_AXIS)
+    total: Array = lax.psum(x.astype(sharding.dtype), TENSOR_AXIS)
     return total.astype(jnp.float32)
 
 
 def as_parameters(
     sharding: Sharding, weights: Weights, placements: Iterable[Placement]
 ) -> Parameters:
-    def parameter(placed: Placement) -> Matrix | jax.Array:
-        values, own = weights[placed.key], placed.parameter
-        if placed.scales is None:
-            return Matrix(values) if own.is_matrix else values
-        spare = placed.scales.shape[-2] - own.method.tiles(sharding, own.inputs)
-        return Matrix(values, weights[placed.key + SCALES], own.method.scheme, spare)
-
-    return {placed.parameter.name: parameter(placed) for placed in placements}
+    """The weights by their parameters' names, with each matrix in its method's class."""
+    found: dict[str, Any] = {}
+    for placed in placements:
+        own, kind = placed.parameter, MATRICES[type(placed.parameter.method)]
+        found[own.name] = (
+            kind.of(placed, sharding, weights) if own.is_matrix else weights[placed.key]
+        )
+    return found
 
 
 class Linear(nnx.Module):
@@ -100,7 +97,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
         self.adapters = nnx.data(weights.get(name + ADAPTED))
 
-    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+    def __call__(self, x: Array, rows: Array) -> Array:
         y = self.kernels.matmul(x, self.weight, self.features, rows)
         if self.adapters is not None:  # Its result is partial if ours is, so one sum does for both.
             thin = self.kernels.shrink(x, self.adapters, rows)
@@ -109,7 +106,7 @@ class Linear(nnx.Module):
             y = all_reduce(y, self.kernels.sharding)
         return y if self.bias is None else y + self.bias[...]
 
-    def by_expert(self, x: jax.Array, routes: Routes, base: jax.Array) -> jax.Array:
+    def by_expert(self, x: Array, routes: Routes, base: Array) -> Array:
         return self.kernels.grouped_matmul(x, self.weight, self.features, routes, base)
 
 
@@ -119,12 +116,12 @@ class RmsNorm(nnx.Module):
     Its weight may span the last two axes.
     """
 
-    def __init__(self, scope: Scope, weight: jax.Array, size: int = 0) -> None:
+    def __init__(self, scope: Scope, weight: Array, size: int = 0) -> None:
         self.scope = scope
         self.size = size or scope.hidden_size
         self.weight = nnx.Param(weight)
 
-    def __call__(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+    def __call__(self, x: Array, rows: Array) -> Array:
         kernels, norms, length = self.scope.kernels, self.scope.norms, x.shape[-1]
         weight = 1 + self.weight[...] if norms.centred else self.weight[...]
         if len(weight) == length:
@@ -137,9 +134,9 @@ def embed(
     kernels: Kernels,
     table: Matrix,
     tensor: Tensor,
-    token_ids: jax.Array,
+    token_ids: Array,
     adapters: LowRank | None = None,
-) -> jax.Array:
+) -> Array:
     """The tokens' rows of a table, of which each device holds a range."""
     sharding, (vocabulary, features) = kernels.sharding, tensor.axes
     held = sharding.size(vocabulary)

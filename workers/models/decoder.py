@@ -11,25 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 from numpy.typing import NDArray
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
-from workers.models.blocks import (
-    ADAPTED,
-    Block,
-    LayerStep,
-    Linear,
-    Parameters,
-    Scope,
-    Tensors,
-    Weights,
-    embed,
-    times,
-)
+from workers.models.blocks import ADAPTED, Block, LayerStep, Linear, Parameters, Scope, embed, times
 from workers.models.feed_forward import Mixture, Mlp
 from workers.models.mixers.attention import Attention
 from workers.models.mixers.delta_net import DeltaNet
@@ -79,9 +68,7 @@ class Network(Protocol):
     ) -> tuple[Tensors, Tensors]:
         """The next stage's inputs, and the caches. The last stage gives "hidden", for `head`."""
 
-    def head(
-        self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
-    ) -> jax.Array:
+    def head(self, weights: Weights, hidden: Array, rows: Array, adapters: Array) -> Array:
         """The logits. `adapters` is like a batch's, for these rows."""
 
 
@@ -98,7 +85,7 @@ class Layer(nnx.Module):
         self.around_ffn: Residual = residual(scope, spec.residual, weights, "ffn")
         self.ffn = build(spec.ffn)
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         rows = step.batch.num_tokens
         if self.embedding:
             x, updated = self.embedding(x, caches, step)
@@ -117,9 +104,9 @@ _run_layer = jax.jit(Layer.__call__)
 
 
 class _Carry(NamedTuple):
-    hidden: jax.Array
+    hidden: Array
     caches: Tensors
-    taps: dict[int, jax.Array]  # The inputs of some layers, for a draft.
+    taps: dict[int, Array]  # The inputs of some layers, for a draft.
 
 
 class Decoder:
@@ -146,7 +133,7 @@ class Decoder:
     def layers(
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
-        """Tapped hidden states travel along with the stream, and the last stage joins them."""
+        """Runs the stage's layers. Tapped hidden states travel along, and the last joins them."""
         layout, config = self._layout, self._layout.config
         own = StageWeights(layout, self._layers, weights, batch.adapters)
         if self._layers.start == 0:
@@ -168,10 +155,8 @@ class Decoder:
             named = {"taps": jnp.hstack([named.get(_tap_name(tap), hidden) for tap in config.taps])}
         return {"hidden": hidden, **named}, caches
 
-    def head(
-        self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
-    ) -> jax.Array:
-        """Each device computes a range of the vocabulary, and then all share."""
+    def head(self, weights: Weights, hidden: Array, rows: Array, adapters: Array) -> Array:
+        """The logits. Each device computes a range of the vocabulary, and then all share."""
         layout, config = self._layout, self._layout.config
         own = StageWeights(layout, self._layers, weights, adapters).of_end(self._last)
         spec = config.layers[-1].residual
@@ -183,8 +168,8 @@ class Decoder:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
         return times(logits[:, : config.vocab_size], config.logit_scale)
 
-    def _embed(self, weights: StageWeights, token_ids: jax.Array) -> jax.Array:
-        """Every residual stream begins as the token's embedding."""
+    def _embed(self, weights: StageWeights, token_ids: Array) -> Array:
+        """The first residual streams, each of which is the token's embedding."""
         config, (table,) = self._layout.config, self._first
         own = weights.of_end([table], lookup=True)
         adapters = own[table.name + ADAPTED]

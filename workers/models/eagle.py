@@ -2,22 +2,13 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
 from workers.messages.startup import StepLimits
-from workers.models.blocks import (
-    LayerStep,
-    Linear,
-    Parameters,
-    RmsNorm,
-    Tensors,
-    Weights,
-    as_parameters,
-    embed,
-)
+from workers.models.blocks import LayerStep, Linear, Parameters, RmsNorm, as_parameters, embed
 from workers.models.decoder import Decoder, Layer
 from workers.models.mixers.attention import Attention
 from workers.specs.layout import Layout, Placement
@@ -36,7 +27,7 @@ class EagleNetwork(Decoder):
         self._owner = owner
         self._table = table
 
-    def combine(self, weights: Weights, taps: jax.Array, rows: jax.Array) -> jax.Array:
+    def combine(self, weights: Weights, taps: Array, rows: Array) -> Array:
         """[T, all tapped hidden states] -> [T, hidden]"""
         scope, own, x = self._scope, self._parameters(weights), taps.astype(jnp.float32)
         if self._eagle.norm_before_fc:
@@ -48,7 +39,7 @@ class EagleNetwork(Decoder):
     def layers(
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
-        """A token's source is a row of "combined" or, counting down from -1, of "previous"."""
+        """Runs the layer. A source is a row of "combined" or, from -1 down, of "previous"."""
         scope, kernels, own = self._scope, self._scope.kernels, self._parameters(weights)
         rows, sources = batch.num_tokens, inputs["sources"]
         previous = inputs["previous"].take(-1 - sources, axis=0, mode="clip").astype(jnp.float32)
@@ -72,7 +63,7 @@ class EagleNetwork(Decoder):
         update, _ = layer.ffn(layer.around_ffn.read(x, rows)[0], caches, step)
         return {"hidden": kernels.add(x, update, rows).astype(self._layout.dtype)}, caches
 
-    def translate(self, weights: Weights, tokens: jax.Array) -> jax.Array:
+    def translate(self, weights: Weights, tokens: Array) -> Array:
         """From the head's vocabulary to the target's. A failed row stays -1."""
         if not self._eagle.has_token_map:
             return tokens

@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
-from workers.kernels.batch import Routes
+from workers.kernels.batch import Routes, Tensors
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS
-from workers.models.blocks import Block, LayerStep, Linear, Parameters, Scope, Tensors, all_reduce
+from workers.models.blocks import Block, LayerStep, Linear, Parameters, Scope, all_reduce
 from workers.specs.layers import ExpertsSpec, MlpSpec
 
 
 class Mlp(Block):
-    """With a `prefix` it is a shared expert, and its result is left partial."""
+    """A gated MLP. With a `prefix` it is a shared expert, and its result is left partial."""
 
     def __init__(self, scope: Scope, spec: MlpSpec, weights: Parameters, prefix: str = "") -> None:
         self.kernels = kernels = scope.kernels
@@ -22,13 +22,13 @@ class Mlp(Block):
         self.gate_up = Linear(kernels, weights, f"{prefix}gate_up", features)
         self.down = Linear(kernels, weights, f"{prefix}down", scope.hidden_size, not prefix)
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         rows = step.batch.num_tokens
         return self.down(self.kernels.glu(self.gate_up(x, rows), self.activation, rows), rows), {}
 
 
 class RoutedExperts(nnx.Module):
-    """Each device has a part of every expert, or some whole ones. Either way its result is partial.
+    """A device's experts: a part of each, or some whole. Either way its result is partial.
 
     Every device has all tokens and routes them alike, so no token travels.
     """
@@ -41,14 +41,14 @@ class RoutedExperts(nnx.Module):
         self.gate_up = Linear(kernels, weights, "gate_up", 2 * kernels.sharding.size(spec.inner))
         self.down = Linear(kernels, weights, "down", features)
 
-    def route(self, logits: jax.Array, rows: jax.Array) -> Routes:
+    def route(self, logits: Array, rows: Array) -> Routes:
         sharding = self.kernels.sharding
         spread = sharding.expert_parallel and sharding.tp_size > 1
         device = lax.axis_index(TENSOR_AXIS) if spread else jnp.int32(0)
         first = device * sharding.experts(self.spec.count)
         return self.kernels.route(logits, self.spec, first, rows)
 
-    def __call__(self, x: jax.Array, routes: Routes, rows: jax.Array, base: jax.Array) -> jax.Array:
+    def __call__(self, x: Array, routes: Routes, rows: Array, base: Array) -> Array:
         kernels = self.kernels
         gate_up = self.gate_up.by_expert(kernels.dispatch(x, routes), routes, base)
         y = self.down.by_expert(kernels.glu(gate_up, "silu", routes.rows), routes, base)
@@ -66,7 +66,7 @@ class Mixture(Block):
         if spec.shared:
             self.shared_gate = Linear(kernels, weights, "shared_gate", 1)
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         rows = step.batch.num_tokens
         routes = self.experts.route(self.router(x, rows), rows)
         y = self.experts(x, routes, rows, step.first_expert)

@@ -3,22 +3,13 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
 from workers.checkpoint.headers import STORED_DTYPES
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.recurrent import convolve
 from workers.loading.global_arrays import TENSOR_AXIS
-from workers.models.blocks import (
-    Block,
-    LayerStep,
-    Linear,
-    Parameters,
-    RmsNorm,
-    Scope,
-    Tensors,
-    Weights,
-)
+from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
 from workers.specs.layout import Layout
 from workers.specs.tables import NgramSpec, table_key
 
@@ -26,7 +17,7 @@ _LEAST_SCORE = 1e-6
 
 
 class NgramEmbedding(Block):
-    """Unlike other blocks, it takes the residual streams and gives the new ones."""
+    """The n-gram embedding. Unlike other blocks, it takes and gives the residual streams."""
 
     def __init__(self, scope: Scope, spec: NgramSpec, weights: Parameters) -> None:
         self.scope = scope
@@ -41,14 +32,14 @@ class NgramEmbedding(Block):
     @staticmethod
     def prepare(
         spec: NgramSpec, layout: Layout, weights: Weights, inputs: Tensors, batch: Batch
-    ) -> jax.Array:
+    ) -> Array:
         """The rows of all of the stage's tables, as stored: [tables, T, heads * width]."""
         keys = [key for key in map(table_key, layout.layers) if key in inputs]
         if layout.tables_on_disk:
             return jnp.stack([inputs[key] for key in keys])
         return jnp.stack([_take_rows(layout, spec, weights[key], inputs[key]) for key in keys])
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         batch, depth, (count, _, hidden) = step.batch, step.depths["table_tail"], x.shape
         bits, rows = step.prepared["embedding"][depth], batch.num_tokens
         found = lax.bitcast_convert_type(bits, STORED_DTYPES[self.spec.dtype]).astype(jnp.float32)
@@ -65,8 +56,8 @@ class NgramEmbedding(Block):
         return x + gated + jax.nn.silu(nearby).reshape(x.shape), {"table_tail": tails}
 
 
-def _take_rows(layout: Layout, spec: NgramSpec, table: jax.Array, ids: jax.Array) -> jax.Array:
-    """From a table that is on the devices, the same bits that the host would read from disk."""
+def _take_rows(layout: Layout, spec: NgramSpec, table: Array, ids: Array) -> Array:
+    """Rows of a table that is on the devices: the same bits that the host would read."""
     rows = table[ids % len(table)][..., : spec.width]
     if layout.tp_size > 1:
         here = ids // len(table) == lax.axis_index(TENSOR_AXIS)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
 from workers.kernels.plain import MANTISSA_BITS
 from workers.models.blocks import Linear, Parameters, RmsNorm, Scope
@@ -22,13 +22,11 @@ class Residual(nnx.Module):
         output_norm = weights.get(f"{name}_output_norm")
         self.output_norm = None if output_norm is None else RmsNorm(scope, output_norm)
 
-    def read(self, x: jax.Array, rows: jax.Array) -> tuple[jax.Array, Any]:
+    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
         """The block's input, and whatever `write` needs."""
         return self.norm(x, rows), None
 
-    def write(
-        self, x: jax.Array, output: jax.Array, kept: Any, rows: jax.Array, rounded: bool
-    ) -> jax.Array:
+    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
         """The new stream, which if `rounded` has only the precision of the model's dtype."""
         output = self.output_norm(output, rows) if self.output_norm else output
         return self.kernels.add(x, output, rows, rounded, self.scale)
@@ -46,7 +44,7 @@ class HyperConnection(Residual):
         self.up = Linear(kernels, weights, f"{name}_mix_up", spec.streams * scope.hidden_size)
         self.inject = Linear(kernels, weights, inject, spec.streams) if inject in weights else None
 
-    def read(self, x: jax.Array, rows: jax.Array) -> tuple[jax.Array, Any]:
+    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
         """A gated mean of the streams, and their [T, streams, 1] shares of the block's output."""
         normed, count = self.norm(x, rows), x.shape[1]
         flat = normed.reshape(len(x), -1)
@@ -55,9 +53,7 @@ class HyperConnection(Residual):
         mean = (gates.reshape(x.shape) * normed).mean(axis=1)
         return mean, 2 * jax.nn.sigmoid(shares / count)[..., None]
 
-    def write(
-        self, x: jax.Array, output: jax.Array, kept: Any, rows: jax.Array, rounded: bool
-    ) -> jax.Array:
+    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
         x += kept * output[:, None]
         bits = MANTISSA_BITS[self.kernels.sharding.dtype]
         return lax.reduce_precision(x, 8, bits) if rounded else x

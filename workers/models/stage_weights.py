@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from workers.kernels.batch import Carry, Weights
 from workers.kernels.low_rank import LowRank
-from workers.models.blocks import ADAPTED, Parameters, Weights, as_parameters
+from workers.models.blocks import ADAPTED, Parameters, as_parameters
 from workers.specs.adapter_sites import DOWN, RANKS, UP, Site, adapter_sites
 from workers.specs.layout import LayerGroup, Layout, Placement
 from workers.specs.parameters import Parameter
-
-Carry = TypeVar("Carry")
 
 
 class Repeat(NamedTuple):
@@ -28,7 +27,7 @@ class Repeat(NamedTuple):
 class StageWeights:
     """A stage's weights for one trace. `slots` has each token's adapter, if there can be any."""
 
-    def __init__(self, layout: Layout, layers: range, weights: Weights, slots: jax.Array) -> None:
+    def __init__(self, layout: Layout, layers: range, weights: Weights, slots: Array) -> None:
         self._sharding = layout.sharding
         self._weights = weights
         self._slots = slots

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """It is loaded once. Each epoch then calls `listen`, `connect`, `begin` and `settle`.
+    """The actor. It is loaded once; each epoch calls `listen`, `connect`, `begin` and `settle`.
 
     `heartbeat`, `watch` and the methods for traces may be called while another method runs.
     """
@@ -79,7 +79,7 @@ class Worker:
         return self._host.warm_up()
 
     def listen(self, address: str, epoch: bytes) -> str:
-        """Closes the links of the last epoch, so that nothing from it can arrive."""
+        """Opens the inbox of a new epoch, closes the last one's links, and returns the address."""
         with self._wiring:
             old, self._links = self._links, {}
             for link in old.values():
@@ -102,8 +102,10 @@ class Worker:
             return self._inbox.await_senders(wiring.senders, timeout_s)
 
     def begin(self) -> None:
+        from workers.runtime.step_loop import StepLoop
+
         assert self._inbox is not None
-        loop = self._host.step_loop(self._inbox, self._outputs, self._back)
+        loop = StepLoop(self._host.runner, self._inbox, self._outputs, self._back)
         self._serving = loop, self._thread.submit(loop.run)
 
     def watch(self) -> None:
@@ -123,11 +125,10 @@ class Worker:
         cut = tuple(address for address, link in self._links.items() if link.was_cut())
         if not (serving := self._serving):
             return Heartbeat(number, self._progress, cut)
-        loop, compilations = serving[0], self._host.compilations_since_warm()
-        counts = (loop.started, loop.finished, compilations)
-        return Heartbeat(
-            number, self._progress, cut, *counts, loop.utilization.read(), self._host.table_use()
-        )
+        loop, host = serving[0], self._host
+        counts = (loop.started, loop.finished, host.compilations_since_warm())
+        use = (loop.utilization.read(), host.stage.table_use())
+        return Heartbeat(number, self._progress, cut, *counts, *use)
 
     def trace(self, seconds: float) -> dict[str, int]:
         """Records a JAX trace. Returns the size of each of its files, by suffix."""
@@ -141,7 +142,7 @@ class Worker:
 
 
 def apply_environment(wanted: Mapping[str, str | None]) -> tuple[str, ...]:
-    """Returns what was there and had to change, as NAME=OLD."""
+    """Sets variables, and returns those that had to change, as NAME=OLD."""
     overridden = []
     for pattern, value in wanted.items():
         for name in fnmatch.filter(list(os.environ), pattern):

@@ -34,7 +34,8 @@ def measure(stage: Stage) -> CompiledMemory:
             refusal=str(error).splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: ")
         )
     plan = stage.programs.plan
-    arrays, shared = plan.layout.arrays(plan.layers), stage.models[-1].borrowed.values()
+    arrays = plan.layout.arrays(plan.layers)
+    shared = stage.draft.borrowed.values() if stage.draft else ()
     return CompiledMemory(
         argument_bytes=sum(each.argument_bytes for each in models)
         - sum(arrays[key].nbytes for key in shared),

@@ -1,10 +1,11 @@
 """Turns a step's chunks into the padded arrays of a compiled shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch
@@ -13,6 +14,7 @@ from workers.messages.steps import Chunk
 from workers.specs.backends import ceil_div
 
 Ints = NDArray[np.int32]
+Executables = dict[tuple[str, int], Callable[..., Any]]  # Compiled programs, by name and bucket.
 
 ENTRIES_PER_CALL = 2048  # Of the programs that update the page table and the penalties.
 NO_SLOT = 2**31 - 1  # An index at which writes are dropped, and reads give zeros.
@@ -88,12 +90,25 @@ class BatchShape:
         view.token_slots[:tokens] = view.slots[view.sequences[:tokens]]
         if self.adapted:
             view.adapters[:] = -1
-            view.adapters[:tokens] = adapter_slots(chunks)[sequences]
+            view.adapters[:tokens] = _adapter_slots(chunks)[sequences]
         return packed
 
 
+def pack_rows(chunks: Sequence[Chunk], size: int, limits: StepLimits) -> Ints:
+    """What the head needs of each row's chunk: their number, then any adapter slots."""
+    packed = np.full(1 + size * bool(limits.adapter_slots), -1, np.int32)
+    packed[0] = len(chunks)
+    if limits.adapter_slots:
+        packed[1 : 1 + len(chunks)] = _adapter_slots(chunks)
+    return packed
+
+
+def _adapter_slots(chunks: Sequence[Chunk]) -> Ints:
+    return np.array([-1 if c.adapter_slot is None else c.adapter_slot for c in chunks], np.int32)
+
+
 def page_updates(chunks: Sequence[Chunk]) -> list[Ints]:
-    """Arguments for the program that updates the page table: [slots, places, pages] each."""
+    """The `entries` for each call of `set_pages`."""
     news = [
         (c.slot, c.known_pages, np.frombuffer(c.new_pages, np.int32)) for c in chunks if c.new_pages
     ]
@@ -107,5 +122,6 @@ def page_updates(chunks: Sequence[Chunk]) -> list[Ints]:
     return [np.ascontiguousarray(part) for part in np.split(entries, calls, axis=1)]
 
 
-def adapter_slots(chunks: Sequence[Chunk]) -> Ints:
-    return np.array([-1 if c.adapter_slot is None else c.adapter_slot for c in chunks], np.int32)
+def set_pages(table: Array, entries: Array) -> Array:
+    """The program that updates the page table. `entries` is [slots, places, pages]."""
+    return table.at[entries[0], entries[1]].set(entries[2], mode="drop")

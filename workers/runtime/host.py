@@ -5,34 +5,40 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import jax
+from jax._src import distributed, xla_bridge
+from jax.sharding import Mesh
+from jaxlib import _jax
 
 from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
+from workers.loading.global_arrays import stage_mesh
+from workers.machine import usable_memory
 from workers.messages.startup import (
     HostFacts,
     HostSetup,
     LoadReport,
     StagePlan,
-    TableUse,
     WarmReport,
 )
-from workers.runtime.devices import device_bytes, start_jax
 from workers.runtime.kernel_check import check_kernels
-from workers.runtime.links import Inbox, Link
 from workers.runtime.stage import Stage
-from workers.runtime.step_loop import StepLoop
+
+_BACKENDS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
+
+_SUFFIXES = ("xplane.pb", "trace.json.gz")
 
 
 class Host:
-    """Its methods are the steps of start-up, in order."""
+    """One host's JAX runtime and stage. The methods are the steps of start-up, in order."""
 
     def __init__(self, setup: HostSetup, on_progress: OnProgress) -> None:
-        self._setup, self._on_progress = setup, on_progress
+        self._setup = setup
+        self._on_progress = on_progress
         enable_compile_cache(setup.compile_cache_dir)
         self._programs = CompileCounter()
         self._built_when_warm: int | None = None
@@ -45,23 +51,21 @@ class Host:
         return HostFacts(os.getpid(), kind, device_bytes(self._setup), native)
 
     def load(self, plan: StagePlan) -> LoadReport:
-        self._stage = Stage(plan, self._mesh, self._setup.kernels)
-        return self._stage.load(self._on_progress)
+        self.stage = Stage(plan, self._mesh, self._setup.kernels)
+        return self.stage.load(self._on_progress)
 
     def allocate(self) -> None:
-        self._runner = self._stage.allocate()
+        self.runner = self.stage.allocate()
 
     def compile(self) -> None:
-        self._runner.compile(self._on_progress)
-        for model in self._stage.models:
-            plan = model.plan
-            check_kernels(
-                model.kernels, plan.layout.config, plan.limits.page_size, bool(model.adapters)
-            )
+        self.runner.compile(self._on_progress)
+        for model in self.stage.models:
+            config, limits = model.plan.layout.config, model.plan.limits
+            check_kernels(model.kernels, config, limits.page_size, bool(limits.adapter_slots))
 
     def warm_up(self) -> WarmReport:
         try:
-            self._runner.warm_up()
+            self.runner.warm_up()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -74,13 +78,7 @@ class Host:
         gc.freeze()
         built = self._built_when_warm = self._programs.built
         cached = self._programs.from_cache
-        return WarmReport(self._stage.programs.kernels.name, built - cached, cached)
-
-    def step_loop(self, inbox: Inbox, links: Sequence[Link], back: Sequence[Link]) -> StepLoop:
-        return StepLoop(self._runner, inbox, links, back, self._stage.programs.plan.is_first)
-
-    def table_use(self) -> TableUse:
-        return self._stage.lookups.use() if self._stage.lookups else TableUse()
+        return WarmReport(self.stage.programs.kernels.name, built - cached, cached)
 
     def compilations_since_warm(self) -> int:
         return 0 if self._built_when_warm is None else self._programs.built - self._built_when_warm
@@ -110,11 +108,8 @@ class CompileCounter:
             self.from_cache += 1
 
 
-_SUFFIXES = ("xplane.pb", "trace.json.gz")
-
-
 class Tracer:
-    """Hosts share no file system, so a trace is kept here until it has been read to its end."""
+    """Records traces. Hosts share no file system, so one is kept until it is read to its end."""
 
     def __init__(self) -> None:
         self._recording = threading.Lock()
@@ -143,3 +138,60 @@ class Tracer:
         if start + size >= len(data):
             del self._files[suffix]
         return data[start : start + size]
+
+
+def start_jax(setup: HostSetup) -> Mesh:
+    """Starts JAX on this host, and joins the other hosts of the stage."""
+    # Naming the platform makes JAX fail without it, where it would fall back to the CPU.
+    jax.config.update("jax_platforms", _BACKENDS[setup.platform])
+    if setup.platform == "cpu":
+        jax.config.update("jax_num_cpu_devices", setup.devices)
+        # Handing each program to another thread only adds a wake-up to every step.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if setup.hosts > 1:
+        _join_stage(setup)
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        if setup.platform == "cpu":
+            raise
+        raise LayoutError(
+            f"JAX cannot use this host's {setup.platform.upper()}: {error}. Install Sliceway with "
+            f"the [{_BACKENDS[setup.platform]}] extra on every host, or pass --device cpu."
+        ) from error
+    if len(devices) != setup.devices * setup.hosts:
+        raise LayoutError(
+            f"the stage should have {setup.devices * setup.hosts} devices, but JAX finds "
+            f"{len(devices)}. Check --tensor-parallel-size and --devices-per-host."
+        )
+    # JAX lets only process 0 write compiled programs to the cache, but each of our hosts has a
+    # cache of its own. Once the backend is up, that is all this number decides.
+    distributed.global_state.process_id = 0
+    return stage_mesh(devices)
+
+
+def device_bytes(setup: HostSetup) -> int:
+    if setup.platform == "cpu":
+        return usable_memory() // (setup.neighbours * setup.devices)
+    return min(int(device.memory_stats()["bytes_limit"]) for device in jax.local_devices())
+
+
+def _join_stage(setup: HostSetup) -> None:
+    # JAX's preemption service would take SIGTERM away from Ray.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator_address=setup.coordinator,
+        coordinator_bind_address=setup.coordinator,
+        num_processes=setup.hosts,
+        process_id=setup.rank,
+        cluster_detection_method="deactivate",
+        initialization_timeout=int(setup.timeout_s),
+    )
+    if setup.platform == "cpu":
+        # Gloo listens on whatever the host's name resolves to, often an address that the other
+        # hosts cannot reach. JAX has no public way to give it the right one.
+        client = distributed.global_state.client
+        assert client is not None
+        gloo = _jax.make_gloo_tcp_collectives(client, hostname=setup.address)
+        factory = partial(xla_bridge.make_cpu_client, gloo)
+        xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)

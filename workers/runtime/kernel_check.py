@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from workers.errors import ServingError
 from workers.kernels.low_rank import LowRank
-from workers.kernels.matrix import Matrix
+from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.plain import Kernels
-from workers.loading.transforms import pack_panels
+from workers.loading.shard_buffers import pack_panels
 from workers.messages.steps import Chunk
 from workers.runtime.batching import BatchShape
 from workers.specs.backends import NATIVE, PANEL, PLAIN, round_up
@@ -56,7 +57,7 @@ def check_kernels(
     x = rng.standard_normal((_TOKENS, _INPUTS), np.float32)
 
     def results_of(which: Kernels) -> list[tuple[str, Any]]:
-        def exercise(x: jax.Array, qkvs: Any, operands: Any) -> list[dict[str, jax.Array]]:
+        def exercise(x: Array, qkvs: Any, operands: Any) -> list[dict[str, Array]]:
             found = [
                 _exercise_rows(which, config, x),
                 {"adapter": _adapt(which, x)} if adapted else {},
@@ -120,50 +121,45 @@ def _operands(
     tiles = inputs // tile if product.tile else 1
     scales: Any = rng.uniform(0.02, 0.05, (*stack, tiles, features)).astype(np.float32)
     codes = (values * 32).clip(-127, 127).astype(product.scheme.qtype)
-    return Matrix(codes, scales, product.scheme), x, logits
+    return ScaledMatrix(codes, scales, product.scheme), x, logits
 
 
 def _place(sharding: Sharding, weight: Matrix) -> Matrix:
     if sharding.backend != NATIVE:
         return weight
-    *stack, outputs, inputs = weight.values.shape
-    panels = np.stack(
-        [pack_panels(one) for one in np.reshape(weight.values, (-1, outputs, inputs))]
-    )
-    scales: Any = weight.scales
-    if scales is not None:
-        scales = np.pad(scales, [(0, 0)] * (len(stack) + 1) + [(0, -outputs % PANEL)])
-    values: Any = panels if stack else panels[0]
-    return Matrix(values, scales, weight.scheme)
+    packed: dict[str, Any] = {"values": pack_panels(np.asarray(weight.values))}
+    if isinstance(weight, ScaledMatrix):
+        padding = [(0, 0)] * (weight.scales.ndim - 1) + [(0, -weight.scales.shape[-1] % PANEL)]
+        packed["scales"] = np.pad(weight.scales, padding)
+    return replace(weight, **packed)
 
 
 def _multiply(
-    kernels: Kernels, product: _Product, weight: Matrix, x: jax.Array, logits: jax.Array
-) -> jax.Array:
+    kernels: Kernels, product: _Product, weight: Matrix, x: Array, logits: Array
+) -> Array:
     features = round_up(_FEATURES, kernels.sharding.backend.lanes)
     rows = jnp.array([len(x)])
     if product.name == "lookup":
         return kernels.take_rows(weight, jnp.arange(features)[::-1], x.shape[1])
     if product.experts:
         routes = kernels.route(logits, product.experts, jnp.int32(0), rows)
-        y = kernels.grouped_matmul(
-            kernels.dispatch(x, routes), weight, features, routes, jnp.int32(1)
-        )
+        x = kernels.dispatch(x, routes)
+        y = kernels.grouped_matmul(x, weight, features, routes, jnp.int32(1))
         return kernels.combine(y, routes, rows)
     y = kernels.matmul(x, weight, features, rows)
-    if weight.scheme is None:
+    if product.scheme is None:
         return y
     # A lone row may take another path through a quantized matrix.
     return jnp.concatenate([y, kernels.matmul(x, weight, features, jnp.array([1]))[:1]])
 
 
-def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
+def _adapt(kernels: Kernels, x: Array) -> Array:
     """Two slots and the base model, on a matrix of two parts."""
     rng, sizes, dtype = np.random.default_rng(0), (2 * PANEL, 3 * PANEL), kernels.sharding.dtype
     down: Any = (rng.standard_normal((2, 2 * PANEL, _INPUTS)) / 8).astype(dtype)
     up: Any = (rng.standard_normal((2, sum(sizes), PANEL)) / 4).astype(dtype)
     if kernels.sharding.backend == NATIVE:
-        down, up = (np.stack([pack_panels(one) for one in stack]) for stack in (down, up))
+        down, up = pack_panels(down), pack_panels(up)
     else:
         up = up.swapaxes(1, 2)
     down, up, ranks = jnp.array(down[None]), jnp.array(up[None]), jnp.full((1, 2, 2), PANEL)
@@ -172,16 +168,14 @@ def _adapt(kernels: Kernels, x: jax.Array) -> jax.Array:
     return kernels.expand(kernels.shrink(x, own, rows), jnp.ones((len(x), sum(sizes))), own, rows)
 
 
-def _attend(
-    kernels: Kernels, spec: AttentionSpec, page_size: int, qkvs: jax.Array
-) -> dict[str, jax.Array]:
+def _attend(kernels: Kernels, spec: AttentionSpec, page_size: int, qkvs: Array) -> dict[str, Array]:
     """Two prompts; then one of them decodes beside the other's second chunk."""
     shape, table = BatchShape(_TOKENS, 2), jnp.array([[3, 1, 4, 6], [0, 5, 2, 7]])
     first = [Chunk([0] * 20, 0, slot=1), Chunk([0] * 12, 0, slot=0)]
     second = [Chunk([0], 20, slot=1), Chunk([0] * 31, 12, slot=0)]
     (cache,), heads = spec.caches(kernels.sharding, page_size), spec.paged_heads(kernels.sharding)
 
-    def step(pool: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    def step(pool: Array, inputs: Any) -> tuple[Array, Array]:
         qkv, batch = inputs
         mixed, pool = kernels.attention(qkv, pool, shape.unpack(batch, table), jnp.int32(1), spec)
         return pool, mixed
@@ -196,12 +190,10 @@ def _attend(
     }
 
 
-def _exercise_rows(kernels: Kernels, config: ModelConfig, x: jax.Array) -> dict[str, jax.Array]:
+def _exercise_rows(kernels: Kernels, config: ModelConfig, x: Array) -> dict[str, Array]:
     rows, layer = jnp.array([_TOKENS]), config.layers[0]
-    activations: set[Activation] = {
-        "silu",
-        *(m.activation for m in config.blocks(MlpSpec).values()),
-    }
+    activations: set[Activation] = {mlp.activation for mlp in config.blocks(MlpSpec).values()}
+    activations.add("silu")  # That of experts.
     settings = jnp.tile(jnp.array([0.8, 9, 0.9, 0.05, 0.5, 1]), (_TOKENS, 1))
     return {
         "norm": kernels.rms_norm(x, x[0], _INPUTS, layer.norms.eps, rows),

@@ -1,46 +1,75 @@
-"""Puts a stage together: its programs, its weights and its runner, and those of any draft."""
+"""Puts a stage together: its model, the features that are on, any draft, and its runner."""
 
 from dataclasses import replace
 
 from jax.sharding import Mesh
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
+from workers.errors import ServingError
 from workers.kernels.choice import choose_kernels
 from workers.kernels.plain import Kernels
 from workers.loading.loader import load_stage
-from workers.loading.tables import load_tables
-from workers.messages.startup import KernelChoice, LoadReport, StagePlan
+from workers.messages.startup import KernelChoice, LoadReport, StagePlan, TableUse
+from workers.models.decoder import Decoder, Network
+from workers.runtime.lora import Lora
 from workers.runtime.programs import StagePrograms
-from workers.runtime.runner import Runner, StageRunner
-from workers.runtime.spec_decode import SpecDecodeRunner, draft_programs
-from workers.tables.lookups import Lookups
+from workers.runtime.runner import StageRunner
+from workers.runtime.spec_decode.runner import DraftPrograms, EaglePrograms, SpecDecodeRunner
+from workers.runtime.tables import NgramTables
+from workers.specs.tables import stage_tables
 
 
 class Stage:
-    """It is built before its weights are read, so that a model which cannot run costs no load."""
+    """One stage's programs. It is built first, so a model that cannot run costs no load."""
 
     def __init__(
         self, plan: StagePlan, mesh: Mesh, choice: KernelChoice, kernels: Kernels | None = None
     ) -> None:
-        self.programs = StagePrograms(
-            plan, mesh, kernels or choose_kernels(plan.layout.sharding, choice)
-        )
-        self.draft = draft_programs(plan, mesh, choice)
-        self.lookups: Lookups | None = None
-
-    @property
-    def models(self) -> list[StagePrograms]:
-        return [self.programs, self.draft] if self.draft else [self.programs]
+        has_tables = stage_tables(plan.layout.config, plan.layers)
+        self._tables = NgramTables(plan, mesh) if has_tables else None
+        lora = Lora(plan, mesh) if plan.limits.adapter_slots else None
+        features = [feature for feature in (self._tables, lora) if feature]
+        kernels = kernels or choose_kernels(plan.layout.sharding, choice)
+        self.programs = StagePrograms(plan, mesh, kernels, _network(plan, mesh, kernels), features)
+        self.draft = plan.draft and _draft_programs(plan.draft, plan, mesh, choice)
+        self.models = [self.programs, self.draft] if self.draft else [self.programs]
 
     def load(self, on_progress: OnProgress = ignore_progress) -> LoadReport:
-        loaded = [load_stage(each.plan, each.mesh, on_progress) for each in self.models]
-        self._weights = [weights for weights, _ in loaded]
-        report = replace(loaded[0][1], draft=loaded[1][1] if self.draft else None)
-        plan, mesh = self.programs.plan, self.programs.mesh
-        self.lookups, tables, report = load_tables(plan, mesh, report, on_progress)
-        self._weights[0] |= tables
+        mesh = self.programs.mesh
+        self._weights, report = load_stage(self.programs.plan, mesh, on_progress)
+        if self.draft:
+            self._draft_weights, of_draft = load_stage(self.draft.plan, mesh, on_progress)
+            report = replace(report, draft=of_draft)
+        for feature in self.programs.features:
+            weights, report = feature.load(report, on_progress)
+            self._weights |= weights
         return report
 
-    def allocate(self) -> Runner:
-        runner = StageRunner(self.programs, self._weights[0], self.lookups)
-        return SpecDecodeRunner(runner, self.draft, self._weights[1]) if self.draft else runner
+    def allocate(self) -> StageRunner:
+        if self.draft:
+            return SpecDecodeRunner(self.programs, self._weights, self.draft, self._draft_weights)
+        return StageRunner(self.programs, self._weights)
+
+    def table_use(self) -> TableUse:
+        return self._tables.lookups.use() if self._tables else TableUse()
+
+
+def _network(plan: StagePlan, mesh: Mesh, kernels: Kernels) -> Network:
+    if plan.layout.config.vllm is None:
+        return Decoder(kernels, plan.layout, plan.layers, plan.limits)
+    try:
+        from workers.vllm_backend.network import VllmNetwork
+    except ImportError as error:
+        raise ServingError(
+            f"this model needs Sliceway's [vllm] extra on every host: {error}"
+        ) from error
+    return VllmNetwork(kernels, plan.layout, mesh, plan.layers)
+
+
+def _draft_programs(
+    plan: StagePlan, target: StagePlan, mesh: Mesh, choice: KernelChoice
+) -> DraftPrograms:
+    kernels = choose_kernels(plan.layout.sharding, choice)
+    if plan.layout.config.eagle is None:
+        return DraftPrograms(plan, mesh, kernels, _network(plan, mesh, kernels))
+    return EaglePrograms(plan, mesh, kernels, target)

@@ -11,9 +11,9 @@ from jax.profiler import StepTraceAnnotation
 
 from workers.errors import ServingError
 from workers.messages.startup import TimeSpent
-from workers.messages.steps import Activations, Departure, LoadLoRA, Sampled, Step, StepResult
-from workers.runtime.runner import Launch, Prepared, Runner
-from workers.runtime.sampler import Tokens
+from workers.messages.steps import Activations, Departure, Sampled, Step, StepResult
+from workers.runtime.runner import Launch, Prepared, StageRunner
+from workers.runtime.sampling.penalties import Tokens
 from workers.runtime.transport import ActivationTransport, Envelope, HostTensors, Receiver
 
 _POLL_S = 0.05  # How soon an idle loop notices that it should stop, or that a delivery failed.
@@ -29,7 +29,7 @@ class Utilization:
         self._computing = self._transferring = 0
 
     def note(self, computing: int = 0, transferring: int = 0) -> None:
-        """How many of each begin now, or if negative end. Any thread may call it."""
+        """Notes how many of each begin now, or if negative end. Any thread may call it."""
         with self._lock:
             now = time.perf_counter()
             column = 0 if self._computing else 1 if self._transferring else 2
@@ -51,17 +51,16 @@ class StepLoop:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: StageRunner,
         inbox: Receiver,
         links: Sequence[ActivationTransport],
         links_back: Sequence[ActivationTransport],
-        first: bool,
     ) -> None:
         self._runner = runner
         self._inbox = inbox
         self._links = links
         self._links_back = links_back
-        self._first = first
+        self._first = runner.plan.is_first
         self._deliveries: deque[Future[None]] = deque()
         self._steps: deque[tuple[Step, Prepared]] = deque()
         self._arrivals: deque[tuple[int, HostTensors]] = deque()
@@ -110,10 +109,10 @@ class StepLoop:
                 self._under_way = False
             case Envelope(Sampled(number, token_ids)):
                 self._sampled[number] = np.array(token_ids, np.int32)
-            case Envelope(LoadLoRA() as fill, tensors):
-                self._runner.take_adapter(fill, tensors)
             case Envelope(Departure()):
                 self._under_way = True
+            case Envelope() as other:
+                self._runner.receive(other)
         self.utilization.note(transferring=self._under_way - was_under_way - 1)
 
     def _has_inputs(self, step: Step) -> bool:
@@ -126,7 +125,7 @@ class StepLoop:
     def _launch(self) -> Launch:
         step, prepared = self._steps.popleft()
         if self._first or self._stop_at is not None:
-            number, inputs = step.number, self._runner.blank_inputs()
+            number, inputs = step.number, self._runner.blank_inputs
         else:
             number, inputs = self._arrivals.popleft()
         # A link that reconnects may lose messages. Running on would give wrong tokens.
@@ -157,5 +156,5 @@ class StepLoop:
         self.finished += 1
 
     def _live(self, links: Sequence[ActivationTransport]) -> Sequence[ActivationTransport]:
-        """After a stop, the output may have come from blank inputs."""
+        """The links to send on: none after a stop, when the inputs may have been blank."""
         return links if self._stop_at is None else ()

@@ -72,7 +72,7 @@ class KernelBackend:
     # XLA's CPU back end widens a whole bf16 or fp8 array in order to read or write a part.
     widens_arrays: ClassVar[bool] = True
     lanes: ClassVar[int] = 1  # What a head's size or a table's row is padded to a multiple of.
-    panel: ClassVar[int] = 1  # Likewise a matrix's outputs.
+    panel: ClassVar[int] = 1  # What a matrix's outputs are padded to a multiple of.
 
     def buckets(self, largest: int) -> tuple[int, ...]:
         """The numbers of rows to compile for, ascending, for anything up to `largest`."""
@@ -146,11 +146,11 @@ class TpuBackend(KernelBackend):
         return _whole_sublanes(tiles, 8), round_up(outputs, LANES)
 
     def takes_fp8_pages(self, kv_heads: int) -> bool:
-        """The Pallas kernel needs two fp8 heads on a device. Padding one would save nothing."""
+        """Whether there are the two fp8 heads that Pallas needs. Padding one saves nothing."""
         return kv_heads > 1
 
     def padded_kv_heads(self, kv_heads: int, fp8: bool) -> int:
-        """The Pallas kernel tiles a power of two, or a multiple of 8 (in fp8, of 16)."""
+        """A count that Pallas can tile: a power of two, or a multiple of 8 (in fp8, of 16)."""
         return _whole_sublanes(kv_heads, 16 if fp8 else 8)
 
     def heads_per_page(self, kv_heads: int, head_dim: int, fp8: bool) -> int:

@@ -6,21 +6,20 @@ within its own.
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import msgspec
 
 from workers.errors import CheckpointError
 from workers.specs.architectures import translate_config
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, Eagle, ModelConfig
-from workers.specs.hub_config import Count
+from workers.specs.hub_config import Count, Raw, read_keys
 from workers.specs.mixers import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
-_Keys = TypeVar("_Keys", bound=msgspec.Struct)
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")
 # Of the tools that write an `eagle_config`, only ModelOpt puts these there.
 _MODELOPT_KEYS = {"use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm"}
@@ -45,15 +44,13 @@ class _Options(msgspec.Struct):
     fc_norm: bool = False
 
 
-def is_eagle(raw: Mapping[str, Any]) -> bool:
+def is_eagle(raw: Raw) -> bool:
     named = f"{raw.get('architectures')} {raw.get('speculators_model_type')}"
     return "draft_vocab_size" in raw or "eagle3" in named.lower()
 
 
-def translate_eagle(
-    raw: Mapping[str, Any], names: Collection[str], target: ModelConfig
-) -> ModelConfig:
-    """`names` are those of the checkpoint's tensors, if it has any."""
+def translate_eagle(raw: Raw, names: Collection[str], target: ModelConfig) -> ModelConfig:
+    """The config of a head for `target`. `names` are those of its tensors, if it has any."""
     if target.vllm is not None:
         raise CheckpointError(
             f"EAGLE-3 needs hidden states that only Sliceway's own models give, and "
@@ -100,7 +97,7 @@ def translate_eagle(
     )
 
 
-def _taps(raw: Mapping[str, Any], layers: int) -> list[int]:
+def _taps(raw: Raw, layers: int) -> list[int]:
     """The target's layers whose inputs the head was trained on.
 
     speculators and vLLM name a hidden state by the layer that takes it, at the top of the config.
@@ -109,7 +106,7 @@ def _taps(raw: Mapping[str, Any], layers: int) -> list[int]:
     """
     nested = _nested(raw)
     top_ids, nested_ids = (
-        sorted(_convert(keys, _LayerIds).eagle_aux_hidden_state_layer_ids or ())
+        sorted(read_keys(keys, _LayerIds).eagle_aux_hidden_state_layer_ids or ())
         for keys in (raw, nested)
     )
     ids = top_ids or nested_ids
@@ -126,8 +123,8 @@ def _taps(raw: Mapping[str, Any], layers: int) -> list[int]:
     if not is_certain:
         logger.warning(
             "The EAGLE-3 head's eagle_aux_hidden_state_layer_ids, %s, may mean those layers' "
-            "inputs or their outputs. It gets the inputs of the layers %s. If few of its guesses "
-            "are right, have that key only at the top level of its config.json, as %s.",
+            "inputs or their outputs. It gets the inputs of the layers %s. If few draft tokens "
+            "are accepted, have that key only at the top level of its config.json, as %s.",
             ids,
             taps,
             shifted if taps == ids else ids,
@@ -135,12 +132,12 @@ def _taps(raw: Mapping[str, Any], layers: int) -> list[int]:
     return taps
 
 
-def _nested(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+def _nested(raw: Raw) -> Raw:
     nested = raw.get("eagle_config")
     return nested if isinstance(nested, dict) else {}
 
 
-def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, _Options]:
+def _read(raw: Raw, names: Collection[str]) -> tuple[ModelConfig, _Options]:
     """The head's layer, and the keys that only heads have."""
     options = {**raw, **_nested(raw)}
     layer = raw.get("transformer_layer_config")
@@ -156,21 +153,14 @@ def _read(raw: Mapping[str, Any], names: Collection[str]) -> tuple[ModelConfig, 
     # Llama has no window, but a head of its type may. Only Qwen's types have a switch for it.
     is_switched_on = layer_type == "llama" or layer.get("use_sliding_window", True)
     if layer.get("layer_types") == ["sliding_attention"] and is_switched_on:
-        base = base.with_blocks(AttentionSpec, window=_convert(layer, _Window).sliding_window)
+        base = base.with_blocks(AttentionSpec, window=read_keys(layer, _Window).sliding_window)
     if names and (layer is raw or layer_type == "qwen2"):
         base = _with_stored_parts(base, names)
-    return base, _convert(options, _Options)
-
-
-def _convert(keys: Mapping[str, Any], kind: type[_Keys]) -> _Keys:
-    try:
-        return msgspec.convert(keys, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: {error}") from error
+    return base, read_keys(options, _Options)
 
 
 def _with_stored_parts(base: ModelConfig, names: Collection[str]) -> ModelConfig:
-    """Trainers copy the target's type and keys into a head's config, whatever layer they build."""
+    """With the biases and norms that are stored, since trainers copy the target's config."""
 
     def has(tensor: str) -> bool:
         return any(name.endswith(tensor) for name in names)

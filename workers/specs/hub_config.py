@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 
@@ -15,9 +15,18 @@ from workers.specs.rope import read_rope
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Factor = Annotated[float, msgspec.Meta(gt=0)]
 Raw = Mapping[str, Any]
+_Keys = TypeVar("_Keys")
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def read_keys(raw: Any, kind: type[_Keys], where: str = "config.json") -> _Keys:
+    """The keys that `kind` has, checked. Tools write 4096.0 and "4096" too."""
+    try:
+        return msgspec.convert(raw, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{where}: {error}") from error
 
 
 class UnknownArchitecture(CheckpointError):
@@ -57,15 +66,13 @@ class HubConfig(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, raw: Raw) -> Self:
-        return msgspec.convert(raw, cls, strict=False)  # Tools write 4096.0 and "4096" too.
+        return read_keys(raw, cls)
 
     def attention(self, raw: Raw, **options: Any) -> AttentionSpec:
         """Attention to all tokens, with the rotary embedding that `raw` gives."""
         heads = self.num_attention_heads
-        kv_heads, head_dim = (
-            self.num_key_value_heads or heads,
-            self.head_dim or self.hidden_size // heads,
-        )
+        kv_heads = self.num_key_value_heads or heads
+        head_dim = self.head_dim or self.hidden_size // heads
         if heads % kv_heads:
             raise CheckpointError(
                 f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly"

@@ -119,9 +119,9 @@ class ExpertsSpec(BlockSpec):
             yield from own.linear("shared_gate", shared_gate, own.hidden, delicate=True)
 
     def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
-        """Some checkpoints, and transformers' `state_dict`, stack all experts in one tensor.
+        """Each expert's tensors, from a stack such as transformers' `state_dict` has.
 
-        We cut those up, so that a model has the same tensors and fingerprint in either form.
+        So a model has the same tensors and fingerprint in either form.
         """
         stored_module, _, rest = name.partition(".")
         if stored_module not in ("mlp", own.names.mixture):
@@ -169,7 +169,7 @@ class ResidualSpec:
         return (hidden_size,)
 
     def weights(self, own: Describer, name: str, modules: Sequence[str]) -> Iterator[Parameter]:
-        """Those around the block called `name`. Outside the layers, nothing is added."""
+        """The norms around the block called `name`. Outside the layers, nothing is added."""
         yield own.norm(f"{name}_norm", modules[0], own.hidden)
         if self.norm_output and own.layer is not None:
             yield own.norm(f"{name}_output_norm", modules[1], own.hidden)
@@ -189,7 +189,7 @@ class HyperConnectionSpec(ResidualSpec):
         return self.streams, hidden_size
 
     def weights(self, own: Describer, name: str, modules: Sequence[str]) -> Iterator[Parameter]:
-        """Every device has all of them: to share them out would cost two more all-reduces."""
+        """The gates. Every device has all of them, since shards would cost two all-reduces."""
         streams, rank = Features(self.streams * own.hidden.size), Features(self.rank)
         module, mix = modules[0], f"{modules[0]}.input_mix_weight"
         yield own.norm(f"{name}_norm", f"{module}.hc_norm", streams)

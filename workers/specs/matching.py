@@ -1,7 +1,7 @@
 """Completes a config from the checkpoint's headers, and checks that the two agree."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
@@ -9,7 +9,7 @@ from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.mixers import AttentionSpec, KvScaleNames
 from workers.specs.naming import cuts
-from workers.specs.tables import match_tables
+from workers.specs.tables import Stored, match_tables
 from workers.specs.tensors import STORED_FP8, Features, Tensor
 from workers.specs.weights import HEAD_MODULE, layer_parameters, stage_tensors
 
@@ -19,8 +19,6 @@ _KV_SCALES = [
     ("self_attn.k_proj.output_scale", "self_attn.v_proj.output_scale"),
     ("self_attn.kv_scale", "self_attn.kv_scale"),
 ]
-
-Stored = Mapping[str, StoredTensor]
 
 
 def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, Stored]:
@@ -89,7 +87,7 @@ def _by_our_names(config: ModelConfig, listed: Stored) -> dict[str, StoredTensor
 
 
 def _bind_tied_tensors(config: ModelConfig, stored: Stored) -> ModelConfig:
-    """Like transformers, we use both tensors if both are there, and otherwise the one for both."""
+    """Ties the head as transformers does: only if just one of the two tensors is stored."""
     if config.head_tensor != config.embedding_tensor or HEAD_TENSOR not in stored:
         return config
     embedding = EMBEDDING_TENSOR if EMBEDDING_TENSOR in stored else HEAD_TENSOR
@@ -105,7 +103,7 @@ def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
 
 
 def _bind_scale_name(config: ModelConfig, stored: Stored) -> ModelConfig:
-    """Tools that give the same `quant_method` differ in this."""
+    """Finds what fp8's scales are called. Tools with the same `quant_method` differ in it."""
     narrow = next((name for name, tensor in stored.items() if tensor.dtype in STORED_FP8), None)
     if narrow is None:
         return config

@@ -24,7 +24,7 @@ _SCALES = re.compile(r"(.*)\.(weight_scale(_inv)?|[kv]_scale|kv_scale|output_sca
 
 
 def is_weight(name: str) -> bool:
-    """And neither a scale nor a tensor that is of no use."""
+    """Whether the tensor is neither a scale nor one that is of no use."""
     return not (_UNUSED.search(name) or _SCALES.fullmatch(name))
 
 

@@ -20,7 +20,7 @@ class Parameter:
 
     @property
     def is_matrix(self) -> bool:
-        """Norm weights and biases are tiny and sensitive, so they are never narrowed."""
+        """False for norm weights and biases, which are tiny and sensitive, and stay float32."""
         return len(self.parts[0].axes) == 2
 
     @property

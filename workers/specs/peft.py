@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,12 +12,12 @@ from workers.checkpoint.headers import StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.adapter_sites import LOOKED_UP, adapter_sites
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig
+from workers.specs.hub_config import Count, Raw, read_keys
 from workers.specs.matching import some
 from workers.specs.naming import BESIDE_THE_TEXT_MODEL, unwrapped
 from workers.specs.tensors import STORED_WIDE
 from workers.specs.weights import HEAD_MODULE
 
-_Rank = Annotated[int, msgspec.Meta(gt=0)]
 _RUN_OF_ROWS = re.compile(r"\[\d+\]")
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:(embedding_)([AB])|([AB])\.weight)")
@@ -44,10 +44,10 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 class _Config(msgspec.Struct):
-    r: _Rank = 8
+    r: Count = 8
     lora_alpha: float = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, _Rank] | None = None
+    rank_pattern: dict[str, Count] | None = None
     alpha_pattern: dict[str, float] | None = None
 
 
@@ -74,9 +74,9 @@ class Matched(NamedTuple):
 
 
 def match_adapter(
-    config: ModelConfig, raw: Mapping[str, Any], stored: Mapping[str, StoredTensor], max_rank: int
+    config: ModelConfig, raw: Raw, stored: Mapping[str, StoredTensor], max_rank: int
 ) -> Matched:
-    """Raises for all that would make the result differ from PEFT's."""
+    """Pairs an adapter's tensors with the model's. It refuses what would differ from PEFT."""
     own, modules = _read_config(raw), _modules(config)
     pairs: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     strangers, tables = [], {}
@@ -120,7 +120,7 @@ def match_adapter(
     return Matched(updates, tables)
 
 
-def _read_config(raw: Mapping[str, Any]) -> _Config:
+def _read_config(raw: Raw) -> _Config:
     kind = raw.get("peft_type", "LORA")
     if str(kind).strip().upper() != "LORA":
         raise CheckpointError(f"its peft_type is {kind!r}, and only LORA is supported")
@@ -134,14 +134,11 @@ def _read_config(raw: Mapping[str, Any]) -> _Config:
             f"its init_lora_weights, {start!r}, changes the base weights; have PEFT convert it to "
             "plain LoRA"
         )
-    try:
-        return msgspec.convert(raw, _Config, strict=False)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"adapter_config.json: {error}") from error
+    return read_keys(raw, _Config, "adapter_config.json")
 
 
-def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> Any:
-    """The first regular expression that matches whole names at the end of the path decides."""
+def _by_pattern(patterns: Raw | None, path: str, default: Any) -> Any:
+    """The value of the first pattern that matches whole names at the end of the path."""
     for pattern, value in (patterns or {}).items():
         try:
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", path):
@@ -154,7 +151,7 @@ def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> 
 
 
 def _modules(config: ModelConfig) -> dict[tuple[str, bool], _Module]:
-    """By path, and whether rows are looked up."""
+    """The modules that take an adapter, by path and whether rows are looked up."""
     origins = {
         cut.name: (name, math.prod(shape), cut)
         for name, (shape, own) in (config.vllm.cuts if config.vllm else {}).items()

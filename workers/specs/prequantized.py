@@ -1,15 +1,14 @@
 """Reads the `quantization_config` of a checkpoint that is in fp8 already."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable
 
 import msgspec
 
 from workers.errors import CheckpointError
+from workers.specs.hub_config import Count, Raw, read_keys
 from workers.specs.quantization import StoredFp8
 
-_Size = Annotated[int, msgspec.Meta(gt=0)]
 _PER_CHANNEL, _PER_TENSOR = (1, None), (None, None)
 # As tools spell it. e4m3fnuz is another format, with other values for the same bits.
 _E4M3 = re.compile(r"(torch\.)?((float8|fp8|f8)_)?e4m3(fn)?", re.IGNORECASE)
@@ -20,7 +19,7 @@ class _Weights(msgspec.Struct, frozen=True):
     num_bits: int = 8
     strategy: str | None = None
     symmetric: bool = True
-    block_structure: tuple[_Size, _Size] | None = None
+    block_structure: tuple[Count, Count] | None = None
 
 
 class _Group(msgspec.Struct):
@@ -36,7 +35,7 @@ class _Described(msgspec.Struct):
     quant_method: str | None = None
     quant_algo: str | None = None  # All that ModelOpt says.
     fmt: str | None = None
-    weight_block_size: tuple[_Size, _Size] | None = None
+    weight_block_size: tuple[Count, Count] | None = None
     config_groups: dict[str, _Group] | None = None
     kv_cache_scheme: _KvCache | str | None = None  # ModelOpt gives a name.
     # Each tool has its own name for the modules that it left alone.
@@ -46,8 +45,8 @@ class _Described(msgspec.Struct):
     modules_to_convert: list[str] | None = None  # Tables, which are otherwise left alone.
 
 
-def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
-    """Its `modules` are yet to be filled in."""
+def read_stored_fp8(raw: Raw) -> StoredFp8 | None:
+    """The checkpoint's fp8 format, if it has one. Its `modules` are yet to be filled in."""
     if (described := _described(raw)) is None:
         return None
     method = described.quant_method
@@ -79,8 +78,8 @@ def read_stored_fp8(raw: Mapping[str, Any]) -> StoredFp8 | None:
     return StoredFp8("weight_scale", block)
 
 
-def said_to_be_fp8(raw: Mapping[str, Any]) -> Callable[[str], bool]:
-    """Whether the config says so of a module. The tensors' headers know better."""
+def said_to_be_fp8(raw: Raw) -> Callable[[str], bool]:
+    """A test of whether the config calls a module fp8. The tensors' headers know better."""
     told = _described(raw) or _Described()
     names = (told.ignore or []) + (told.ignored_layers or []) + (told.modules_to_not_convert or [])
     groups = (told.config_groups or {}).values()
@@ -95,7 +94,7 @@ def said_to_be_fp8(raw: Mapping[str, Any]) -> Callable[[str], bool]:
     return is_fp8
 
 
-def table_said_to_be_fp8(raw: Mapping[str, Any], module: str) -> bool:
+def table_said_to_be_fp8(raw: Raw, module: str) -> bool:
     named = _any_of((_described(raw) or _Described()).modules_to_convert or [])
     return any(map(named.fullmatch, _forms(module))) and said_to_be_fp8(raw)(module)
 
@@ -116,13 +115,9 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
         raise CheckpointError(f"config.json: a pattern of modules is misspelt: {error}") from error
 
 
-def _described(raw: Mapping[str, Any]) -> _Described | None:
-    if not (given := raw.get("quantization_config") or raw.get("compression_config")):
-        return None
-    try:
-        return msgspec.convert(given, _Described, strict=False)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: quantization_config: {error}") from error
+def _described(raw: Raw) -> _Described | None:
+    given = raw.get("quantization_config") or raw.get("compression_config")
+    return read_keys(given, _Described, "config.json: quantization_config") if given else None
 
 
 def _refusal(scheme: str) -> CheckpointError:

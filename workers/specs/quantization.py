@@ -4,7 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from workers.errors import LayoutError
 from workers.specs.backends import FP8, LocalArray, QType
@@ -41,7 +44,10 @@ class StoredFp8:
 
 @dataclass(frozen=True)
 class QuantMethod:
-    """How a matrix is stored and held. This one is not quantized; each format is a subclass."""
+    """How a matrix is stored, sharded and held. This is no quantization; a format is a subclass.
+
+    What needs JAX, its loading and its matmul, is the class that `kernels.matrix` pairs with it.
+    """
 
     scheme: Scheme | None = None  # What the kernels multiply by.
     # A row's scale then follows from all of the row, so that it is the same in every layout.
@@ -79,6 +85,14 @@ class QuantMethod:
             return math.gcd(tile, inputs.each)
         return tile
 
+    def whole_tiles(self, sharding: Sharding, inputs: Axis, held: range) -> NDArray[Any]:
+        """For each tile of a device that has these inputs, the whole matrix's that it lies in."""
+        padded = sharding.pad_heads(inputs, np.array(held, int)[:, None], 0)[:, 0]
+        # Padding multiplies by zero, so any scale will do for it.
+        padded = np.pad(padded, (0, sharding.size(inputs) - len(padded)))
+        tile = (self.scheme and self.scheme.tile) or inputs.size
+        return np.asarray(padded[:: self.tile(sharding, inputs)] // tile)
+
 
 class QuantizeOnLoad(QuantMethod):
     """The checkpoint holds the matrix wide, and the loader narrows it."""
@@ -99,7 +113,7 @@ class Fp8Checkpoint(QuantMethod):
 
 
 def module_path(module: str) -> str:
-    """As rules see a checkpoint's module. All of a layer's experts have one path."""
+    """The path by which rules name a module. All of a layer's experts have one path."""
     return re.sub(r"\.{}|\[\d+\]", "", module).replace(".", "/")
 
 
@@ -117,7 +131,7 @@ class Quantization:
 
     @property
     def cut_unit(self) -> int:
-        """A cut through a tile of scales makes every tile smaller, so cuts keep to round sizes."""
+        """What shards are multiples of, since a cut through a tile makes every tile smaller."""
         found = {rule.scheme.tile for rule in self.rules if rule.scheme}
         tiles = [tile for tile in (*found, self.stored and self.stored.block[1]) if tile]
         return math.gcd(32, *tiles) if tiles else 1

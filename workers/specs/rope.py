@@ -48,7 +48,7 @@ class _Parameters(msgspec.Struct):
 def read_rope(
     raw: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False
 ) -> Rope:
-    """With `partial`, the model can rotate only some of a head's features."""
+    """A config's rotary embedding. With `partial`, it may turn only some of the features."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise CheckpointError(f"config.json: unsupported rope parameters {given!r}")

@@ -41,7 +41,7 @@ class _QwixRule(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Loader(yaml.SafeLoader):
-    """A forgotten dash would merge two rules, and YAML would keep the second."""
+    """Refuses repeated keys: a forgotten dash would merge two rules, and keep the second."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]

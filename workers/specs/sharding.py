@@ -6,7 +6,10 @@ to any sum.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from workers.specs.backends import FP8, ITEM_BYTES, KernelBackend, ceil_div, round_up
 from workers.specs.tensors import Axis, ExpertFeatures, Heads, Vocabulary
@@ -84,6 +87,17 @@ class Sharding:
         else:
             start, stop = 0, axis.size
         return Share(min(start, axis.size), min(stop, axis.size), size)
+
+    def pad_heads(self, axis: Axis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
+        """Pads the two halves of each head separately, so that rotary still pairs its features."""
+        size, padded = axis.paged_head, self.head_dim(axis)
+        if size == padded:
+            return piece
+        piece = np.moveaxis(piece, dimension, 0)
+        halves, rest = 2 * len(piece) // size, piece.shape[1]
+        wide = np.zeros((halves, padded // 2, rest), piece.dtype)
+        wide[:, : size // 2] = piece.reshape(halves, size // 2, rest)
+        return np.moveaxis(wide.reshape(halves * padded // 2, rest), 0, dimension)
 
     def _copies(self, axis: Heads) -> int:
         """With more devices than groups, this many share out the heads of each."""

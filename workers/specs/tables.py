@@ -45,7 +45,7 @@ class NgramSpec(BlockSpec):
 
     @property
     def bits_dtype(self) -> str:
-        """Rows cross to the device as they are stored, in integers that no back end would widen."""
+        """The integers in which rows cross to the device, which no back end would widen."""
         return f"uint{8 * STORED_DTYPES[self.dtype].itemsize}"
 
     def program(self) -> BlockSpec:
@@ -77,12 +77,12 @@ def table_name(layer: int) -> str:
 
 
 def constant_names(layer: int) -> list[str]:
-    """Of the hash's multipliers, its heads' sizes and their first rows."""
+    """The names of the hash's multipliers, its heads' sizes and their first rows."""
     return [f"{table_name(layer).rpartition('.')[0]}.{name}" for name in _CONSTANTS]
 
 
 def table_shards(stored: Stored, layer: int) -> dict[str, StoredTensor]:
-    """In the order of their rows."""
+    """A table's stored shards, in the order of their rows."""
     pattern = re.compile(rf"{re.escape(table_name(layer))}(?:\.shard_(\d+))?\.weight")
     found = [(int(m[1] or 0), name) for name in stored if (m := pattern.fullmatch(name))]
     return {name: stored[name] for _, name in sorted(found)}
@@ -98,16 +98,14 @@ def table_bytes(config: ModelConfig, layers: range) -> int:
 
 
 def table_key(layer: int) -> str:
-    """Of a table among a stage's weights, and of its rows or their ids among a step's inputs."""
+    """The key of a table among the weights, and of its rows or their ids among the inputs."""
     return f"{layer}.table"
 
 
 def table_arrays(layout: Layout, layers: range) -> dict[str, LocalArray]:
     """The arrays of tables that are on the devices. Each device has a range of the rows."""
-    arrays = {}
-    for layer, table in (
-        () if layout.tables_on_disk else stage_tables(layout.config, layers).items()
-    ):
+    arrays, tables = {}, {} if layout.tables_on_disk else stage_tables(layout.config, layers)
+    for layer, table in tables.items():
         shape = (ceil_div(table.rows, layout.tp_size), round_up(table.width, layout.backend.lanes))
         arrays[table_key(layer)] = LocalArray(shape, table.bits_dtype, 0)
     return arrays

@@ -16,9 +16,8 @@ from torchax.ops.mappings import j2t_dtype, t2j_dtype
 from vllm.sequence import IntermediateTensors
 
 from workers.errors import CheckpointError
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
-from workers.models.blocks import Tensors, Weights
 from workers.specs.layout import Layout
 from workers.specs.weights import stage_parameters
 from workers.vllm_backend import internals, stand_ins

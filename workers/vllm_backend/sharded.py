@@ -14,19 +14,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as Spec
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Weights
 from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
 from workers.loading.global_arrays import TENSOR_AXIS, describe
-from workers.models.blocks import (
-    ADAPTED,
-    Linear,
-    Parameters,
-    Weights,
-    all_reduce,
-    as_parameters,
-    embed,
-)
+from workers.models.blocks import ADAPTED, Linear, Parameters, all_reduce, as_parameters, embed
 from workers.models.feed_forward import RoutedExperts
 from workers.models.mixers.attention import KvScales
 from workers.models.stage_weights import StageWeights

@@ -18,10 +18,9 @@ from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B
 from tests.support.plans import mesh_of
 from tests.support.processes import run
 from tests.support.tpu_compile import needs_compiler
-from workers.kernels.choice import choose_kernels
 from workers.loading.loader import load_stage
-from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
+from workers.runtime.stage import Stage
 
 
 @pytest.fixture
@@ -141,11 +140,7 @@ def test_on_cpu_planned_bytes_are_the_bytes_allocated_and_read(tiny, name, flags
         before, mesh = allocated(), mesh_of(stage)
         weights, load = load_stage(stage, mesh)
         assert allocated() - before == report.weight_bytes_per_device
-        kept.append(
-            StageRunner(
-                StagePrograms(stage, mesh, choose_kernels(stage.layout.sharding, kernels)), weights
-            )
-        )
+        kept.append(StageRunner(Stage(stage, mesh, kernels).programs, weights))
         caches = report.kv_bytes_per_device + report.request_bytes_per_device
         assert allocated() - before == report.weight_bytes_per_device + caches
         assert [load.bytes_read] == report.bytes_read_per_host

@@ -8,6 +8,7 @@ import pytest
 from tests.support.kernels import LLAMA, kernels_for
 from workers.errors import ServingError
 from workers.kernels.cpu import CpuKernels
+from workers.kernels.matrix import ScaledMatrix
 from workers.runtime.kernel_check import check_kernels
 from workers.specs.architectures import translate_config
 from workers.specs.backends import FP8
@@ -23,7 +24,7 @@ class Faulty(CpuKernels):
         return super().rotate(qkv, cos, -sin, heads, rows)
 
     def matmul(self, x, weight, features, rows):
-        if weight.scheme:
+        if isinstance(weight, ScaledMatrix):
             weight = replace(weight, scales=weight.scales * 0 + weight.scales[0, 0])
         return super().matmul(x, weight, features, rows)
 

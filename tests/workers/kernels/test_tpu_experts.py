@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tests.support.kernels import kernels_for
 from workers.kernels.batch import Routes
-from workers.kernels.matrix import Matrix, quantize_inputs
+from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.tpu_grouped import _plan_visits, choose_blocks
 from workers.specs.backends import FP8, LANES, round_up
 from workers.specs.quantization import Scheme
@@ -35,15 +35,15 @@ def stack(count, outputs, inputs, dtype, scheme):
     scales = padded[:, :tiles, :outputs]
     scales[BASE:] = rng.uniform(0.01, 0.04, scales[BASE:].shape)
     exact = values.astype(np.float64) * scales.swapaxes(1, 2).repeat(inputs // tiles, axis=2)
-    return Matrix(jnp.asarray(values), jnp.asarray(padded), scheme, spare_tiles=1), exact
+    return ScaledMatrix(jnp.asarray(values), jnp.asarray(padded), scheme, spare_tiles=1), exact
 
 
 def activations(rows, weight, dtype):
     """Rows, and what they stand for once they are rounded or quantized."""
     x = np.random.default_rng(1).standard_normal((rows, weight.values.shape[-1]), np.float32)
-    if not (weight.scheme and weight.scheme.activations):
+    if not (isinstance(weight, ScaledMatrix) and weight.scheme.activations):
         return x, x.astype(dtype).astype(np.float64)
-    quantized = jax.jit(quantize_inputs)(x, weight)
+    quantized = jax.jit(ScaledMatrix.quantize_inputs)(weight, x)
     scales = np.asarray(quantized.scale).repeat(x.shape[1] // weight.tiles, axis=1)
     return x, np.asarray(quantized.qvalue).astype(np.float64) * scales
 

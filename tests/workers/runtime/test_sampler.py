@@ -10,7 +10,7 @@ from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.local import LocalPipeline
 from workers.messages.steps import Sampling
-from workers.runtime import sampler
+from workers.runtime.sampling import sampler
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -19,9 +19,10 @@ from tests.support.hybrid import TABLE, as_released, with_narrow_table
 from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.range_server import RangeServer
 from workers.errors import CheckpointError
-from workers.loading.tables import load_tables
 from workers.messages.startup import LoadReport
 from workers.messages.steps import Chunk
+from workers.runtime.stage import Stage
+from workers.runtime.tables import NgramTables
 from workers.tables import fetching
 
 DISK = {"table_placement": "disk"}
@@ -36,8 +37,9 @@ def fp8(tiny, tmp_path_factory):
 
 
 def opened(stage, on_progress=lambda *progress: None):
-    lookups, _, report = load_tables(stage, mesh_of(stage), LoadReport("", (), 0), on_progress)
-    return lookups, report.bytes_read
+    tables = NgramTables(stage, mesh_of(stage))
+    _, report = tables.load(LoadReport("", (), 0), on_progress)
+    return tables.lookups, report.bytes_read
 
 
 def rows(lookups):
@@ -120,7 +122,8 @@ def files(stage):
 
 def test_only_the_owner_fetches_a_table_and_only_once(remote):
     server, (owner, other) = remote
-    assert opened(other) == (None, 0)
+    assert not Stage(other, mesh_of(other), "auto").programs.features
+    assert opened(other)[1] == 0
     assert files(other) == []
     server.forget()
     lookups, fetched = opened(owner)

@@ -1,21 +1,11 @@
 """Grouped-query attention over the paged KV cache."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
-from workers.kernels.batch import Batch
-from workers.models.blocks import (
-    Block,
-    LayerStep,
-    Linear,
-    Parameters,
-    RmsNorm,
-    Scope,
-    Tensors,
-    Weights,
-)
+from workers.kernels.batch import Batch, Tensors, Weights
+from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
 from workers.specs.backends import PagedHeads
 from workers.specs.layout import Layout
 from workers.specs.mixers import AttentionSpec
@@ -33,11 +23,11 @@ class KvScales(nnx.Module):
             for scales in (keys, weights.get("v_scale", keys))
         )
 
-    def before(self, qkv: jax.Array) -> jax.Array:
+    def before(self, qkv: Array) -> Array:
         keys, values = self.keys[...], self.values[...]
         return qkv * jnp.concatenate([keys.repeat(self.group, axis=0), 1 / keys, 1 / values])
 
-    def after(self, mixed: jax.Array) -> jax.Array:
+    def after(self, mixed: Array) -> Array:
         return mixed * self.values[...].repeat(self.group, axis=0)
 
 
@@ -58,14 +48,14 @@ class Attention(Block):
     @staticmethod
     def prepare(
         spec: AttentionSpec, layout: Layout, weights: Weights, inputs: Tensors, batch: Batch
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Array, Array]:
         """The rotary embedding's cosines and sines, each [T, head_dim / 2]."""
         rope = spec.rope
         padding = [0.0] * (layout.sharding.head_dim(spec.keys) // 2 - len(rope.frequencies))
         angles = batch.positions[:, None] * jnp.array([*rope.frequencies, *padding], jnp.float32)
         return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         kernels, rows = self.scope.kernels, step.batch.num_tokens
         heads = self.spec.paged_heads(kernels.sharding)
         rotated = heads.query_heads + heads.kv_heads

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
+from workers.kernels.batch import Tensors
 from workers.kernels.recurrent import convolve, delta_rule
-from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope, Tensors
+from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
 from workers.specs.layers import NormSpec
 from workers.specs.mixers import DeltaNetSpec
 
@@ -30,7 +31,7 @@ class DeltaNet(Block):
         self.norm = RmsNorm(plain, weights["value_norm"], spec.values.each)
         self.out = Linear(kernels, weights, "out", scope.hidden_size, partial=True)
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         net, batch, rows = self.spec, step.batch, step.batch.num_tokens
         first_slot = step.depths["delta"] * self.scope.limits.state_slots
         qkv, gate = jnp.split(self.qkvz(x, rows), [sum(self.sizes)], axis=1)
@@ -52,5 +53,5 @@ class DeltaNet(Block):
         return result, {"delta": states, "delta_tail": tails}
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def _unit(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _L2_EPS)

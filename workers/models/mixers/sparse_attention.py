@@ -2,17 +2,18 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from workers.kernels.batch import Tensors
 from workers.kernels.plain import FP8_MAX
 from workers.kernels.recurrent import convolve
 from workers.kernels.sparse_attention import Paged, attend_sparsely
-from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope, Tensors
+from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
 from workers.specs.mixers import SparseAttentionSpec
 
 
 class SparseAttention(Block):
-    """Every device has the whole index, and so picks the same blocks for its own heads."""
+    """Sparse attention. Every device has the whole index, and so picks the same blocks."""
 
     def __init__(self, scope: Scope, spec: SparseAttentionSpec, weights: Parameters) -> None:
         kernels, indexer = scope.kernels, spec.indexer
@@ -28,7 +29,7 @@ class SparseAttention(Block):
         self.index_k_norm = RmsNorm(scope, weights["index_k_norm"], indexer.head_dim)
         self.out = Linear(kernels, weights, "out", scope.hidden_size, partial=True)
 
-    def __call__(self, x: jax.Array, caches: Tensors, step: LayerStep) -> tuple[jax.Array, Tensors]:
+    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
         sharding, limits, batch = self.scope.kernels.sharding, self.scope.limits, step.batch
         rows, count, size = batch.num_tokens, len(x), self.spec.head_dim
         # As in `Attention`, the barrier keeps a TPU from copying the weight.
@@ -50,9 +51,7 @@ class SparseAttention(Block):
         updated = {"kv": kv.array, "index": index.array, "index_tail": tails}
         return self.out(mixed, rows), updated
 
-    def _index(
-        self, x: jax.Array, caches: Tensors, step: LayerStep
-    ) -> tuple[jax.Array, Paged, jax.Array]:
+    def _index(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Paged, Array]:
         """The probes, the index and its tails. A block's key is the mean of its tokens' keys."""
         indexer, dtype = self.spec.indexer, self.scope.kernels.sharding.dtype
         limits, batch, depth = self.scope.limits, step.batch, step.depths["index"]
@@ -68,7 +67,7 @@ class SparseAttention(Block):
         index = Paged(caches["index"], dtype, depth * limits.num_pages, limits.page_size, ratio)
         return probes.astype(dtype), index.written(batch, keys[:, 0]), tails
 
-    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _rotate(self, x: Array, positions: Array) -> Array:
         """Rotates only the first features of each head in [T, heads, size]."""
         rope = self.spec.rope
         angles = positions[:, None, None] * jnp.array(rope.frequencies, jnp.float32)

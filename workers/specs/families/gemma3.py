@@ -37,9 +37,7 @@ class _Config(HubConfig, kw_only=True):
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
     rope_scaling: dict[str, Any] | None = None  # For the layers without a window.
-    rope_parameters: dict[str, dict[str, Any] | None] | None = (
-        None  # The newer form, by layer type.
-    )
+    rope_parameters: dict[str, dict[str, Any] | None] | None = None  # The newer form, by type.
 
     def attention_of(self, slides: bool) -> AttentionSpec:
         kind = "sliding_attention" if slides else "full_attention"

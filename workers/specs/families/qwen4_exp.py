@@ -20,6 +20,7 @@ from workers.specs.tables import NgramSpec, table_name
 from workers.specs.tensors import Heads
 
 _Id = Annotated[int, msgspec.Meta(ge=0)]
+_LayerType = Literal["linear_attention", "indexed_attention", "full_attention"]
 _NAMES = ModuleNames(
     around_mixer=("attn_hyper_connection",),
     around_ffn=("mlp_hyper_connection",),
@@ -43,9 +44,7 @@ class _TextConfig(msgspec.Struct):
     max_position_embeddings: Count = 32_768
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
-    layer_types: list[Literal["linear_attention", "indexed_attention", "full_attention"]] | None = (
-        None
-    )
+    layer_types: list[_LayerType] | None = None
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Count = 4
     linear_key_head_dim: Count = 128
