@@ -8,30 +8,19 @@ import grpc
 
 from sliceway import connection, requests
 from sliceway.chats import Messages
-from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
-from sliceway.credentials import File, Tls, key_metadata
+from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, BaseClient
+from sliceway.credentials import File, key_metadata
 from sliceway.errors import SlicewayError, translated
-from sliceway.generation import Generation
-from sliceway.requests import ChatOptions, Options, Prompt
+from sliceway.requests import ChatOptions, Options, Prompt, chat_message, prompt_message
 from sliceway.results import Chunk, Result
 from sliceway.status import AdapterStatus, Status, read_adapter_status, read_status
 from sliceway.v1 import inference_pb2 as pb
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """`Client`, with coroutines but no `profile`. It belongs to the loop that first uses it."""
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = connection.DEFAULT_ADDRESS,
-        *,
-        resume_timeout: float = connection.RESUME_TIMEOUT_S,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        tls: bool | Tls = False,
-    ) -> None:
-        self._servers = Servers(address, grpc.aio, resume_timeout, api_key, tls)
-        self._admin_key = admin_key
+    _grpc = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self
@@ -39,28 +28,20 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    @property
-    def address(self) -> str:
-        """The server in use."""
-        return self._servers.address
-
     async def close(self) -> None:
         """Cancels the calls that are still open."""
-        for channel in self._servers.retire():
+        for channel in self._retire():
             await channel.close()
 
     async def wait_ready(self, timeout: float = 300) -> Status:
         """Waits for a server to listen, and to have a replica that takes requests."""
-        wait = connection.ReadyWait(self._servers, timeout)
+        wait = connection.ReadyWait(timeout)
         while True:
-            answer: Status | SlicewayError
             try:
-                answer = await self.status(timeout=wait.call_timeout())
-                if answer.ready_replicas:
-                    return answer
+                return wait.check(await self.status(timeout=wait.call_timeout()))
             except SlicewayError as error:
-                answer = error
-            wait.not_yet(answer)
+                wait.not_yet(self.address, error)
+            self._move_on(self.address)
             await asyncio.sleep(connection.POLL_S)
 
     async def status(self, *, timeout: float = QUICK_TIMEOUT_S) -> Status:
@@ -70,25 +51,19 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """Continues text or token ids, or answers chat messages."""
-        return await self._finish(
-            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
-        )
+        return await self._finish(self._begin(prompt_message(prompt, options), options, timeout))
 
     async def chat(
         self, messages: Messages, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """The assistant's next message. To stream it, give the messages to `stream`."""
-        return await self._finish(
-            self._servers.begin(requests.chat_message(messages, options), options, timeout)
-        )
+        return await self._finish(self._begin(chat_message(messages, options), options, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate`, in chunks. Closing or dropping the iterator cancels the work."""
-        return self._follow(
-            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
-        )
+        return self._follow(self._begin(prompt_message(prompt, options), options, timeout))
 
     async def tokenize(
         self,
@@ -125,22 +100,20 @@ class AsyncClient:
         await self._call("UnloadAdapter", requests.unload_message(name), timeout, admin=True)
 
     async def _call(self, method: str, request: object, timeout: float, admin: bool = False) -> Any:
-        metadata = key_metadata(self._admin_key, admin=True) if admin else self._servers.metadata
-        for attempt in self._servers.attempts():
+        metadata = key_metadata(self._admin_key, admin=True) if admin else self._metadata
+        for attempt in self._attempts():
             with attempt as stub:
                 return await getattr(stub, method)(request, timeout=timeout, metadata=metadata)
 
-    async def _finish(self, generation: Generation) -> Result:
+    async def _finish(self, generation: connection.Generation) -> Result:
         async for _ in self._follow(generation):
             pass
         return generation.result()
 
-    async def _follow(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+    async def _follow(self, generation: connection.Generation) -> AsyncGenerator[Chunk, None]:
         while not generation.finished:
-            address, stub = self._servers.current()
-            call = stub.GenerateStream(
-                generation.request, timeout=generation.time_left, metadata=generation.metadata
-            )
+            address, stub = self._current()
+            call = generation.call(stub)
             try:
                 with translated():
                     async for reply in call:
@@ -149,6 +122,6 @@ class AsyncClient:
             except SlicewayError as error:
                 if not generation.finished:
                     await asyncio.sleep(generation.pause_after(error))
-                    self._servers.move_on(address)
+                    self._move_on(address)
             finally:
                 call.cancel()

@@ -4,7 +4,7 @@ The functions raise TypeError or ValueError.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from sliceway.v1 import inference_pb2 as pb
@@ -31,17 +31,18 @@ _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.T
 
 
 def write_message(message: Message | Json) -> pb.ChatMessage:
-    given = _without_nulls(_object("a message", message))
+    given = _non_null(_object("a message", message))
     if "reasoning" in given:  # vLLM's newer name for it.
         given.setdefault("reasoning_content", given.pop("reasoning"))
-    content, content_parts = given.get("content", ""), ""
+    content = given.get("content", "")
+    content_parts = ""
     if not isinstance(content, str):
         parts = _list("content", content)
         content = join_parts(parts)  # For a server that does not know of parts.
         content_parts = _dumps([dict(part) for part in parts])
     calls = map(_write_call, _list("tool_calls", given.get("tool_calls", ())))
     texts = {k: _text(given, k) for k in ("role", "name", "tool_call_id", "reasoning_content")}
-    extra = _other_keys(given, {*Message.__annotations__, *_ECHOED})
+    extra = _non_null(given, without={*Message.__annotations__, *_ECHOED})
     return pb.ChatMessage(
         content=content,
         content_parts=content_parts,
@@ -71,7 +72,7 @@ def write_tool_choice(choice: str | Json) -> pb.ToolChoice:
 
 
 def json_text(value: str | Json | None) -> str:
-    """Text is taken to be JSON already."""
+    """The value as JSON. Text is taken to be JSON already."""
     if value is None or isinstance(value, str):
         return value or ""
     return _dumps(value)
@@ -82,7 +83,7 @@ def _dumps(value: Any) -> str:
 
 
 def _write_tool(tool: Any) -> pb.Tool:
-    function = _without_nulls(_function("a tool", tool))
+    function = _non_null(_function("a tool", tool))
     # These two are large and have fields of their own, so here they only keep their places.
     outline = function | {key: "" for key in ("description", "parameters") if key in function}
     return pb.Tool(
@@ -90,14 +91,14 @@ def _write_tool(tool: Any) -> pb.Tool:
         description=_text(function, "description"),
         parameters=json_text(function.get("parameters")),
         strict=function.get("strict") or False,
-        extra=_dumps(_without_nulls(tool) | {"function": outline}),
+        extra=_dumps(_non_null(tool) | {"function": outline}),
     )
 
 
 def _write_call(call: Any) -> pb.ToolCall:
     function = _function("a tool call", call)
-    extra = _other_keys(call, {"id", "index", "type", "function", *_ECHOED})
-    if of_function := _other_keys(function, {"name", "arguments", "parsed_arguments"}):
+    extra = _non_null(call, without={"id", "index", "type", "function", *_ECHOED})
+    if of_function := _non_null(function, without={"name", "arguments", "parsed_arguments"}):
         extra["function"] = of_function
     return pb.ToolCall(
         id=_text(call, "id"),
@@ -107,12 +108,8 @@ def _write_call(call: Any) -> pb.ToolCall:
     )
 
 
-def _without_nulls(given: Json) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _other_keys(given: Json, known: set[str]) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if value is not None and key not in known}
+def _non_null(given: Json, without: Container[str] = ()) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value is not None and key not in without}
 
 
 def _text_of(part: Any) -> str:

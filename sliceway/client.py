@@ -5,21 +5,20 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self, Unpack
 
-import grpc
-
 from sliceway import connection, requests
 from sliceway.chats import Messages
-from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, Servers
-from sliceway.credentials import File, Tls, key_metadata
+from sliceway.connection import GENERATE_TIMEOUT_S, LOAD_TIMEOUT_S, QUICK_TIMEOUT_S, BaseClient
+from sliceway.credentials import File, key_metadata
 from sliceway.errors import SlicewayError, translated
-from sliceway.generation import Generation
-from sliceway.requests import ChatOptions, Options, Prompt
+from sliceway.requests import ChatOptions, Options, Prompt, chat_message, prompt_message
 from sliceway.results import Chunk, Result
 from sliceway.status import AdapterStatus, Status, read_adapter_status, read_status
 from sliceway.v1 import inference_pb2 as pb
 
+_PROFILE_TIMEOUT_S = 900.0
 
-class Client:
+
+class Client(BaseClient):
     """A connection to a server, which threads may share. Every timeout is in seconds.
 
     Given several addresses, it uses the first that answers. A generation whose connection breaks
@@ -28,46 +27,26 @@ class Client:
     unloading adapters, defaults to SLICEWAY_ADMIN_KEY.
     """
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = connection.DEFAULT_ADDRESS,
-        *,
-        resume_timeout: float = connection.RESUME_TIMEOUT_S,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        tls: bool | Tls = False,
-    ) -> None:
-        self._servers = Servers(address, grpc, resume_timeout, api_key, tls)
-        self._admin_key = admin_key
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def address(self) -> str:
-        """The server in use."""
-        return self._servers.address
-
     def close(self) -> None:
         """Cancels the calls that are still open."""
-        for channel in self._servers.retire():
+        for channel in self._retire():
             channel.close()
 
     def wait_ready(self, timeout: float = 300) -> Status:
         """Waits for a server to listen, and to have a replica that takes requests."""
-        wait = connection.ReadyWait(self._servers, timeout)
+        wait = connection.ReadyWait(timeout)
         while True:
-            answer: Status | SlicewayError
             try:
-                answer = self.status(timeout=wait.call_timeout())
-                if answer.ready_replicas:
-                    return answer
+                return wait.check(self.status(timeout=wait.call_timeout()))
             except SlicewayError as error:
-                answer = error
-            wait.not_yet(answer)
+                wait.not_yet(self.address, error)
+            self._move_on(self.address)
             time.sleep(connection.POLL_S)
 
     def status(self, *, timeout: float = QUICK_TIMEOUT_S) -> Status:
@@ -77,25 +56,19 @@ class Client:
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """Continues text or token ids, or answers chat messages."""
-        return self._finish(
-            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
-        )
+        return self._finish(self._begin(prompt_message(prompt, options), options, timeout))
 
     def chat(
         self, messages: Messages, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Result:
         """The assistant's next message. To stream it, give the messages to `stream`."""
-        return self._finish(
-            self._servers.begin(requests.chat_message(messages, options), options, timeout)
-        )
+        return self._finish(self._begin(chat_message(messages, options), options, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float = GENERATE_TIMEOUT_S, **options: Unpack[Options]
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, in chunks. Closing or dropping the iterator cancels the work."""
-        return self._follow(
-            self._servers.begin(requests.prompt_message(prompt, options), options, timeout)
-        )
+        return self._follow(self._begin(prompt_message(prompt, options), options, timeout))
 
     def tokenize(
         self,
@@ -121,10 +94,10 @@ class Client:
 
     def profile(self, seconds: float) -> Iterator[tuple[str, bytes]]:
         """Records a JAX trace on every host. Gives the files as names and pieces, in order."""
-        request, timeout = pb.ProfileRequest(seconds=seconds), connection.PROFILE_TIMEOUT_S
-        for attempt in self._servers.attempts():
+        request = pb.ProfileRequest(seconds=seconds)
+        for attempt in self._attempts():
             with attempt as stub:
-                call = stub.Profile(request, timeout=timeout, metadata=self._servers.metadata)
+                call = stub.Profile(request, timeout=_PROFILE_TIMEOUT_S, metadata=self._metadata)
                 first = next(call)
                 break
         with translated():
@@ -143,22 +116,20 @@ class Client:
         self._call("UnloadAdapter", requests.unload_message(name), timeout, admin=True)
 
     def _call(self, method: str, request: object, timeout: float, admin: bool = False) -> Any:
-        metadata = key_metadata(self._admin_key, admin=True) if admin else self._servers.metadata
-        for attempt in self._servers.attempts():
+        metadata = key_metadata(self._admin_key, admin=True) if admin else self._metadata
+        for attempt in self._attempts():
             with attempt as stub:
                 return getattr(stub, method)(request, timeout=timeout, metadata=metadata)
 
-    def _finish(self, generation: Generation) -> Result:
+    def _finish(self, generation: connection.Generation) -> Result:
         for _ in self._follow(generation):
             pass
         return generation.result()
 
-    def _follow(self, generation: Generation) -> Generator[Chunk, None, None]:
+    def _follow(self, generation: connection.Generation) -> Generator[Chunk, None, None]:
         while not generation.finished:
-            address, stub = self._servers.current()
-            call = stub.GenerateStream(
-                generation.request, timeout=generation.time_left, metadata=generation.metadata
-            )
+            address, stub = self._current()
+            call = generation.call(stub)
             try:
                 with translated():
                     for reply in call:
@@ -167,6 +138,6 @@ class Client:
             except SlicewayError as error:
                 if not generation.finished:
                     time.sleep(generation.pause_after(error))
-                    self._servers.move_on(address)
+                    self._move_on(address)
             finally:
                 call.cancel()

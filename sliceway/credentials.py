@@ -1,4 +1,4 @@
-"""How a client proves who it is, and checks whom it talks to."""
+"""A client's API keys and TLS files."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from sliceway.errors import SlicewayError
+from sliceway.errors import invalid
 
 API_KEY_VARIABLE = "SLICEWAY_API_KEY"
 ADMIN_KEY_VARIABLE = "SLICEWAY_ADMIN_KEY"
@@ -27,13 +27,13 @@ class Tls:
 
     def credentials(self) -> grpc.ChannelCredentials:
         if self.key_file is not None and self.cert_file is None:
-            raise _invalid("a TLS key needs its certificate too")
+            raise invalid("a TLS key needs its certificate too")
         files = self.ca_file, self.key_file or self.cert_file, self.cert_file
         return grpc.ssl_channel_credentials(*(None if f is None else _read(f) for f in files))
 
 
 def is_api_key(text: str) -> bool:
-    """Whether it can travel in a header."""
+    """Whether the key can travel in a header."""
     return bool(re.fullmatch(r"[!-~]+", text))
 
 
@@ -41,7 +41,7 @@ def key_metadata(given: str | None, admin: bool = False) -> Metadata:
     variable, kind = (ADMIN_KEY_VARIABLE, "admin") if admin else (API_KEY_VARIABLE, "API")
     key = (os.environ.get(variable, "") if given is None else given).strip()
     if key and not is_api_key(key):
-        raise _invalid(f"the {kind} key must be printable ASCII, without spaces")
+        raise invalid(f"the {kind} key must be printable ASCII, without spaces")
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
@@ -49,11 +49,7 @@ def _read(file: File) -> bytes:
     try:
         data = Path(os.path.expanduser(file)).read_bytes()
     except OSError as error:
-        raise _invalid(f"cannot read {file}: {error.strerror}") from None
+        raise invalid(f"cannot read {file}: {error.strerror}") from None
     if b"-----BEGIN " not in data:
-        raise _invalid(f"{file} is not in PEM format")
+        raise invalid(f"{file} is not in PEM format")
     return data
-
-
-def _invalid(message: str) -> SlicewayError:
-    return SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, message)

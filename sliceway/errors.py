@@ -27,8 +27,13 @@ class SlicewayError(Exception):
         return f"{self.code.name}: {self.message}"
 
 
+def invalid(message: str) -> SlicewayError:
+    return SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+
 @contextmanager
 def translated() -> Iterator[None]:
+    """Turns gRPC's errors into `SlicewayError`."""
     try:
         yield
     except grpc.RpcError as error:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
-import grpc
-
 from sliceway import chats
 from sliceway.chats import Json, Messages
-from sliceway.errors import SlicewayError
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 
 REQUEST_ID = "x-request-id"
@@ -128,9 +126,8 @@ def chat_message(messages: Messages, options: ChatOptions) -> pb.Prompt:
 
 def options_message(options: Options) -> pb.GenerationOptions:
     _check_names(options, Options)
-    with _blamed_on("options"):
-        if sum(options.get(name) is not None for name in _STRUCTURES) > 1:
-            raise ValueError(f"give only one of {', '.join(_STRUCTURES)}")
+    if sum(options.get(name) is not None for name in _STRUCTURES) > 1:
+        raise invalid(f"invalid options: give only one of {', '.join(_STRUCTURES)}")
     message = pb.GenerationOptions()
     for name, value in options.items():
         if value is not None and name not in _OF_CHAT and name != "request_id":
@@ -175,13 +172,10 @@ def _check_names(options: ChatOptions, kind: type) -> None:
 
 @contextmanager
 def _blamed_on(name: str) -> Iterator[None]:
-    """A value that the protocol cannot even carry is refused as the server would refuse it."""
+    """Refuses a value that the protocol cannot even carry, as the server would refuse it."""
     try:
         yield
     except UnicodeEncodeError as error:
-        problem = lone_surrogate(ord(error.object[error.start]))
-        raise SlicewayError(
-            grpc.StatusCode.INVALID_ARGUMENT, f"invalid {name}: {problem}"
-        ) from None
+        raise invalid(f"invalid {name}: {lone_surrogate(ord(error.object[error.start]))}") from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise SlicewayError(grpc.StatusCode.INVALID_ARGUMENT, f"invalid {name}: {error}") from None
+        raise invalid(f"invalid {name}: {error}") from None

@@ -1,6 +1,5 @@
 """What generation returns."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -102,54 +101,37 @@ class WholeOutput:
         parts: dict[int, list[pb.ToolCall]] = {}
         for part in whole.tool_calls:
             parts.setdefault(part.index, []).append(part)
-        calls = [
-            pb.ToolCall(
-                index=index,
-                id=own[0].id,
-                name=own[0].name,
-                arguments="".join(part.arguments for part in own),
-            )
-            for index, own in parts.items()
-        ]
         del whole.tool_calls[:]
-        whole.tool_calls.extend(calls)
+        for index, own in parts.items():
+            arguments = "".join(part.arguments for part in own)
+            whole.tool_calls.add(index=index, id=own[0].id, name=own[0].name, arguments=arguments)
         return whole
 
 
 def call_as_json(call: ToolCall | pb.ToolCall) -> dict[str, Any]:
-    """In OpenAI's shape."""
+    """The call in OpenAI's shape."""
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def read_result(output: pb.Output, request_id: str) -> Result:
-    return Result(**vars(read_chunk(output, request_id)))
-
-
 def read_chunk(output: pb.Output, request_id: str) -> Chunk:
-    reason = FINISH_REASONS.get(output.finish_reason)
+    usage = None
+    if reason := FINISH_REASONS.get(output.finish_reason):
+        counts = output.usage
+        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
     return Chunk(
         text=output.text,
         token_ids=list(output.token_ids),
-        logprobs=_logprobs(output.logprobs),
+        logprobs=list(map(_logprobs, output.logprobs)),
         finish_reason=reason,
         seed=output.seed,
-        usage=_usage(output) if reason else None,
-        prompt_logprobs=_logprobs(output.prompt_logprobs),
+        usage=usage,
+        prompt_logprobs=list(map(_logprobs, output.prompt_logprobs)),
         tool_calls=[ToolCall(c.index, c.id, c.name, c.arguments) for c in output.tool_calls],
         request_id=request_id,
     )
 
 
-def _logprobs(entries: Iterable[pb.TokenLogprobs]) -> list[TokenLogprobs]:
-    return [
-        TokenLogprobs(
-            own.token_id, own.logprob, [Candidate(c.token_id, c.logprob) for c in own.top]
-        )
-        for own in entries
-    ]
-
-
-def _usage(output: pb.Output) -> Usage:
-    usage = output.usage
-    return Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+def _logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
+    top = [Candidate(each.token_id, each.logprob) for each in entry.top]
+    return TokenLogprobs(entry.token_id, entry.logprob, top)

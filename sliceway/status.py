@@ -1,19 +1,11 @@
 """What a server says about itself. `sliceway status --json` prints these fields."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from sliceway.v1 import inference_pb2 as pb
 
-_Record = TypeVar(
-    "_Record",
-    "Status",
-    "KvStatus",
-    "RequestCounts",
-    "WorkerStatus",
-    "AdapterStatus",
-    "SpeculationCounts",
-)
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
@@ -36,7 +28,7 @@ class RequestCounts:
 
 @dataclass(frozen=True)
 class SpeculationCounts:
-    drafts: int  # A draft is one request's guesses in one step.
+    drafts: int  # A draft is one request's draft tokens in one step.
     draft_tokens: int
     accepted_tokens: int
 
@@ -116,5 +108,5 @@ def read_adapter_status(message: pb.AdapterStatus) -> AdapterStatus:
 
 
 def _copy(kind: type[_Record], message: object, **given: Any) -> _Record:
-    same = {f.name: getattr(message, f.name) for f in fields(kind) if f.name not in given}
+    same = {name: getattr(message, name) for name in kind.__annotations__ if name not in given}
     return kind(**same, **given)
