@@ -133,7 +133,7 @@ def _read_parts(text: str, values: ValueCounter) -> list[Any]:
 
 
 def _read_call(call: pb.ToolCall, values: ValueCounter) -> dict[str, Any]:
-    """Templates want the arguments as an object. Those that a model botched go back as text."""
+    """A call with its arguments as an object, as templates want, or as text if they are broken."""
     arguments = call.arguments or "{}"
     values.add_json(arguments)
     with suppress(ValueError, RecursionError):

@@ -2,12 +2,15 @@
 
 A template gets the chat as the client sent it. If it refuses that, or leaves a message out of the
 prompt, the chat is rearranged for it. If no arrangement helps, the request is refused.
+
+What a template does with a chat is found by rendering marks in place of the text. A mark is a
+number, so it survives what templates do to text on purpose: trimming, escaping, changing case, and
+cutting off old reasoning. A mark that the prompt lacks shows a real loss.
 """
 
 import inspect
-import logging
-import os
 import re
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,42 +18,28 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from orchestrator import limits
-from orchestrator.config.settings import UsageError
 from orchestrator.limits import invalid, unsupported
-from orchestrator.text.chat_messages import (
-    INSTRUCTING_ROLES,
-    Message,
-    check_length,
-    instruct_as_user,
-    merge_instructions,
-    read_messages,
-    text_of,
-)
+from orchestrator.text import chat_messages
+from orchestrator.text.chat_messages import INSTRUCTING_ROLES, Message, text_of, text_part
 from orchestrator.text.json_objects import read_object
-from orchestrator.text.template_probes import (
-    ContentForm,
-    Item,
-    MarkedChat,
-    find_content_forms,
-    fit_content,
-)
+from orchestrator.text.tools import formats
 from orchestrator.text.tools.formats import FORMATS, HERMES, LLAMA3, detect_format, knows_tools
-from orchestrator.text.tools.prompting import one_call_a_turn, spell_out
 from orchestrator.text.tools.toolbox import Tool
 from sliceway import SlicewayError
 from sliceway.requests import lone_surrogate
 from sliceway.v1 import inference_pb2 as pb
 
-logger = logging.getLogger(__name__)
-
 _USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 # Other APIs put part of what was said in these.
 _KEYS_WITH_CONTENT = {"audio", "function_call", "images"}
+
+_INDEX_DIGITS = 6
+_FIRST, _SECOND, _UNREAD = "7310582946", "7310582957", "7310582968"
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
 
 _Tools = list[dict[str, Any]]
 
@@ -67,6 +56,23 @@ class _Instructions(Enum):
     IN_USER_TURN = auto()
 
 
+class _Form(Enum):
+    """The form of content that a template takes from one role."""
+
+    TEXT = auto()
+    PARTS = auto()
+    FIRST_PART = auto()  # It wants a list, and reads only the first item.
+    AS_SENT = auto()
+
+
+@dataclass(frozen=True)
+class _Item:
+    """Something in a request that the prompt must have."""
+
+    description: str
+    of_tools: bool  # A tool, a call or a result.
+
+
 @dataclass(frozen=True)
 class _Arrangement:
     spelled_out: bool  # Tools, calls and results are written into plain messages.
@@ -77,10 +83,10 @@ class _Arrangement:
 class _Traits:
     """What one template takes."""
 
-    keys: frozenset[str]  # Those that it may read from a message, as opposed to a part.
+    keys: frozenset[str]  # The keys that it may read from a message, as opposed to a part.
     knows_tools: bool
     knows_developer: bool
-    content_forms: dict[str, ContentForm]
+    content_forms: dict[str, _Form]
 
 
 class ChatTemplate:
@@ -102,8 +108,8 @@ class ChatTemplate:
                 "this model has no chat template, in tokenizer_config.json or chat_template.jinja; "
                 "send text instead of messages, or start the server with --chat-template"
             )
-        messages = read_messages(chat)
-        check_length(sum(len(text_of(message)) for message in messages))
+        messages = chat_messages.read_messages(chat)
+        chat_messages.check_length(sum(len(text_of(message)) for message in messages))
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message and add_generation_prompt cannot both be true")
         begin_turn = not (chat.continue_final_message or chat.HasField("add_generation_prompt"))
@@ -125,10 +131,23 @@ class ChatTemplate:
         arrangement = _Arrangement(spelled_out=not traits.knows_tools)
 
         def attempt(messages: list[Message], tools: _Tools) -> str:
-            return self._apply(*self._arrange(messages, tools, traits, arrangement), variables)
+            if not traits.knows_developer:
+                as_system = {"role": "system"}
+                messages = [m | as_system if m["role"] == "developer" else m for m in messages]
+            if arrangement.instructions is not _Instructions.IN_PLACE:
+                messages = chat_messages.merge_instructions(messages)
+            if arrangement.spelled_out:
+                messages = formats.spell_out(messages, tools, self.call_format or HERMES)
+                tools = []
+            elif self.call_format is LLAMA3:
+                messages = formats.one_call_a_turn(messages)  # Its templates refuse more.
+            if arrangement.instructions is _Instructions.IN_USER_TURN:
+                messages = chat_messages.instruct_as_user(messages)
+            messages = [_fit_content(message, traits.content_forms) for message in messages]
+            return self._apply(messages, tools, variables)
 
         while True:
-            lost: list[Item] = []
+            lost: list[_Item] = []
             try:
                 prompt = attempt(messages, tools)
                 if not (lost := _find_lost(attempt, messages, tools)):
@@ -143,21 +162,6 @@ class ChatTemplate:
             if (following := _next_arrangement(arrangement, messages, tools, lost)) is None:
                 raise invalid(problem)
             arrangement = following
-
-    def _arrange(
-        self, messages: list[Message], tools: _Tools, traits: _Traits, arrangement: _Arrangement
-    ) -> tuple[list[Message], _Tools]:
-        if not traits.knows_developer:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if arrangement.instructions is not _Instructions.IN_PLACE:
-            messages = merge_instructions(messages)
-        if arrangement.spelled_out:
-            messages, tools = spell_out(messages, tools, self.call_format or HERMES), []
-        elif self.call_format is LLAMA3:
-            messages = one_call_a_turn(messages)  # Its templates refuse more.
-        if arrangement.instructions is _Instructions.IN_USER_TURN:
-            messages = instruct_as_user(messages)
-        return [fit_content(message, traits.content_forms) for message in messages], tools
 
     def _apply(self, messages: list[Message], tools: _Tools, variables: dict[str, Any]) -> str:
         try:
@@ -190,7 +194,7 @@ class ChatTemplate:
             keys=frozenset(re.findall(r"""[.'"](\w+)""", source)) - {"text", "type"},
             knows_tools=knows_tools(source),
             knows_developer="'developer'" in source or '"developer"' in source,
-            content_forms=find_content_forms(render),
+            content_forms=_find_forms(render),
         )
 
     def _source(self, with_tools: bool) -> str:
@@ -221,17 +225,17 @@ def _check_keys(messages: list[Message], traits: _Traits) -> None:
 
 def _find_lost(
     attempt: Callable[[list[Message], _Tools], str], messages: list[Message], tools: _Tools
-) -> list[Item]:
+) -> list[_Item]:
     """What the template leaves out. One that refuses any change to the text does read it."""
     for keep_text in (False, True):
-        marked = MarkedChat(messages, tools, keep_text)
+        marked = _MarkedChat(messages, tools, keep_text)
         with suppress(_RefusedError):
             return marked.lost_from(attempt(marked.messages, marked.tools))
     return []
 
 
 def _next_arrangement(
-    failed: _Arrangement, messages: list[Message], tools: _Tools, lost: list[Item]
+    failed: _Arrangement, messages: list[Message], tools: _Tools, lost: list[_Item]
 ) -> _Arrangement | None:
     """What to try after the template lost these items or, if there are none, refused the chat."""
     if not failed.spelled_out and any(item.of_tools for item in lost):
@@ -246,6 +250,98 @@ def _next_arrangement(
     return None
 
 
+class _MarkedChat:
+    """A copy of a chat and its tools, with a mark for each text, call and tool.
+
+    The text beside a message's calls has none: the call formats of Llama and Mistral have no place
+    for it, so such a message counts as kept when its calls are.
+    """
+
+    def __init__(self, messages: list[Message], tools: _Tools, keep_text: bool) -> None:
+        self._prefix = str(10**8 + secrets.randbelow(9 * 10**8))
+        self._keep_text = keep_text
+        self._items: list[_Item] = []
+        self.messages = [self._mark_message(n, message) for n, message in enumerate(messages)]
+        self.tools = [
+            self._rename(tool, _Item(f"the tool {tool['function']['name']}", of_tools=True))
+            for tool in tools
+        ]
+
+    def lost_from(self, prompt: str) -> list[_Item]:
+        marks = re.finditer(rf"{self._prefix}(\d{{{_INDEX_DIGITS}}})", prompt)
+        found = {int(mark[1]) for mark in marks}
+        return [item for index, item in enumerate(self._items) if index not in found]
+
+    def _mark_message(self, number: int, message: Message) -> Message:
+        role = message["role"]
+        where = f"messages[{number}], whose role is {role[:40]!r}"
+        if calls := message.get("tool_calls"):
+            item = _Item(f"a tool call of {where}", of_tools=True)
+            return message | {"tool_calls": [self._rename(call, item) for call in calls]}
+        item = _Item(where, of_tools=role == "tool")
+        if isinstance(content := message["content"], str):
+            return message | {"content": self._mark_text(content, item)}
+        parts = [part | {"text": self._mark_text(part["text"], item)} for part in content]
+        return message | {"content": parts}
+
+    def _mark_text(self, text: str, item: _Item) -> str:
+        if not text or text.isspace():
+            return text
+        mark = self._new_mark(item)
+        return f"{mark}{text}{mark}" if self._keep_text else mark
+
+    def _rename(self, call_or_tool: dict[str, Any], item: _Item) -> dict[str, Any]:
+        function = call_or_tool["function"]
+        return call_or_tool | {"function": function | {"name": f"f{self._new_mark(item)}"}}
+
+    def _new_mark(self, item: _Item) -> str:
+        self._items.append(item)
+        return f"{self._prefix}{len(self._items) - 1:0{_INDEX_DIGITS}}"
+
+
+def _fit_content(message: Message, forms: dict[str, _Form]) -> Message:
+    """The message with its content in the form that the template takes from its role."""
+    content = message["content"]
+    form = forms.get("system" if message["role"] == "developer" else message["role"], forms["user"])
+    if form is _Form.AS_SENT and content:
+        return message
+    if form in (_Form.TEXT, _Form.AS_SENT):
+        return message | {"content": text_of(message)}
+    if isinstance(content, list) and (form is _Form.PARTS or len(content) == 1):
+        return message
+    return message | {"content": [text_part(text_of(message))]}
+
+
+def _find_forms(render: Callable[[list[Message]], str]) -> dict[str, _Form]:
+    """Tries each role with text and with parts. `render` gives "" for a chat that is refused.
+
+    A role that shows no text either way is left out, and is treated as the user's.
+    """
+    forms = {"user": _Form.AS_SENT}
+    first, second = (text_part(mark) | {"unread": _UNREAD} for mark in (_FIRST, _SECOND))
+
+    def try_role(before: list[Message], message: Message, after: list[Message]) -> None:
+        def shows(content: Any, *marks: str) -> bool:
+            prompt = render([*before, message | {"content": content}, *after])
+            # A template that expects text prints a list whole, with a key that no template reads.
+            return all(mark in prompt for mark in marks) and _UNREAD not in prompt
+
+        takes_text = shows(_FIRST, _FIRST)
+        if shows([first, second], _FIRST, _SECOND):
+            forms[message["role"]] = _Form.AS_SENT if takes_text else _Form.PARTS
+        elif takes_text or shows([first], _FIRST):
+            forms[message["role"]] = _Form.TEXT if takes_text else _Form.FIRST_PART
+
+    try_role([], {"role": "user"}, [])
+    user = _fit_content({"role": "user", "content": "Hello"}, forms)
+    try_role([], {"role": "system"}, [user])
+    try_role([user], {"role": "assistant"}, [user])
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
+    asking = _fit_content({"role": "assistant", "content": "", "tool_calls": [call]}, forms)
+    try_role([user, asking], {"role": "tool", "tool_call_id": _CALL_ID, "name": "f"}, [])
+    return forms
+
+
 @contextmanager
 def _limited(seconds: float) -> Iterator[None]:
     """Interrupts this thread when the time is up, or when a template has written too much.
@@ -254,7 +350,8 @@ def _limited(seconds: float) -> Iterator[None]:
     compiles a template to a generator named `root`, so each piece of a prompt is seen as it leaves.
     A short chat can make a long prompt: Mistral's repeat the tools if the last question recurs.
     """
-    end, before = time.monotonic() + seconds, sys.gettrace()
+    end = time.monotonic() + seconds
+    before = sys.gettrace()
     written = 0
 
     def on_call(frame: FrameType, *_: object) -> Any:
@@ -269,7 +366,7 @@ def _limited(seconds: float) -> Iterator[None]:
         nonlocal written
         if event == "return":
             written = written + len(piece) if isinstance(piece, str) else 0
-            check_length(written)
+            chat_messages.check_length(written)
         return on_piece
 
     sys.settrace(on_call)
@@ -277,22 +374,3 @@ def _limited(seconds: float) -> Iterator[None]:
         yield
     finally:
         sys.settrace(before)
-
-
-def read_template(path: str) -> str:
-    """The template in a file, without any blank lines that an editor left after its last tag."""
-    try:
-        template = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read --chat-template {path}: {error}") from None
-    if "messages" not in template:
-        raise UsageError(f"--chat-template {path} is no chat template: it never uses `messages`")
-    if template.rstrip().endswith(("%}", "#}")):
-        template = template.rstrip()
-    # They may be meant, as after "Assistant:", so they stay.
-    if spaced := re.search(r"(?<!-%\})(?<![ \t])[ \t]+$", template, re.MULTILINE):
-        logger.warning(
-            "Line %d of --chat-template %s ends in spaces, which may become part of every prompt",
-            *(template.count("\n", 0, spaced.start()) + 1, path),
-        )
-    return template

@@ -11,25 +11,24 @@ _OPEN_TOKENS = 3  # An unfinished character has three bytes at most.
 
 
 class Detokenizer:
-    """A token's text can depend on the one before it: a leading space, or the rest of a character.
+    """Decodes new tokens after the last few, whose own text is then cut off again.
 
-    So new tokens are decoded after the last few, whose own text is then cut off again.
+    A token's text can depend on the one before it: a leading space, or the rest of a character.
     """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]
     ) -> None:
-        self._tokenizer, self._hidden = tokenizer, hidden
+        self._tokenizer = tokenizer
+        self._hidden = hidden
         self._pending: list[int] = []  # Tokens whose text may still change.
         self._sent = 0  # Characters of their text that have been given out.
-        self._context: list[int] = []
-        self._context_text = ""
         plain = [token for token in prompt[-_PROMPT_CONTEXT:] if token not in tokenizer.special_ids]
         # The prompt's last tokens may begin inside a character; the longest clean run is taken.
-        for first in range(len(plain)):
-            if _UNFINISHED not in (text := tokenizer.decode(plain[first:])):
-                self._context, self._context_text = plain[first:], text
-                break
+        while _UNFINISHED in (text := tokenizer.decode(plain)):
+            del plain[0]
+        self._context = plain
+        self._context_text = text
 
     def push(self, token: int) -> str:
         """The text that this token completes. Hidden tokens have none."""
@@ -39,12 +38,13 @@ class Detokenizer:
         text = self._pending_text()
         if text and not text.endswith(_UNFINISHED):
             new = text[self._sent :]
-            self._context, self._pending, self._sent = self._pending, [], 0
-            self._context_text = (
-                self._tokenizer.decode_one(token)
-                if len(self._context) == 1
-                else self._tokenizer.decode(self._context)
-            )
+            self._context = self._pending
+            self._pending = []
+            self._sent = 0
+            if len(self._context) == 1:
+                self._context_text = self._tokenizer.decode_one(token)
+            else:
+                self._context_text = self._tokenizer.decode(self._context)
             return new
         new = text.rstrip(_UNFINISHED)[self._sent :]
         self._sent += len(new)
@@ -61,7 +61,8 @@ class Detokenizer:
 
         Otherwise bytes that never form a character would be decoded again with every token.
         """
-        self._context, self._context_text = [], ""
+        self._context = []
+        self._context_text = ""
         self._pending = self._pending[-_OPEN_TOKENS:]
         tail = self._tokenizer.decode(self._pending)
         held = min(len(text) - self._sent, len(tail) - len(tail.rstrip(_UNFINISHED)))

@@ -1,13 +1,13 @@
-"""All that the gateway needs in order to deal in text, loaded once from the model's files."""
+"""The model's tokenizer, chat template and grammar compiler, loaded once from its files."""
 
 from dataclasses import dataclass
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.model import Model
-from orchestrator.text.chat_template import ChatTemplate, read_template
+from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.grammars.compiler import GrammarCompiler, load_compiler
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tokenizer_files import load_pretrained
+from orchestrator.text.tokenizer_files import load_pretrained, read_template
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,14 @@ class TextProcessor:
     eos_ids: frozenset[int]
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be part of a character."""
         if self.grammars is not None and token < self.tokenizer.size:
             return self.grammars.token_bytes(token)
         return self.tokenizer.decode([token]).encode()
 
 
 def load_processor(model: Model, settings: Settings) -> TextProcessor | None:
-    """None if the checkpoint has no tokenizer. Such a model can still serve token ids."""
+    """The model's text processor, or None if it has no tokenizer and serves only token ids."""
     pretrained = load_pretrained(model.source, model.hub_config)
     if pretrained is None:
         return None
@@ -38,6 +38,5 @@ def load_processor(model: Model, settings: Settings) -> TextProcessor | None:
     if pretrained.eos_token_id is not None and pretrained.eos_token_id < vocab_size:
         eos_ids |= {pretrained.eos_token_id}
     template = ChatTemplate(pretrained, settings.tool_call_parser)
-    return TextProcessor(
-        tokenizer, template, load_compiler(tokenizer, vocab_size, eos_ids), eos_ids
-    )
+    grammars = load_compiler(tokenizer, vocab_size, eos_ids)
+    return TextProcessor(tokenizer, template, grammars, eos_ids)

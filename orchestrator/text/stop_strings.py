@@ -1,8 +1,9 @@
 """Finds stop strings in streamed text, and holds back what may turn out to be one."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import groupby
+from operator import itemgetter
 
 from orchestrator import limits
 
@@ -29,10 +30,8 @@ class StopStrings:
                 stop = stop.replace(text, self.stand_ins[hidden[text]])
             spellings.add(stop)
         self._sorted = sorted(spellings)
-        by_last: defaultdict[str, list[str]] = defaultdict(list)
-        for stop in self._sorted:
-            by_last[stop[-1]].append(stop)
-        self._by_last_character = {last: tuple(own) for last, own in by_last.items()}
+        by_last = groupby(sorted(spellings, key=itemgetter(-1)), itemgetter(-1))
+        self._by_last_character = {last: tuple(own) for last, own in by_last}
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
@@ -60,7 +59,7 @@ class StopStrings:
 
 
 class StopMatcher:
-    """One choice's text ends before the stop string that is complete first, however it is split.
+    """Ends a choice's text before the stop string that is complete first, however it is split.
 
     A character is held back once and let go once, so the time for it does not grow with the text.
     """
@@ -75,9 +74,11 @@ class StopMatcher:
         stops = self._stops
         if not stops:
             return text
-        first_new, text = len(self._held), self._held + text
+        first_new = len(self._held)
+        text = self._held + text
         if may_match and (start := stops.first_match(text, first_new)) is not None:
-            self.matched, self._held = True, ""
+            self.matched = True
+            self._held = ""
             return stops.visible(text[:start])
         safe = stops.partial_match(text)
         self._held = text[safe:]

@@ -1,4 +1,4 @@
-"""Text to token ids and back, with the model's own tokenizer."""
+"""Text to token ids and back."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from orchestrator import limits
-from orchestrator.limits import invalid, too_long
+from orchestrator.limits import TOO_LONG, invalid, too_long
 
 # Encoding takes hundreds of bytes a character, so a text of more than this is encoded in pieces.
 PIECE = 1 << 16
@@ -18,7 +18,7 @@ _QUICK_DECODE = 4096  # Tokens.
 
 
 class Tokenizer:
-    """Threads may share it."""
+    """Encodes and decodes with the backend of transformers' tokenizer. Threads may share it."""
 
     def __init__(self, pretrained: Any, context: int = 0) -> None:
         # Well over the context, so that clients can measure a text before they shorten it.
@@ -48,9 +48,10 @@ class Tokenizer:
 
         It raises as soon as it is clear that the rest would take the text past `max_tokens`.
         """
-        start = count = overlap = 0
+        start = count = overlap = next_overlap = 0
         while True:
-            end, next_overlap, estimate = len(text), 0, count
+            end = len(text)
+            estimate = count
             for position in range(start + PIECE, len(text) - PIECE, PIECE):
                 if cut := self._find_cut(text, position):
                     end, next_overlap = cut
@@ -58,7 +59,11 @@ class Tokenizer:
                 # Cut just anywhere, a run has about as many tokens as it has whole.
                 estimate += len(self._ids(text[position - PIECE : position])) * 9 // 10
                 self.check_count(estimate, max_tokens)
-                _check_run(text[start:position])
+                if len(text[start:position].encode()) > limits.UNBROKEN_TEXT_BYTES:
+                    raise invalid(
+                        f"{TOO_LONG}: it goes on for over {limits.UNBROKEN_TEXT_BYTES} bytes, "
+                        "which is the limit, without the end of a word"
+                    )
                 yield []
             ids = self._ids(text[max(start - _MARGIN, 0) : end])[overlap:]
             count += len(ids)
@@ -72,7 +77,8 @@ class Tokenizer:
                 return
             self.check_count(count, max_tokens)
             yield ids
-            start, overlap = end, next_overlap
+            start = end
+            overlap = next_overlap
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         if len(token_ids) > _QUICK_DECODE:  # Only this form lets other threads run meanwhile.
@@ -85,15 +91,15 @@ class Tokenizer:
         return text
 
     def has_token(self, token: int) -> bool:
-        """A model's vocabulary may be padded with ids that mean nothing."""
+        """Whether the id means anything. A model's vocabulary may be padded."""
         return self._backend.id_to_token(token) is not None
 
     def check_count(self, tokens: int, max_tokens: int | None = None) -> None:
-        """Without `max_tokens`, the limit is that for measuring a text."""
+        """Refuses more tokens than `max_tokens`, or than the limit for measuring a text."""
         if max_tokens is not None and tokens > max_tokens:
             raise too_long(f"it has over {max_tokens} tokens", max_tokens)
         if tokens > self._max_tokens:
-            raise invalid(f"the prompt is too long: it has over {self._max_tokens} tokens")
+            raise invalid(f"{TOO_LONG}: it has over {self._max_tokens} tokens")
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -117,11 +123,3 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         # Unlike the backend's `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-
-
-def _check_run(text: str) -> None:
-    if len(text.encode()) > limits.UNBROKEN_TEXT_BYTES:
-        raise invalid(
-            f"the prompt is too long: it goes on for over {limits.UNBROKEN_TEXT_BYTES} bytes, "
-            "which is the limit, without the end of a word"
-        )

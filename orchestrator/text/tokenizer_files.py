@@ -7,13 +7,18 @@ were saved nor on what else is in the folder or installed.
 
 import json
 import logging
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from orchestrator.text.tokenizer_equivalence import are_equivalent
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+
+from orchestrator.config.settings import UsageError
 from workers.checkpoint.headers import refuse_lfs_pointer
 from workers.checkpoint.index import read_json
 from workers.checkpoint.sources import TEMPLATES, Source, read_local_start
@@ -29,6 +34,7 @@ _VOCABULARIES = ({_TOKENIZER}, {_TEKKEN}, {"tokenizer.model", "vocab.json"})
 _OLD_SETTINGS = {"added_tokens.json", "special_tokens_map.json"}
 # What transformers picks a tokenizer's class by, in config.json.
 _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 _TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 # The first tekken.json files do not list their special tokens, which are these.
@@ -106,7 +112,7 @@ def _build(folder: Path) -> Any:
     # A model's own class takes the vocabulary from tokenizer.json, and makes up the other steps.
     exact = PreTrainedTokenizerFast.from_pretrained(folder)
     backend = getattr(rebuilt, "backend_tokenizer", None)
-    if backend is not None and are_equivalent(backend, exact.backend_tokenizer):
+    if backend is not None and _essentials(backend) == _essentials(exact.backend_tokenizer):
         # Its JSON is what earlier versions hashed for the identity by which a stream resumes.
         return rebuilt
     for role in rebuilt.SPECIAL_TOKENS_ATTRIBUTES:  # Where the files are silent, the class knows.
@@ -115,6 +121,78 @@ def _build(folder: Path) -> Any:
         if is_known and getattr(exact, role) is None:
             setattr(exact, role, token)
     return exact
+
+
+def _essentials(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The tokenizer's JSON, without what affects only offsets or can never apply.
+
+    Two that are equal in this agree on every text. A rare spelling of the same steps is unequal.
+    """
+    whole = json.loads(tokenizer.to_str())
+    normalizers = _steps(whole["normalizer"])
+    pre_tokenizers = _steps(whole["pre_tokenizer"])
+    if normalizers == [_MARK_SPACES]:  # No space is left to split at.
+        splits = [step for step in pre_tokenizers if step.get("pattern") == {"String": " "}]
+        if splits == pre_tokenizers and not any(step["invert"] for step in splits):
+            pre_tokenizers = []
+    return {
+        "added_tokens": whole["added_tokens"],
+        "normalizers": normalizers,
+        "pre_tokenizers": pre_tokenizers,
+        "model": _model(whole["model"], pre_tokenizers),
+        "post_processors": _post_processors(whole["post_processor"]),
+        # The options of a ByteLevel decoder are not used.
+        "decoders": [
+            "ByteLevel" if step["type"] == "ByteLevel" else step
+            for step in _steps(whole["decoder"])
+        ],
+    }
+
+
+def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of one stage in order, with sequences unpacked."""
+    if stage is None:
+        return []
+    if stage["type"] == "Sequence":
+        (parts,) = (value for value in stage.values() if isinstance(value, list))
+        return [step for part in parts for step in _steps(part)]
+    return [{key: value for key, value in stage.items() if key != "trim_offsets"}]
+
+
+def _model(model: dict[str, Any], pre_tokenizers: list[dict[str, Any]]) -> dict[str, Any]:
+    if model["type"] != "BPE":
+        return model
+    given = {key: value for key, value in model.items() if value}  # "" and null mean the same.
+    # UTF-8 never holds these, and some vocabularies leave them out.
+    unused = {0xC0, 0xC1, *range(0xF5, 0x100)}
+    if pre_tokenizers and pre_tokenizers[-1]["type"] == "ByteLevel":
+        needed = set(ByteLevel.alphabet()) - set(map(chr, unused))
+    elif model["byte_fallback"]:
+        needed = {f"<0x{byte:02X}>" for byte in range(256) if byte not in unused}
+    else:
+        return given
+    if needed <= model["vocab"].keys():  # Nothing is unknown.
+        given.pop("unk_token", None)
+        given.pop("fuse_unk", None)
+    return given
+
+
+def _post_processors(stage: dict[str, Any] | None) -> list[Any]:
+    """The post-processing steps that add tokens to a single text."""
+    adding: list[Any] = []
+    for step in _steps(stage):
+        if step["type"] == "TemplateProcessing":
+            added = [
+                step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+                if "SpecialToken" in piece
+                else "text"
+                for piece in step["single"]
+            ]
+            if added != ["text"]:
+                adding.append(added)
+        elif step["type"] != "ByteLevel":
+            adding.append(step)
+    return adding
 
 
 def _chat_templates(source: Source, inline: object) -> Any:
@@ -139,7 +217,10 @@ def _chat_templates(source: Source, inline: object) -> Any:
                 f"{source.name}: the chat_template in tokenizer_config.json or chat_template.json "
                 f"must be text, not {template!r:.40}"
             )
-        if ending := _blank_ending(template):
+        # Jinja drops the line end after a block tag, and the template's last.
+        body = template.rstrip()
+        ending = template[len(body) :].removeprefix("\n").removesuffix("\n")
+        if ending and body.endswith("%}") and not body.endswith("-%}"):  # It may be meant.
             logger.warning(
                 "%s: the chat template %r ends every prompt with the blank space %.40r. If an "
                 "editor left that after the last tag, remove it.",
@@ -150,13 +231,24 @@ def _chat_templates(source: Source, inline: object) -> Any:
     return templates["default"] if set(templates) == {"default"} else templates or None
 
 
-def _blank_ending(template: str) -> str:
-    """What Jinja writes of the blank space after a final block tag. It may be meant."""
-    body = template.rstrip()
-    if not body.endswith("%}") or body.endswith("-%}"):
-        return ""
-    # Jinja drops the line end after a block tag, and the template's last.
-    return template[len(body) :].removeprefix("\n").removesuffix("\n")
+def read_template(path: str) -> str:
+    """The template in a file, without any blank lines that an editor left after its last tag."""
+    try:
+        template = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read --chat-template {path}: {error}") from None
+    if "messages" not in template:
+        raise UsageError(f"--chat-template {path} is no chat template: it never uses `messages`")
+    if template.rstrip().endswith(("%}", "#}")):
+        template = template.rstrip()
+    # They may be meant, as after "Assistant:", so they stay.
+    if spaced := re.search(r"(?<!-%\})(?<![ \t])[ \t]+$", template, re.MULTILINE):
+        logger.warning(
+            "Line %d of --chat-template %s ends in spaces, which may become part of every prompt",
+            template.count("\n", 0, spaced.start()) + 1,
+            path,
+        )
+    return template
 
 
 def _warn_of_disagreements(source: Source, settings: Mapping[str, Any], pretrained: Any) -> None:

@@ -1,32 +1,26 @@
-"""Compiles grammars for one vocabulary within a budget of memory and time, and caches them."""
+"""Compiles and caches grammars, in the processes of `matching`, within a budget."""
 
 import asyncio
 import hashlib
 import logging
 import os
+import signal
+import socket
+import subprocess
+import weakref
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 from llguidance import LLTokenizer
 
+from _sliceway import python_command
 from orchestrator import limits
 from orchestrator.limits import invalid, overloaded
-from orchestrator.text.grammars.matching import (
-    TOO_COMPLEX,
-    Budget,
-    Compile,
-    Constraint,
-    LoadVocabulary,
-)
-from orchestrator.text.grammars.processes import (
-    CannotStart,
-    GrammarProcess,
-    ProcessLost,
-    RootProcess,
-)
+from orchestrator.text.grammars import matching
+from orchestrator.text.grammars.matching import HEADER, TOO_COMPLEX, Budget, Reply
 from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tools.toolbox import Toolbox
 from sliceway.v1 import inference_pb2 as pb
@@ -40,6 +34,101 @@ _CACHED_BYTES = 128 << 20
 _SMALL = Budget(memory_bytes=32 << 20, cpu_seconds=0.25)
 # In each queue. More would take cores from the streams.
 _AT_ONCE = min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
+_START_SECONDS = 60
+_FORK_SECONDS = 10
+_REAP_SECONDS = 5
+
+
+class ProcessLost(Exception):
+    """The process has ended, most likely because it went over its budget."""
+
+
+class _CannotStart(Exception):
+    """The host has no room for another process."""
+
+
+class GrammarProcess:
+    """A process that answers one command at a time. It ends when this object is dropped."""
+
+    def __init__(self, link: socket.socket) -> None:
+        link.setblocking(False)
+        self._link = link
+        self._pid = 0
+        self._forking = asyncio.Lock()
+        self.close = weakref.finalize(self, link.close)
+
+    @classmethod
+    async def start_root(cls, vocabulary: matching.LoadVocabulary) -> "GrammarProcess":
+        """Starts the process that all others descend from, and end with. Raises `_CannotStart`."""
+        try:
+            ours, theirs = socket.socketpair()
+            root = cls(ours)
+            with theirs:
+                process = _spawn(theirs)
+            weakref.finalize(root, _kill_group, process)  # At the latest when Python exits.
+            await root._greet(_START_SECONDS)
+            await root.call(vocabulary, _START_SECONDS)
+        except (OSError, ProcessLost) as error:
+            raise _CannotStart(str(error) or "it did not load the vocabulary") from None
+        return root
+
+    async def call(self, command: matching.Command, seconds: float) -> Reply:
+        """The reply, or `ProcessLost` or `TimeoutError`. A late or cancelled process is killed."""
+        try:
+            async with asyncio.timeout(seconds):
+                await asyncio.get_running_loop().sock_sendall(self._link, matching.frame(command))
+                return await self._receive()
+        except ConnectionError:
+            raise ProcessLost from None
+        except (TimeoutError, asyncio.CancelledError):
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            self.close()
+            raise
+
+    async def fork(self) -> "GrammarProcess":
+        """A copy of an idle process. Raises `ProcessLost` if that has ended, or `_CannotStart`."""
+        try:
+            async with self._forking:
+                ours, theirs = socket.socketpair()
+                child = GrammarProcess(ours)
+                with theirs:
+                    socket.send_fds(self._link, [HEADER.pack(0)], [theirs.fileno()])
+                await child._greet(_FORK_SECONDS)
+        except ConnectionError:
+            raise ProcessLost from None
+        except OSError as error:
+            raise _CannotStart(error) from None
+        return child
+
+    async def _greet(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                self._pid = (await self._receive()).pid
+        except ConnectionError:
+            raise _CannotStart("it ended at once") from None
+        except TimeoutError:
+            raise _CannotStart(f"it did not answer within {seconds} s") from None
+
+    async def _receive(self) -> Reply:
+        data = bytearray()
+        while len(data) < HEADER.size or len(data) < HEADER.size + HEADER.unpack_from(data)[0]:
+            if not (piece := await asyncio.get_running_loop().sock_recv(self._link, 1 << 16)):
+                raise ConnectionResetError
+            data += piece
+        return msgspec.msgpack.decode(memoryview(data)[HEADER.size :], type=Reply)
+
+
+def _spawn(link: socket.socket) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(python_command(matching.__name__), stdin=link.fileno(), process_group=0)
+
+
+def _kill_group(leader: subprocess.Popen[bytes]) -> None:
+    # Until the leader is reaped, no other group can have its id.
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):
+        leader.wait(_REAP_SECONDS)
 
 
 class GrammarSource:
@@ -48,19 +137,15 @@ class GrammarSource:
     def __init__(self, options: pb.GenerationOptions, toolbox: Toolbox | None) -> None:
         kind = options.WhichOneof("structure")
         structure = pb.GenerationOptions(**{kind: getattr(options, kind)} if kind else {})
-        _check_size(structure)
-        self.constraint = msgspec.json.encode(Constraint(structure.SerializeToString(), toolbox))
+        for what, size in (  # Checked before it is copied to another process.
+            ("JSON schema", len((structure.json_schema or structure.strict_json_schema).encode())),
+            ("regex", len(structure.regex.encode())),
+            ("choices", structure.choice.ByteSize()),
+        ):
+            limits.check(f"the size in bytes of the {what}", size, limits.SCHEMA_BYTES)
+        constraint = matching.Constraint(structure.SerializeToString(), toolbox)
+        self.constraint = msgspec.json.encode(constraint)
         self.key = hashlib.sha256(self.constraint).digest(), options.cache_salt
-
-
-def _check_size(structure: pb.GenerationOptions) -> None:
-    """Before it is copied to another process."""
-    for what, size in (
-        ("JSON schema", len((structure.json_schema or structure.strict_json_schema).encode())),
-        ("regex", len(structure.regex.encode())),
-        ("choices", structure.choice.ByteSize()),
-    ):
-        limits.check(f"the size in bytes of the {what}", size, limits.SCHEMA_BYTES)
 
 
 @dataclass(frozen=True)
@@ -71,20 +156,20 @@ class CompiledGrammar:
 
 
 class GrammarCompiler:
-    """Its methods raise `SlicewayError`. No process is started before the first grammar comes."""
+    """Compiles for one vocabulary, or raises `SlicewayError`. Processes start on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        text, size = tokenizer.to_json(), max(vocab_size, tokenizer.size)
+        text = tokenizer.to_json()
+        size = max(vocab_size, tokenizer.size)
         self._vocabulary = LLTokenizer(text, n_vocab=size, eos_token=sorted(eos_ids))
         # llguidance takes any added token in angle brackets for a special one.
-        self.markers = {
+        markers = {
             content: token
             for content, token in tokenizer.added_ids.items()
             if self._vocabulary.is_special_token(token) and token not in eos_ids
         }
-        self._load_vocabulary = LoadVocabulary(text.encode(), size, sorted(eos_ids), self.markers)
-        self._root: RootProcess | None = None
-        self._starting: asyncio.Task[RootProcess] | None = None
+        self._load = matching.LoadVocabulary(text.encode(), size, sorted(eos_ids), markers)
+        self._root: asyncio.Task[GrammarProcess] | None = None
         self._cache: OrderedDict[tuple[bytes, str], CompiledGrammar] = OrderedDict()
         self._small_slots = asyncio.Semaphore(_AT_ONCE)
         self._large_slots = asyncio.Semaphore(_AT_ONCE)
@@ -95,15 +180,11 @@ class GrammarCompiler:
     async def compile(self, source: GrammarSource) -> CompiledGrammar:
         if compiled := self._cached(source):
             return compiled
+        with suppress(ProcessLost, TimeoutError):
+            return await self._compile_in_turn(source, _SMALL, self._small_slots)
         try:
-            async with _turn(self._small_slots):
-                return self._cached(source) or await self._compile(source, _SMALL)
-        except (ProcessLost, TimeoutError):
-            pass
-        try:
-            async with _turn(self._large_slots):
-                budget = Budget(limits.GRAMMAR_BYTES)
-                return self._cached(source) or await self._compile(source, budget)
+            budget = Budget(limits.GRAMMAR_BYTES)
+            return await self._compile_in_turn(source, budget, self._large_slots)
         except ProcessLost:
             limit = f"{limits.GRAMMAR_BYTES >> 20} MiB"
         except TimeoutError:
@@ -118,7 +199,7 @@ class GrammarCompiler:
             compiled = await self.compile(source)
             try:
                 return await compiled.process.fork()
-            except (ProcessLost, CannotStart) as error:
+            except (ProcessLost, _CannotStart) as error:
                 cause = str(error)
                 self._cache.pop(source.key, None)
         raise _no_process(cause)
@@ -128,9 +209,21 @@ class GrammarCompiler:
             self._cache.move_to_end(source.key)
         return self._cache.get(source.key)
 
+    async def _compile_in_turn(
+        self, source: GrammarSource, budget: Budget, slots: asyncio.Semaphore
+    ) -> CompiledGrammar:
+        try:
+            await asyncio.wait_for(slots.acquire(), limits.GRAMMAR_SECONDS)
+        except TimeoutError:
+            raise overloaded("too many grammars are being compiled") from None
+        try:
+            return self._cached(source) or await self._compile(source, budget)
+        finally:
+            slots.release()
+
     async def _compile(self, source: GrammarSource, budget: Budget) -> CompiledGrammar:
         process = await self._fork_root()
-        command = Compile(source.constraint, budget, limits.GRAMMAR_BYTES)
+        command = matching.Compile(source.constraint, budget, limits.GRAMMAR_BYTES)
         reply = await process.call(command, limits.GRAMMAR_SECONDS)
         if reply.refusal:
             process.close()
@@ -146,50 +239,28 @@ class GrammarCompiler:
         return compiled
 
     async def _fork_root(self) -> GrammarProcess:
-        """A killed root is replaced. While it is still dying, it looks like a full host."""
+        """Forks the root, or a new one if it was killed. A dying root looks like a full host."""
         for _ in range(3):
-            root = None
-            try:
-                root = self._root or await self._start_root()
-                return await root.fork()
+            if self._root is None:
+                self._root = asyncio.create_task(GrammarProcess.start_root(self._load))
+                self._root.add_done_callback(self._forget_failed_start)
+            root = self._root
+            try:  # All who come meanwhile share the start, and none of them can cancel it.
+                return await (await asyncio.shield(root)).fork()
             except ProcessLost:
                 cause = ""
                 if self._root is root:
                     self._root = None
                     self._cache.clear()
-            except CannotStart as error:
+            except _CannotStart as error:
                 cause = str(error)
-                if root is None:
+                if root.exception():
                     break
         raise _no_process(cause)
 
-    async def _start_root(self) -> RootProcess:
-        """All who come meanwhile share the start, and none of them can cancel it."""
-
-        async def start() -> RootProcess:
-            try:
-                self._root = await RootProcess.start(self._load_vocabulary)
-                return self._root
-            finally:
-                self._starting = None
-
-        if self._starting is None:
-            self._starting = asyncio.create_task(start())
-            # If they have all left, a failure is for the next one to find again.
-            self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._starting)
-
-
-@asynccontextmanager
-async def _turn(slots: asyncio.Semaphore) -> AsyncIterator[None]:
-    try:
-        await asyncio.wait_for(slots.acquire(), limits.GRAMMAR_SECONDS)
-    except TimeoutError:
-        raise overloaded("too many grammars are being compiled") from None
-    try:
-        yield
-    finally:
-        slots.release()
+    def _forget_failed_start(self, root: asyncio.Task[GrammarProcess]) -> None:
+        if root.cancelled() or root.exception():
+            self._root = None
 
 
 def _no_process(cause: str) -> Exception:
@@ -201,7 +272,7 @@ def _no_process(cause: str) -> Exception:
 def load_compiler(
     tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]
 ) -> GrammarCompiler | None:
-    """None if the model can have no structured output. It holds up all threads for a moment."""
+    """A compiler, or None if the model allows none. It holds up all threads for a moment."""
     try:
         if not eos_ids:
             raise ValueError("it has no end-of-sequence token")

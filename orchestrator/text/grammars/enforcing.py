@@ -12,12 +12,11 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from orchestrator.text.grammars.references import Document, in_place
-from orchestrator.text.grammars.schemas import KEYWORDS, Rewriting, Site
+from orchestrator.text.grammars.references import Document, Node, in_place
+from orchestrator.text.grammars.schemas import KEYWORDS, Rewriting, Site, has_pattern
 
 # Each takes a dozen compilations at most. Past them, the finer keywords are left out together.
 _MOST_BISECTIONS = 8
-_RANKS = {keyword: rank for rank, keyword in enumerate(KEYWORDS)}
 # A trial costs about a millisecond, and these would pass it.
 _NOT_TRIED_ALONE = {
     *("properties", "patternProperties", "additionalProperties", "prefixItems", "items"),
@@ -38,7 +37,7 @@ class SchemaError(Exception):
     """A schema cannot be enforced. The message names the keyword, its place and the cure."""
 
 
-def enforce(schema: dict[str, Any], closed: bool, as_object: bool = False) -> dict[str, Any]:
+def enforce(schema: Node, closed: bool, as_object: bool = False) -> Node:
     """A schema for llguidance that allows nothing that this one forbids, or else SchemaError.
 
     With `closed`, an object that lists its keys and is silent on others gets no others.
@@ -49,13 +48,13 @@ def enforce(schema: dict[str, Any], closed: bool, as_object: bool = False) -> di
             f"{site.keyword} at {site.path[:300]}: {cause}. Change or remove that keyword"
         )
     if closed:
-        tighter = Rewriting(search.document, (), closed=True, as_object=as_object).schema
+        tighter = Rewriting(search.document, as_object, skipped=(), closed=True).schema
         if not _fault_of(tighter):  # It may need keys that it does not list.
             return tighter
     return search.rewriting.schema
 
 
-def loosen(schema: dict[str, Any]) -> dict[str, Any]:
+def loosen(schema: Node) -> Node:
     """A schema for a tool's arguments, without the keywords that cannot be enforced."""
     search = _Search(schema, as_object=True)
     search.skip_all("oneOf")  # Where its branches do not overlap, that changes nothing.
@@ -67,7 +66,7 @@ def loosen(schema: dict[str, Any]) -> dict[str, Any]:
 class _Search:
     """Leaves out keywords until llguidance takes the schema."""
 
-    def __init__(self, schema: dict[str, Any], as_object: bool) -> None:
+    def __init__(self, schema: Node, as_object: bool) -> None:
         self.document = Document(schema)
         self._as_object = as_object
         self._skipped: set[Site] = set()
@@ -92,17 +91,16 @@ class _Search:
         while _fault_of((rewriting := self._rewrite(self._skipped)).schema):
             sites = sorted(rewriting.sites.keys() - self._skipped, key=_coarsest_first)
             if not sites:  # Only a union is left, none of whose branches is an object.
-                rewriting = Rewriting(Document({}), (), closed=False, as_object=self._as_object)
+                rewriting = Rewriting(Document({}), self._as_object, skipped=())
                 break
             first = self._first_at_fault(sites)
             yield sites[first], self._fault_without(sites[first + 1 :])
             bisections += 1
-            self._skipped.update(
-                sites[first : first + 1 if bisections < _MOST_BISECTIONS else None]
-            )
+            end = first + 1 if bisections < _MOST_BISECTIONS else None
+            self._skipped.update(sites[first:end])
         self.rewriting = rewriting
 
-    def _fault_alone(self, keyword: str, node: dict[str, Any]) -> str:
+    def _fault_alone(self, keyword: str, node: Node) -> str:
         value = node[keyword]
         is_plain = (
             keyword.startswith(("min", "max")) and type(value) is int and 0 <= value < 2**31
@@ -112,7 +110,7 @@ class _Search:
         alone = {keyword: value}
         if keyword in ("format", "uniqueItems"):  # Whether these count depends on their neighbours.
             alone |= {key: node[key] for key in ("type", "maxItems") if key in node}
-            if any("pattern" in part for part in (node, *in_place(node, "allOf"))):
+            if has_pattern(node):
                 alone["pattern"] = ""
         return _fault_of_part(json.dumps(self.document.draft | alone))
 
@@ -125,37 +123,41 @@ class _Search:
         return _fault_of(self._rewrite(self._skipped.union(sites)).schema)
 
     def _rewrite(self, skipped: set[Site]) -> Rewriting:
-        return Rewriting(self.document, skipped, closed=False, as_object=self._as_object)
+        return Rewriting(self.document, self._as_object, skipped)
 
 
 def _coarsest_first(site: Site) -> tuple[int, int, str]:
-    return _RANKS[site.keyword], site.path.count("/"), site.path
+    return KEYWORDS.index(site.keyword), site.path.count("/"), site.path
 
 
 @lru_cache(1024)  # The tools of a request often share their patterns.
 def _fault_of_part(text: str) -> str:
-    """A part that nothing satisfies has no fault yet, since the whole may do without it."""
-    cause = _fault_of(
-        Rewriting(Document(json.loads(text)), (), closed=False, as_object=False).schema
-    )
+    """`_fault_of` a part, in JSON. One that nothing satisfies has none: it may be optional."""
+    cause = _fault_of(Rewriting(Document(json.loads(text)), as_object=False, skipped=()).schema)
     return "" if cause.startswith("Unsatisfiable") else cause
 
 
-def _fault_of(schema: dict[str, Any]) -> str:
+def _fault_of(schema: Node) -> str:
     """Why a rewritten schema cannot be enforced, or "" if it can."""
     error = LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")
     if not error:
         return "no text can satisfy it, as it never ends" if _has_endless_part(schema) else ""
     # It goes on with an excerpt from a grammar that the user never saw.
-    lines = [line.strip() for line in error.partition("\n   1 |")[0].splitlines()]
-    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    cause = (causes or lines)[0].partition("JSON schema: ")[2] or (causes or lines)[0]
+    line = cause_line(error.partition("\n   1 |")[0])
+    cause = line.partition("JSON schema: ")[2] or line
     if any(sign in cause[:100] for sign in _SIGNS_OF_SIZE):
         return ""
     return next((plain for sign, plain in _EXPLANATIONS.items() if sign in cause), cause[:200])
 
 
-def _has_endless_part(schema: dict[str, Any]) -> bool:
+def cause_line(error: str) -> str:
+    """The line of an error of llguidance's that names its cause."""
+    lines = [line.strip() for line in error.splitlines()]
+    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return (causes or lines or [""])[0]
+
+
+def _has_endless_part(schema: Node) -> bool:
     """Whether a definition must contain itself. A model that enters it could never finish."""
     definitions = schema["$defs"]
     ending: set[str] = set()
@@ -182,7 +184,7 @@ def _has_endless_part(schema: dict[str, Any]) -> bool:
     return len(ending) < len(definitions)
 
 
-def _needed_parts(node: dict[str, Any]) -> list[Any]:
+def _needed_parts(node: Node) -> list[Any]:
     """The schemas that every value of this one satisfies, in whole or in some part."""
     parts: list[Any] = in_place(node, "allOf")
     if node.get("type") == "object":
@@ -190,7 +192,6 @@ def _needed_parts(node: dict[str, Any]) -> list[Any]:
         parts += [properties.get(key) for key in node.get("required", ())]
     if node.get("type") == "array" and (count := int(node.get("minItems", 0))):
         items = node.get("items")
-        parts += (items if isinstance(items, list) else [*node.get("prefixItems", ()), items])[
-            :count
-        ]
+        in_order = items if isinstance(items, list) else [*node.get("prefixItems", ()), items]
+        parts += in_order[:count]
     return parts

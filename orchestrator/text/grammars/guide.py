@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 
 from orchestrator import limits
 from orchestrator.limits import invalid
-from orchestrator.text.grammars.compiler import GrammarCompiler, GrammarSource
+from orchestrator.text.grammars.compiler import (
+    GrammarCompiler,
+    GrammarProcess,
+    GrammarSource,
+    ProcessLost,
+)
 from orchestrator.text.grammars.matching import TOO_COMPLEX, Advance, Masks, Move
-from orchestrator.text.grammars.processes import GrammarProcess, ProcessLost
 from sliceway import SlicewayError
 
 _MOVES_AT_ONCE = 64  # A reply of masks is then a few megabytes at most.
@@ -33,11 +37,13 @@ class GrammarGuide:
         self.mask = None
         return self._grammar.submit(self, Move(self._choice, list(token_ids), list(draft_ids)))
 
-    def take(self, result: Masks) -> None:
+    def take(self, result: Masks, error: Exception | None) -> None:
         self.mask, *self.masks_ahead = result.masks
         if result.error:
             self.error = _cannot_follow(result.error)
             self.rejected = result.rejected
+        self.error = self.error or error
+        self.on_ready()
 
 
 class RequestGrammar:
@@ -57,7 +63,7 @@ class RequestGrammar:
         self._working: asyncio.Task[None] | None = None
 
     async def guide(self, output: Sequence[int] = ()) -> GrammarGuide:
-        """For a further choice, which starts after the `output` that it has so far."""
+        """The guide of a further choice, which starts after the `output` that it has so far."""
         guide = GrammarGuide(self, next(self._choices), self._first_mask)
         if output:
             await guide.advance(output)
@@ -84,14 +90,12 @@ class RequestGrammar:
         self._waiting.clear()
 
     async def _work(self) -> None:
-        """A failure of ours, as opposed to the grammar's, goes to whoever awaits the moves."""
+        """Computes the waiting masks. A failure of ours, not the grammar's, goes to the waiters."""
         try:
             while batch := self._waiting[:_MOVES_AT_ONCE]:
                 results = await self._compute([move for _, move, _ in batch])
                 for (guide, _, done), result in zip(batch, results, strict=True):
-                    guide.take(result)
-                    guide.error = guide.error or self._error
-                    guide.on_ready()
+                    guide.take(result, self._error)
                     if not done.done():
                         done.set_result(None)
                 del self._waiting[: len(batch)]

@@ -20,26 +20,22 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 def write_grammar(
     options: pb.GenerationOptions, toolbox: Toolbox | None, markers: Mapping[str, int]
-) -> str | None:
-    """None if any output will do. `markers` are the tokens that no text in a grammar matches."""
+) -> str:
+    """The grammar of a constrained request. `markers` are the tokens that no text matches."""
     answer = _answer(options)
     if toolbox is None:
-        return answer and f"start: {answer}"
-    if toolbox.is_free and answer is None:
-        return None
-
+        return f"start: {answer}"
     form = toolbox.format
 
     def tag(text: str) -> str:
-        return f"<[{markers[text]}]>" if text in markers else _literal(text)
+        return f"<[{markers[text]}]>" if text in markers else json.dumps(text)
 
     any_call = " | ".join(f"call_{n}" for n in range(len(toolbox.callable)))
-    again = "*" if toolbox.parallel else ""
     rules = [f"arguments_{n}: {_arguments(tool)}" for n, tool in enumerate(toolbox.callable)]
     for n, tool in enumerate(toolbox.callable):
         # In the pieces that JSON has, or the lexer would commit to a call at an answer's first key.
         name, value, key = (
-            _literal(f'"{text}"') for text in ("name", tool.name, form.arguments_key)
+            json.dumps(f'"{text}"') for text in ("name", tool.name, form.arguments_key)
         )
         rules.append(f'call_{n}: "{{" {name} /: ?/ {value} /, ?/ {key} /: ?/ arguments_{n} "}}"')
     if form.opening:
@@ -47,7 +43,7 @@ def write_grammar(
         rules.append(f"call: {tag(form.opening)} opened")
     else:
         rules.append(f"call: {any_call}")
-    rules.append(f"more: ({_literal(form.separator)} call){again}" if again else 'more: ""')
+    rules.append(f"more: ({json.dumps(form.separator)} call)*" if toolbox.parallel else 'more: ""')
 
     # A call within a thought is only text. Where the first token is held, so is the thought's end.
     calls = f"{tag(END_THINK)} /\\n{{1,2}}/ call more" if toolbox.thinking else "call more"
@@ -106,10 +102,12 @@ def _text_or_calls(form: CallFormat, thinking: bool, markers: Mapping[str, int])
 
 def _answer(options: pb.GenerationOptions) -> str | None:
     match options.WhichOneof("structure"):
-        case "json_schema":
-            return _response(options.json_schema, closed=False)
-        case "strict_json_schema":
-            return _response(options.strict_json_schema, closed=True)
+        case "json_schema" | "strict_json_schema" as kind:
+            schema = read_object("the JSON schema", getattr(options, kind))
+            try:
+                return _json(enforce(schema, closed=kind == "strict_json_schema"))
+            except SchemaError as error:
+                raise invalid(f"the JSON schema cannot be enforced: {error}") from None
         case "regex":
             if (len(options.regex) - len(options.regex.rstrip("\\"))) % 2:
                 raise invalid("the regex ends with a lone backslash")
@@ -119,13 +117,6 @@ def _answer(options: pb.GenerationOptions) -> str | None:
                 raise invalid("choice is empty; give at least one text")
             return f"/(?:{'|'.join(map(_escape, options.choice.texts))})/"
     return None
-
-
-def _response(text: str, closed: bool) -> str:
-    try:
-        return _json(enforce(read_object("the JSON schema", text), closed=closed))
-    except SchemaError as error:
-        raise invalid(f"the JSON schema cannot be enforced: {error}") from None
 
 
 def _arguments(tool: Tool) -> str:
@@ -142,10 +133,6 @@ def _arguments(tool: Tool) -> str:
 
 def _json(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text)
 
 
 def _escape(text: str) -> str:

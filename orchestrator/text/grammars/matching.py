@@ -23,6 +23,7 @@ import msgspec
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from orchestrator.text.grammars.enforcing import cause_line
 from orchestrator.text.grammars.lark import write_grammar
 from orchestrator.text.tools.toolbox import Toolbox
 from sliceway import SlicewayError
@@ -43,15 +44,15 @@ TOO_COMPLEX = (
     "it is too complex; use fewer alternatives, and fewer or smaller repetitions (a{0,9} is "
     "cheaper than nine times a?)"
 )
+# llguidance's words for its own budgets, which users cannot set.
+_OVER_BUDGET = (
+    *("fuel", "too big", "too many states", "too many expressions", "Too many items"),
+    *("TooComplex", "items; max is", "size limit"),
+)
 _EXPLANATIONS = {
     "NoExtensionBias": "no text can satisfy it from here",
     "symbols.len()": "the grammar is too large; the limit is about 65,000 symbols",
-    # llguidance's own budgets, which users cannot set.
-    **dict.fromkeys(
-        ("fuel", "too big", "too many states", "too many expressions", "Too many items"),
-        TOO_COMPLEX,
-    ),
-    **dict.fromkeys(("TooComplex", "items; max is", "size limit"), TOO_COMPLEX),
+    **dict.fromkeys(_OVER_BUDGET, TOO_COMPLEX),
 }
 
 
@@ -123,20 +124,15 @@ class _Matching:
 
     def answer(self, command: Command) -> Reply:
         match command:
-            case LoadVocabulary():
-                return self._load(command)
+            case LoadVocabulary(text, size, eos_ids, markers):
+                self._vocabulary = LLTokenizer(text.decode(), n_vocab=size, eos_token=eos_ids)
+                self._markers = markers
+                self._root_bytes = _address_space()
+                return Reply()
             case Compile():
                 return self._compile(command)
             case Advance():
                 return Reply([self._advance(move) for move in command.moves])
-
-    def _load(self, command: LoadVocabulary) -> Reply:
-        self._vocabulary = LLTokenizer(
-            command.tokenizer_json.decode(), n_vocab=command.size, eos_token=command.eos_ids
-        )
-        self._markers = command.markers
-        self._root_bytes = _address_space()
-        return Reply()
 
     def _compile(self, command: Compile) -> Reply:
         _set_limit(resource.RLIMIT_AS, self._root_bytes + command.budget.memory_bytes)
@@ -144,13 +140,10 @@ class _Matching:
         constraint = msgspec.json.decode(command.constraint, type=Constraint)
         options = pb.GenerationOptions.FromString(constraint.structure)
         try:
-            grammar = write_grammar(options, constraint.toolbox, self._markers)
+            grammar = _PREAMBLE + write_grammar(options, constraint.toolbox, self._markers)
         except SlicewayError as error:
             return Reply(refusal=error.message)
-        assert grammar is not None
-        matcher = LLMatcher(
-            self._vocabulary, _PREAMBLE + grammar, log_level=0, limits=_PARSER_LIMITS
-        )
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_PARSER_LIMITS)
         mask = matcher.compute_bitmask()
         signal.setitimer(signal.ITIMER_PROF, 0)
         _set_limit(resource.RLIMIT_AS, self._root_bytes + command.matching_bytes)
@@ -174,7 +167,8 @@ def _look_ahead(matcher: LLMatcher, draft_token_ids: list[int]) -> list[bytes]:
     if not draft_token_ids:
         return []
     # An error is for good, and one behind a wrong draft token must not end the request.
-    matcher, masks = matcher.deep_copy(), []
+    matcher = matcher.deep_copy()
+    masks = []
     for token in draft_token_ids[: matcher.validate_tokens(draft_token_ids)]:
         matcher.consume_token(token)
         mask = matcher.compute_bitmask()
@@ -189,9 +183,7 @@ def _explain(matcher: LLMatcher) -> str:
     error = matcher.get_error().removesuffix("\n<non-verbose/>")
     if error.startswith("at "):
         error = error.partition(": ")[2]
-    lines = [line.strip() for line in error.splitlines()]
-    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    cause = (causes or lines or [""])[0].partition(". Enable")[0][:300]
+    cause = cause_line(error).partition(". Enable")[0][:300]
     return next((plain for sign, plain in _EXPLANATIONS.items() if sign in cause), cause)
 
 
@@ -205,15 +197,15 @@ def _set_limit(kind: int, amount: int) -> None:
     resource.setrlimit(kind, (soft, hard))
 
 
-def _send(link: socket.socket, reply: Reply) -> None:
-    data = msgspec.msgpack.encode(reply)
-    link.sendall(HEADER.pack(len(data)) + data)
+def frame(message: Command | Reply) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(data)) + data
 
 
 def _serve(link: socket.socket, state: _Matching) -> None:
     """Returns when the controller closes the socket."""
     decoder = msgspec.msgpack.Decoder(Command)
-    _send(link, Reply(pid=os.getpid()))
+    link.sendall(frame(Reply(pid=os.getpid())))
     while True:
         header, descriptors, _, _ = socket.recv_fds(link, HEADER.size, 1, socket.MSG_WAITALL)
         if not header:
@@ -225,7 +217,7 @@ def _serve(link: socket.socket, state: _Matching) -> None:
         signal.alarm(_ORPHAN_SECONDS)
         reply = state.answer(decoder.decode(link.recv(length, socket.MSG_WAITALL)))
         signal.alarm(0)
-        _send(link, reply)
+        link.sendall(frame(reply))
 
 
 def _fork(own: socket.socket, childs: socket.socket) -> socket.socket:
@@ -241,7 +233,7 @@ def _fork(own: socket.socket, childs: socket.socket) -> socket.socket:
     # When memory runs out, Rust prints a report that would read as a fault of the server's.
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stderr.fileno())
-    _send(childs, Reply(pid=os.getpid()))
+    childs.sendall(frame(Reply(pid=os.getpid())))
     return childs
 
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-Schema = dict[str, Any] | bool
+Node = dict[str, Any]  # A schema that is an object.
+Schema = Node | bool
 
 _ROOT_URI = "https://schema.invalid/"  # For joining relative references. Nothing is fetched.
 _DRAFT = re.compile(r"https?://json-schema\.org/draft(-0[467]|/2019-09|/2020-12)/schema#?")
@@ -17,7 +18,7 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 class Document:
     """The objects of one schema, known by their identity."""
 
-    def __init__(self, root: dict[str, Any]) -> None:
+    def __init__(self, root: Node) -> None:
         self.root = root
         draft = root.get("$schema")
         is_known = isinstance(draft, str) and _DRAFT.fullmatch(draft)
@@ -28,10 +29,10 @@ class Document:
         self._by_uri: dict[str, Any] = {_ROOT_URI: root}
         self._index(root, "#", _ROOT_URI, is_schema=True)
 
-    def path_of(self, node: dict[str, Any]) -> str:
+    def path_of(self, node: Node) -> str:
         return self._paths.get(id(node), "#")
 
-    def resolve(self, node: dict[str, Any]) -> Schema:
+    def resolve(self, node: Node) -> Schema:
         """The schema that the node's `$ref` names. Raises ValueError if there is none."""
         reference = node["$ref"]
         if not isinstance(reference, str):
@@ -53,15 +54,16 @@ class Document:
         return target
 
     def target_of(self, node: Any) -> Schema | None:
-        """Like `resolve`, but None unless the node has a sound `$ref`."""
+        """The schema that the node's `$ref` names, or None if it has no sound one."""
         if isinstance(node, dict) and "$ref" in node:
             with suppress(ValueError):
                 return self.resolve(node)
         return None
 
-    def describing(self, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def describing(self, node: Node) -> Iterator[Node]:
         """The node, and all the schemas that it combines to describe the same value."""
-        seen, left = {id(node)}, [node]
+        seen = {id(node)}
+        left = [node]
         while left:
             yield (part := left.pop())
             for other in (self.target_of(part), *in_place(part, "allOf", "anyOf", "oneOf")):
@@ -86,7 +88,7 @@ class Document:
                 step = step.replace("~", "~0").replace("/", "~1")
                 self._index(item, f"{path}/{step}", base, not (is_schema and key in _BY_NAME))
 
-    def _note_names(self, node: dict[str, Any], base: str) -> str:
+    def _note_names(self, node: Node, base: str) -> str:
         """Returns the URI that the references within the node are relative to."""
         anchor = node.get("$anchor")
         if isinstance(name := node.get(self._id_keyword), str):
@@ -99,10 +101,15 @@ class Document:
         return base
 
 
-def in_place(node: dict[str, Any], *keywords: str) -> list[dict[str, Any]]:
+def in_place(node: Node, *keywords: str) -> list[Node]:
     """The objects that a node lists under these keywords, such as `allOf`."""
-    lists = (node[keyword] for keyword in keywords if isinstance(node.get(keyword), list))
-    return [item for items in lists for item in items if isinstance(item, dict)]
+    items = (item for keyword in keywords for item in of_type(list, node.get(keyword)))
+    return [item for item in items if isinstance(item, dict)]
+
+
+def of_type(kind: type, value: Any) -> Any:
+    """The value, or an empty one if the schema is malformed. llguidance reports that."""
+    return value if isinstance(value, kind) else kind()
 
 
 def _locate(base: str, reference: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from orchestrator.text.grammars.references import Document, Schema, in_place
+from orchestrator.text.grammars.references import Document, Node, Schema, in_place, of_type
 from orchestrator.text.grammars.string_formats import PATTERNS, format_schema, whole_match
 
 # Those that constrain a value, from the ones that give it its shape to the finest.
@@ -40,6 +40,8 @@ _LARGEST_BOUND = 2**63 - 1024  # llguidance holds bounds as doubles, and then as
 _LARGEST_EXACT = 2**53
 _DEEPEST_UNION = 16  # Unions and references, one within the other, that are searched for a tag.
 
+_Listing = dict[str, set[str]]  # The values, in JSON, that each of an object's keys may have.
+
 
 class Site(NamedTuple):
     """A keyword of the client's schema. The path is a JSON pointer to the object that has it."""
@@ -67,15 +69,15 @@ class Rewriting:
     """
 
     def __init__(
-        self, document: Document, skipped: Container[Site], closed: bool, as_object: bool
+        self, document: Document, as_object: bool, skipped: Container[Site], closed: bool = False
     ) -> None:
         self._document = document
         self._skipped = skipped
         self._closed = closed
         self._names: dict[tuple[int, _Demand], str] = {}
         self._pending: list[tuple[str, Schema, _Demand]] = []
-        self._tag_values: dict[int, dict[str, set[str]]] = {}
-        self.sites: dict[Site, dict[str, Any]] = {}  # Each keyword met, with its object.
+        self._tag_values: dict[int, _Listing] = {}
+        self.sites: dict[Site, Node] = {}  # Each keyword met, with its object.
         self.faults: dict[Site, str] = {}  # Those that were left out, and why.
 
         root = self._rewrite(document.root, _Demand(closed, as_object))
@@ -83,7 +85,7 @@ class Rewriting:
         while self._pending:
             name, target, demand = self._pending.pop()
             definitions[name] = self._rewrite(target, demand)
-        self.schema: dict[str, Any] = root if isinstance(root, dict) else {"allOf": [root]}
+        self.schema: Node = root if isinstance(root, dict) else {"allOf": [root]}
         self.schema |= document.draft | {"$defs": definitions}
 
     def _rewrite(self, node: Any, demand: _Demand) -> Any:
@@ -100,7 +102,9 @@ class Rewriting:
             kept["type"] = "object"
 
         combining = [keyword for keyword in _COMBINING if keyword in kept]
-        is_alone = len(combining) == 1 and (combining != ["allOf"] or _has_one(kept["allOf"]))
+        is_alone = len(combining) == 1
+        if combining == ["allOf"]:
+            is_alone = len(of_type(list, kept["allOf"])) == 1
         only_hands_on = is_alone and kept.keys() <= {*combining, "type"}
         if only_hands_on and _types(kept, ["object"]) == ["object"]:
             inner = replace(demand, as_object=kept.pop("type", None) is not None)
@@ -112,7 +116,7 @@ class Rewriting:
             written["required"] = required + [t for t in sorted(demand.tags) if t not in required]
         return _with_all(written, closing)
 
-    def _keywords(self, node: dict[str, Any]) -> dict[str, Any]:
+    def _keywords(self, node: Node) -> Node:
         path = self._document.path_of(node)
         kept = {keyword: value for keyword, value in node.items() if keyword in _KNOWN}
         for keyword in list(kept):
@@ -126,8 +130,8 @@ class Rewriting:
         return kept
 
     def _close(
-        self, node: dict[str, Any], kept: dict[str, Any], demand: _Demand, is_alone: bool
-    ) -> tuple[_Demand, list[dict[str, Any]]]:
+        self, node: Node, kept: Node, demand: _Demand, is_alone: bool
+    ) -> tuple[_Demand, list[Node]]:
         """The demand on the schemas that a node combines, and the schema that closes it, if any."""
         inner = _Demand(demand.closed, shared_keys=demand.shared_keys)
         if not demand.closed or demand.shared_keys is not None:
@@ -137,7 +141,7 @@ class Rewriting:
         parts = list(self._document.describing(node))
         listed: dict[str, bool] = {}  # Whether more than one part has it.
         for part in parts:
-            for key in _of_type(dict, part.get("properties")):
+            for key in of_type(dict, part.get("properties")):
                 listed[key] = key in listed
         inner = replace(inner, shared_keys=frozenset(key for key in listed if listed[key]))
         is_open = any(
@@ -145,19 +149,17 @@ class Rewriting:
         )
         if is_open or not any("properties" in part for part in parts):
             return inner, []
-        required = [key for part in parts for key in _of_type(list, part.get("required"))]
+        required = [key for part in parts for key in of_type(list, part.get("required"))]
         closing = _only_keys([*listed, *required])
         if len(parts) > 1 or closing["properties"].keys() != listed.keys():
             return inner, [closing]
         kept["additionalProperties"] = False  # The same, and cheaper to compile.
         return inner, []
 
-    def _rewrite_keywords(
-        self, node: dict[str, Any], kept: dict[str, Any], inner: _Demand
-    ) -> dict[str, Any]:
-        """`inner` is the demand on the schemas that the node combines."""
-        written: dict[str, Any] = {}
-        further: list[dict[str, Any]] = []
+    def _rewrite_keywords(self, node: Node, kept: Node, inner: _Demand) -> Node:
+        """Rewrites the kept keywords. `inner` is the demand on the schemas that they combine."""
+        written: Node = {}
+        further: list[Node] = []
         for keyword, value in kept.items():
             site = Site(self._document.path_of(node), keyword)
             try:
@@ -173,8 +175,7 @@ class Rewriting:
                     case "propertyNames", _:
                         further += self._key_schemas(value)
                     case "format", str() if "string" in _types(kept, ["string"]):
-                        has_pattern = any("pattern" in p for p in (kept, *in_place(kept, "allOf")))
-                        further.append(format_schema(value, has_pattern))
+                        further.append(format_schema(value, has_pattern(kept)))
                     case _:
                         written[keyword] = self._rewrite_value(site, value, inner)
             except ValueError as error:
@@ -186,7 +187,8 @@ class Rewriting:
         match site.keyword, value:
             case "properties" | "patternProperties", dict():
                 # Closing one description of a key would shut out what the other adds.
-                shared, left_open = inner.shared_keys or (), _Demand(closed=False)
+                shared = inner.shared_keys or ()
+                left_open = _Demand(closed=False)
                 return {
                     key: self._rewrite_part(site, each, left_open if key in shared else within)
                     for key, each in value.items()
@@ -212,8 +214,8 @@ class Rewriting:
             self._pending.append((name, target, demand))
         return f"#/$defs/{self._names[key]}"
 
-    def _one_of(self, site: Site, branches: Any, demand: _Demand) -> dict[str, Any]:
-        """A union with a tag is written with its tag, which tells the branches apart."""
+    def _one_of(self, site: Site, branches: Any, demand: _Demand) -> Node:
+        """Rewrites a `oneOf`, as an `anyOf` if a tag tells its branches apart."""
         if not isinstance(branches, list):
             raise ValueError("it must be an array")
         objects = [each for each in branches if not _is_scalar(each)]
@@ -230,30 +232,26 @@ class Rewriting:
     def _find_tag(self, branches: list[Any]) -> str | None:
         """A key for which each branch lists its values, with no value in two of them."""
         listings = [self._listed_values(branch, _DEEPEST_UNION) for branch in branches]
-        for key in listings[0] if len(listings) > 1 else ():
-            if all(key in listing for listing in listings):
-                values = [value for listing in listings for value in listing[key]]
-                if len(set(values)) == len(values):
-                    return key
+        for key in _common_keys(listings) if len(listings) > 1 else ():
+            values = [value for listing in listings for value in listing[key]]
+            if len(set(values)) == len(values):
+                return key
         return None
 
-    def _listed_values(self, node: Any, depth: int) -> dict[str, set[str]]:
+    def _listed_values(self, node: Any, depth: int) -> _Listing:
         """For each key that a schema holds to `const` or `enum`, all the values that it allows."""
         if not isinstance(node, dict) or not depth:
             return {}
         if id(node) in self._tag_values:
             return self._tag_values[id(node)]
-        found: dict[str, set[str]] = {}
+        found: _Listing = {}
         for part in (self._document.target_of(node), *in_place(node, "allOf")):
             found |= self._listed_values(part, depth - 1)
         for keyword in _UNIONS:
-            listings = [
-                self._listed_values(b, depth - 1) for b in _of_type(list, node.get(keyword))
-            ]
-            for key in listings[0] if listings else ():
-                if all(key in listing for listing in listings):
-                    found[key] = set().union(*(listing[key] for listing in listings))
-        for key, schema in _of_type(dict, node.get("properties")).items():
+            listings = [self._listed_values(b, depth - 1) for b in of_type(list, node.get(keyword))]
+            for key in _common_keys(listings):
+                found[key] = set().union(*(listing[key] for listing in listings))
+        for key, schema in of_type(dict, node.get("properties")).items():
             for part in (schema, self._document.target_of(schema)):
                 values = _enumerated(part)
                 if values and all(isinstance(v, str | int | None) for v in values):
@@ -261,20 +259,20 @@ class Rewriting:
         self._tag_values[id(node)] = found
         return found
 
-    def _key_schemas(self, names: Any) -> list[dict[str, Any]]:
+    def _key_schemas(self, names: Any) -> list[Node]:
         """What `propertyNames` says, as schemas that allow only those keys."""
         if isinstance(names, bool):
             return [] if names else [_only_keys([])]
         parts = (names, self._document.target_of(names))
         rules = [rule for part in parts if isinstance(part, dict) for rule in _key_rules(part)]
-        if "$ref" in _of_type(dict, parts[1]) or ("$ref" in _of_type(dict, names) and not parts[1]):
+        if "$ref" in of_type(dict, parts[1]) or ("$ref" in of_type(dict, names) and not parts[1]):
             raise ValueError("its $ref must lead straight to a schema for the keys")
         if sum("patternProperties" in rule for rule in rules) > 1:
             raise ValueError("it may have a pattern, a format or lengths, but only one of these")
         return rules
 
 
-def _key_rules(names: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _key_rules(names: Node) -> Iterator[Node]:
     usable = {"type", "const", "enum", "pattern", "format", "minLength", "maxLength", "$ref"}
     if others := names.keys() & _KNOWN - usable:
         raise ValueError(f"keys cannot be held to {min(others)}")
@@ -293,17 +291,17 @@ def _key_rules(names: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield _only_keys_matching(rf"^[\s\S]{{{lengths}}}$")
 
 
-def _only_keys(keys: list[Any]) -> dict[str, Any]:
+def _only_keys(keys: list[Any]) -> Node:
     allowed = {key: True for key in keys if isinstance(key, str)}
     return {"properties": allowed, "additionalProperties": False}
 
 
-def _only_keys_matching(pattern: str) -> dict[str, Any]:
+def _only_keys_matching(pattern: str) -> Node:
     return {"patternProperties": {pattern: True}, "additionalProperties": False}
 
 
-def _with_all(schema: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
-    """Adds them last, since llguidance writes keys in the order in which it meets them."""
+def _with_all(schema: Node, others: list[Node]) -> Node:
+    """The schema and then the others: llguidance writes keys in the order it meets them."""
     others = [other for other in others if other]
     if not others:
         return schema
@@ -339,7 +337,7 @@ def _enumerated(schema: Any) -> list[Any] | None:
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def _types(schema: dict[str, Any], default: list[str]) -> list[Any]:
+def _types(schema: Node, default: list[str]) -> list[Any]:
     types = schema.get("type", default)
     return types if isinstance(types, list) else [types]
 
@@ -349,10 +347,9 @@ def _is_scalar(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") in kinds
 
 
-def _has_one(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 1
+def has_pattern(node: Node) -> bool:
+    return any("pattern" in part for part in (node, *in_place(node, "allOf")))
 
 
-def _of_type(kind: type, value: Any) -> Any:
-    """The value, or an empty one if the schema is malformed. llguidance reports that."""
-    return value if isinstance(value, kind) else kind()
+def _common_keys(listings: list[_Listing]) -> list[str]:
+    return [key for first in listings[:1] for key in first if all(key in each for each in listings)]

@@ -26,7 +26,7 @@ def _base64(letter: str) -> str:
 
 
 def _ipv4_network() -> str:
-    """An address whose bits past the prefix are zero, and the prefix's length."""
+    """The pattern of an address whose bits past the prefix are zero, and the prefix's length."""
 
     def octet(bits: int) -> str:
         if bits >= 8:

@@ -4,34 +4,37 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from orchestrator.text.tools.formats import END_THINK, THINK, CallFormat
 from sliceway.v1 import inference_pb2 as pb
 
 _MOST_HELD = 256  # Characters of whitespace that may yet turn out to lead up to a call.
+_CALL_KEYS = {"name", "type", "arguments", "parameters"}
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
 
+@dataclass
 class _Nesting:
     """Follows the brackets of JSON text."""
 
-    def __init__(self) -> None:
-        self.depth = 0
-        self.in_string = self._escaped = False
+    depth: int = 0
+    in_string: bool = False
+    escaped: bool = False
 
     def feed(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
+        if self.escaped:
+            self.escaped = False
         elif char == '"':
             self.in_string = not self.in_string
         elif self.in_string:
-            self._escaped = char == "\\"
+            self.escaped = char == "\\"
         else:
             self.depth += (char in "{[") - (char in "}]")
 
 
 class CallParser:
-    """It goes a character at a time, so how the text is split up changes nothing.
+    """Splits output into text and calls, a character at a time, so chunking changes nothing.
 
     A call that begins with its name streams its arguments. Any other comes whole. What turns out
     not to be a call to a known tool stays in the text; so does one that the model only thinks of.
@@ -39,39 +42,37 @@ class CallParser:
     """
 
     def __init__(self, form: CallFormat, names: Collection[str], thinking: bool = False) -> None:
-        self._form, self._names = form, names
+        self._form = form
+        self._names = names
         self._state: Callable[[str], None] = self._before_object
         if form.opening or thinking:
             self._state = self._in_text
         self._held = ""
         self._object: list[str] = []  # Held too, until it is known to be a call.
         self._nesting = _Nesting()
-        self._head_tried = self._in_call = False
+        self._head_tried = False
         self._text: list[str] = []
         self._parts: list[tuple[pb.ToolCall, list[str]]] = []
         self._recent = ""  # Enough of the text to see a thought's tag.
         self._thinking = thinking
         self._num_said = 0  # Characters of text outside thoughts, whitespace aside.
-        self.num_calls = 0
-
-    @property
-    def has_called(self) -> bool:
-        """Whether there are calls, and none of them was cut short."""
-        return self.num_calls > 0 and not self._in_call
+        self._num_calls = 0
+        self.has_called = False  # There are calls, and the last was not cut short.
 
     def push(self, text: str, last: bool = False) -> tuple[str, list[pb.ToolCall]]:
         """The text and the parts of calls that are now certain."""
         for char in text:
             self._state(char)
         if last:
-            trailing = self.num_calls and not self._object and not self._held.strip("; \t\r\n")
+            trailing = self._num_calls and not self._object and not self._held.strip("; \t\r\n")
             if trailing or self._state == self._after_call:
                 self._held = ""
             self._release()
         for part, arguments in self._parts:
             part.arguments = "".join(arguments)
         found = "".join(self._text), [part for part, _ in self._parts]
-        self._text, self._parts = [], []
+        self._text = []
+        self._parts = []
         return found
 
     def _in_text(self, char: str) -> None:
@@ -103,9 +104,11 @@ class CallParser:
 
     def _before_object(self, char: str) -> None:
         if char == "{":
-            self._nesting, self._head_tried, self._state = _Nesting(), False, self._in_object
+            self._nesting = _Nesting()
+            self._head_tried = False
+            self._state = self._in_object
             self._in_object(char)
-        elif char.isspace() or (self.num_calls and char in self._form.separator):
+        elif char.isspace() or (self._num_calls and char in self._form.separator):
             self._held += char
         else:
             self._release()
@@ -119,21 +122,24 @@ class CallParser:
             head = _HEAD.fullmatch("".join(self._object))
             if head and head[1] in self._names:
                 self._begin_call(head[1], "{")
-                self._state, self._in_call = self._in_arguments, True
+                self._state = self._in_arguments
+                self.has_called = False
         elif self._nesting.depth == 0:
             if call := self._whole_call():
                 self._begin_call(*call)
                 self._state = self._after_call
+                self.has_called = True
             else:
                 self._release()
 
     def _in_arguments(self, char: str) -> None:
         if not self._parts:
-            self._parts.append((pb.ToolCall(index=self.num_calls - 1), []))
+            self._parts.append((pb.ToolCall(index=self._num_calls - 1), []))
         self._parts[-1][1].append(char)
         self._nesting.feed(char)
         if self._nesting.depth == 1:
-            self._state, self._in_call = self._after_arguments, False
+            self._state = self._after_arguments
+            self.has_called = True
 
     def _after_arguments(self, char: str) -> None:
         if char == "<" and not self._nesting.in_string:  # The model left out the last brace.
@@ -152,7 +158,8 @@ class CallParser:
             for each in held:
                 self._state(each)
         elif rest and rest == self._form.closing:
-            self._held, self._state = "", self._in_text
+            self._held = ""
+            self._state = self._in_text
 
     def _whole_call(self) -> tuple[str, str] | None:
         try:
@@ -160,12 +167,7 @@ class CallParser:
             arguments = call.get("arguments", call.get("parameters", {}))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             # A plain answer in JSON may have a name too.
-            marked = self._form.opening or call.keys() <= {
-                "name",
-                "type",
-                "arguments",
-                "parameters",
-            }
+            marked = self._form.opening or call.keys() <= _CALL_KEYS
             if marked and call.get("name") in self._names and isinstance(arguments, dict):
                 return call["name"], json.dumps(arguments, allow_nan=False)
         except (ValueError, TypeError, RecursionError):
@@ -173,12 +175,15 @@ class CallParser:
         return None
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        call = pb.ToolCall(index=self.num_calls, id=f"call_{secrets.token_hex(12)}", name=name)
+        call = pb.ToolCall(index=self._num_calls, id=f"call_{secrets.token_hex(12)}", name=name)
         self._parts.append((call, [arguments]))
-        self.num_calls += 1
-        self._held, self._object = "", []
+        self._num_calls += 1
+        self._held = ""
+        self._object = []
 
     def _release(self) -> None:
         self._text += (self._held, *self._object)
         self._num_said += len(self._object)
-        self._held, self._object, self._state = "", [], self._in_text
+        self._held = ""
+        self._object = []
+        self._state = self._in_text

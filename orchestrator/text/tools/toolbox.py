@@ -53,7 +53,7 @@ class Toolbox:
         return self.parallel and not self.required and not any(t.strict for t in self.callable)
 
     def loosened(self) -> "Toolbox":
-        """Those that are not strict take any arguments."""
+        """A copy in which the tools that are not strict take any arguments."""
         tools = [tool if tool.strict else replace(tool, parameters={}) for tool in self.callable]
         return replace(self, callable=tools)
 
@@ -80,8 +80,9 @@ def read_tools(given: Sequence[pb.Tool]) -> list[Tool]:
 
 
 def open_toolbox(options: pb.GenerationOptions, form: CallFormat | None) -> Toolbox | None:
-    """None if the output can have no calls."""
-    tools, choice = read_tools(options.tools), options.tool_choice
+    """The request's checked tools, or None if its output can have no calls."""
+    tools = read_tools(options.tools)
+    choice = options.tool_choice
     if choice.mode not in pb.ToolMode.values():
         raise invalid(f"tool_choice has the unknown mode {choice.mode}")
     named = choice.HasField("name")

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer
 
 from orchestrator.gateway.http.body import Body
 from orchestrator.gateway.http.chat import CHAT
-from orchestrator.text.chat_template import ChatTemplate, read_template
+from orchestrator.text.chat_template import ChatTemplate
+from orchestrator.text.tokenizer_files import read_template
 from orchestrator.text.tools.toolbox import read_tools
 from sliceway import SlicewayError
 from sliceway.requests import chat_message, options_message

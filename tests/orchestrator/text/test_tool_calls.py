@@ -16,9 +16,8 @@ from orchestrator.scheduling.request import Request, Update
 from orchestrator.text.grammars.compiler import GrammarSource, load_compiler
 from orchestrator.text.grammars.guide import RequestGrammar
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools.formats import HERMES, LLAMA3, detect_format
+from orchestrator.text.tools.formats import HERMES, LLAMA3, detect_format, one_call_a_turn
 from orchestrator.text.tools.parser import CallParser
-from orchestrator.text.tools.prompting import one_call_a_turn
 from orchestrator.text.tools.toolbox import open_toolbox
 from sliceway import SlicewayError
 from sliceway.requests import options_message
