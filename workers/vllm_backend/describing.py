@@ -24,15 +24,14 @@ from workers.specs.layers import ExpertsSpec, LayerSpec, MlpSpec, NormSpec
 from workers.specs.mixers import AttentionSpec
 from workers.specs.parameters import Parameter
 from workers.specs.rope import Rope
-from workers.vllm_backend import internals, modules, refusals
-from workers.vllm_backend.recording import Copy, memory_of, record_loading
-from workers.vllm_backend.weights import Describer
+from workers.vllm_backend import internals, refusals, weights
+from workers.vllm_backend.weights import Copy, Describer, memory_of, record_loading
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def describe(raw: dict[str, Any], shapes: Shapes | None) -> ModelConfig:
-    """Without the checkpoint's `shapes`, it takes those of transformers' model."""
+    """The config of vLLM's model. Without the checkpoint's `shapes`, it uses transformers'."""
     name = ", ".join(map(str, raw.get("architectures") or [raw.get("model_type")]))
     try:
         return _describe(name, raw, shapes)
@@ -56,14 +55,16 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
     if tied and shapes and HEAD_TENSOR in shapes:
         raw["tie_word_embeddings"] = False  # Like transformers, we use both if both are stored.
         described = internals.read_config(raw)
-    model, vocab_size = internals.Built(described).model, described.get_vocab_size()
+    model = internals.Built(described).model
+    vocab_size = described.get_vocab_size()
     refusals.check_modules(architecture, model, described.get_total_num_hidden_layers())
 
     shapes = shapes or _shapes_in_transformers(described)
     heads = [m for m in model.modules() if isinstance(m, ParallelLMHead)]
     # A model without a head multiplies by its embedding, of which a tied head is a copy.
     offered = {n: shape for n, shape in shapes.items() if heads or not tied or n != HEAD_TENSOR}
-    copies, describer = record_loading(model, offered), Describer(shapes)
+    copies = record_loading(model, offered)
+    describer = Describer(shapes)
     used = {copy.source for own in copies.values() for copy in own}
     refusals.check_skipped(architecture, offered.keys() - used, described)
     attention = [module for module in model.modules() if isinstance(module, Attention)]
@@ -90,7 +91,8 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
     buffers = {memory_of(b): b.nbytes for b in model.buffers() if memory_of(b) not in copies}
     hidden_size = described.get_hidden_size()
     mlp_size = getattr(described.hf_text_config, "intermediate_size", None) or 4 * hidden_size
-    mixtures, own = _mixtures(model), attention[0]
+    mixtures = _mixtures(model)
+    own = attention[0]
     mixer = AttentionSpec(
         own.num_heads, own.num_kv_heads, own.head_size, Rope(()), None, own.impl.scale, own.impl.cap
     )
@@ -126,16 +128,18 @@ def _describe(architecture: str, raw: dict[str, Any], shapes: Shapes | None) -> 
 def _parameters(
     model: Any, vocab_size: int, copies: Mapping[int, list[Copy]], describer: Describer
 ) -> Iterator[tuple[str, Any, Parameter]]:
-    """By vLLM's name, with its module. A tied parameter comes under each of its names."""
+    """Each parameter with vLLM's name and module. A tied one comes under each of its names."""
     seen: dict[int, Parameter] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         loaded = [
             pair for pair in module.named_buffers(recurse=False) if memory_of(pair[1]) in copies
         ]
         for leaf, tensor in (*module.named_parameters(recurse=False), *loaded):
-            name, memory = f"{prefix}.{leaf}".lstrip("."), memory_of(tensor)
+            name = f"{prefix}.{leaf}".lstrip(".")
+            memory = memory_of(tensor)
             if memory not in seen:
-                own, cut = copies.get(memory, []), modules.cut_of(prefix, module, vocab_size)
+                own = copies.get(memory, [])
+                cut = weights.cut_of(prefix, module, vocab_size)
                 if isinstance(module, RoutedExperts) and tensor.ndim == 3:
                     parts = describer.experts(name, tensor.shape, own)
                 elif cut and leaf == "weight":
@@ -143,7 +147,7 @@ def _parameters(
                 else:
                     size = vocab_size if cut == "vocabulary" else tensor.numel()
                     parts = describer.flat(name, size, own)
-                seen[memory] = Parameter(name, parts, modules.layer_of(name))
+                seen[memory] = Parameter(name, parts, weights.layer_of(name))
             yield name, module, seen[memory]
 
 
@@ -153,7 +157,7 @@ def _mixtures(model: Any) -> dict[int | None, ExpertsSpec]:
         if isinstance(module, MoERunner):
             count, _, size = module.routed_experts.w2_weight.shape
             per_token = module.moe_config.experts_per_token
-            found[modules.layer_of(name)] = ExpertsSpec(count, per_token, size)
+            found[weights.layer_of(name)] = ExpertsSpec(count, per_token, size)
     return found
 
 

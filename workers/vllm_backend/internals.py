@@ -60,8 +60,12 @@ class AttentionOptions:
         kv_sharing_target_layer_name: str | None,
         **others: Any,
     ) -> None:
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.cap, self.alibi = scale, logits_soft_cap or None, alibi_slopes is not None
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.cap = logits_soft_cap or None
+        self.alibi = alibi_slopes is not None
         self.others = [name for name, value in others.items() if value is not None]
 
 
@@ -102,7 +106,7 @@ class _Group:
 
 
 class _WithoutWeights(TorchFunctionMode):
-    """Large tensors that are made blank are weights, and get no memory. Rotary tables do."""
+    """Gives no memory to large empty tensors, which are weights. Rotary tables still get theirs."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,7 +118,7 @@ class _WithoutWeights(TorchFunctionMode):
 
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-    """Activations are float32, as they are in our own blocks; matrices are ours to hold."""
+    """vLLM's config, in float32 like our own activations. The matrices are ours to hold."""
     folder = tempfile.mkdtemp(dir=_scratch().name)
     (Path(folder) / "config.json").write_text(json.dumps(raw))
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
@@ -128,7 +132,7 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process. If a model's folder is gone, vLLM asks the hub for it."""
+    """A folder that lasts as long as the process: vLLM asks the hub for a model that is gone."""
     return tempfile.TemporaryDirectory(prefix="sliceway-")
 
 

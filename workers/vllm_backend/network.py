@@ -1,10 +1,10 @@
 """One stage of a vLLM model, as functions that JAX can trace."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from workers.kernels.plain import Kernels
 from workers.specs.layout import Layout
 from workers.specs.weights import stage_parameters
 from workers.vllm_backend import internals, stand_ins
-from workers.vllm_backend.binding import bound, holders
 from workers.vllm_backend.sharded import ShardedBlocks
 from workers.vllm_backend.stand_ins import TRACE, Trace
 
@@ -34,8 +33,10 @@ class VllmNetwork:
         assert config.vllm is not None
         self._layout = layout
         self._blocks = partial(ShardedBlocks, kernels, layout, mesh, layers)
-        self._is_first, self._is_last = layers.start == 0, layers.stop == config.num_layers
-        self.carried, self.head_inputs = config.vllm.carried, config.vllm.head_inputs
+        self._is_first = layers.start == 0
+        self._is_last = layers.stop == config.num_layers
+        self.carried = config.vllm.carried
+        self.head_inputs = config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
         with self._explained():
             self._built = internals.Built(
@@ -50,7 +51,7 @@ class VllmNetwork:
         stand_ins.install(self._built.model, config, layers, placements)
 
         # The arrays that stand for the tensors which torchax computes with, by the tensor's id.
-        self._places = list(holders(self._built.model))
+        self._places = list(_holders(self._built.model))
         tensors = [(place.name, place.table[place.leaf]) for place in self._places]
         weights = {id(t) for name, t in tensors if name in config.vllm.names}
         self._arrays = {
@@ -81,10 +82,8 @@ class VllmNetwork:
             ids = torch_view(batch.token_ids) if self._is_first else None
             result = self._built.model(ids, torch_view(batch.positions), before)
             outputs = jax_view({"hidden": result} if self._is_last else dict(result.items()))
-        dtype = self._layout.dtype
-        return {name: tensor.astype(dtype) for name, tensor in outputs.items()}, {
-            "pool": trace.pool
-        }
+        rounded = {name: tensor.astype(self._layout.dtype) for name, tensor in outputs.items()}
+        return rounded, {"pool": trace.pool}
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array
@@ -108,7 +107,7 @@ class VllmNetwork:
             with (
                 self._explained(),
                 self._built.running(),
-                bound(self._places, arrays),
+                _bound(self._places, arrays),
                 torchax.default_env(),
             ):
                 yield
@@ -125,8 +124,42 @@ class VllmNetwork:
             raise CheckpointError(f"vLLM's {name} cannot run under torchax: {cause}") from error
 
 
+class _Holder(NamedTuple):
+    """A place that refers to a tensor. A tensor may have several."""
+
+    table: MutableMapping[str, Any]
+    leaf: str
+    name: str
+
+
+def _holders(model: torch.nn.Module) -> Iterator[_Holder]:
+    """Parameters, buffers, and tensors that are plain attributes of modules or of their routers."""
+    for prefix, module in model.named_modules():
+        router = getattr(getattr(module, "router", None), "__dict__", {})
+        for table in (module._parameters, module._buffers, vars(module), router):
+            for leaf, value in table.items():
+                if isinstance(value, torch.Tensor):
+                    yield _Holder(table, leaf, f"{prefix}.{leaf}".lstrip("."))
+
+
+@contextmanager
+def _bound(places: list[_Holder], replacements: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Swaps a model's tensors for `replacements`, by their `id`, for the length of a trace.
+
+    Every place gets its tensor back, so that nothing which the model keeps can leak a tracer.
+    """
+    before = [place.table[place.leaf] for place in places]
+    for place, tensor in zip(places, before, strict=True):
+        place.table[place.leaf] = replacements.get(id(tensor), tensor)
+    try:
+        yield
+    finally:
+        for place, tensor in zip(places, before, strict=True):
+            place.table[place.leaf] = tensor
+
+
 def _add_late_parameters(model: Any, names: Iterable[str]) -> None:
-    """vLLM adds some, such as a head's bias, only as it comes across them in a checkpoint."""
+    """Adds the parameters, such as a head's bias, that vLLM makes only while it loads them."""
     for prefix, _, leaf in (name.rpartition(".") for name in names):
         with suppress(AttributeError):  # The module is on another stage.
             if getattr(module := model.get_submodule(prefix), leaf) is None:
@@ -138,5 +171,5 @@ def _promote_types(first: torch.dtype, second: torch.dtype) -> Any:
 
 
 def _shaped(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """vLLM pads a bias over the vocabulary, where we do not."""
+    """`array` in vLLM's shape. Vectors are left alone: vLLM pads a vocabulary's bias, we don't."""
     return array if len(shape) == 1 else array.reshape(shape)

@@ -1,4 +1,4 @@
-"""What we cannot run is refused by name, so that it is never run wrongly."""
+"""Refuses, by name, the features of vLLM's models that we would otherwise run wrongly."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,14 +13,14 @@ from vllm.model_executor.models.registry import ModelRegistry
 
 from workers.errors import CheckpointError
 from workers.specs.matching import some
-from workers.vllm_backend.modules import layer_of
+from workers.vllm_backend.weights import layer_of
 
 _SPARE = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\bmtp")
 _MEDIA = "images or other media as input"
 
 
 def check_raw_config(architecture: str, raw: Mapping[str, Any]) -> None:
-    """Before vLLM imports the model, which for these needs libraries that may be missing."""
+    """Refuses media models before vLLM imports them, which needs libraries that may be missing."""
     _refuse(architecture, {_MEDIA: raw.get("vision_config") or raw.get("audio_config")})
 
 
@@ -47,7 +47,7 @@ def check_config(architecture: str, described: Any) -> None:
 
 
 def check_skipped(architecture: str, names: Iterable[str], described: Any) -> None:
-    """Stored masks are of no use, nor are the layers that only draft further tokens."""
+    """Refuses if vLLM skipped stored tensors, other than masks and layers that only draft."""
     layers = described.get_total_num_hidden_layers()
     lost = [n for n in names if not _SPARE.search(n) and (layer_of(n) or 0) < layers]
     if lost:
@@ -57,14 +57,11 @@ def check_skipped(architecture: str, names: Iterable[str], described: Any) -> No
 def check_modules(architecture: str, model: nn.Module, layers: int) -> None:
     stateful = {n: m for n, m in model.named_modules() if isinstance(m, AttentionLayerBase)}
     attention = [module for module in stateful.values() if type(module) is Attention]
+    others = [type(module).__name__ for module in stateful.values() if module not in attention]
     _refuse(
         architecture,
         {
-            **{
-                type(module).__name__: True
-                for module in stateful.values()
-                if module not in attention
-            },
+            **dict.fromkeys(others, True),
             **{f"attention with {name}": True for each in attention for name in each.impl.others},
             "ALiBi": any(each.impl.alibi for each in attention),
             "attention that is not causal": any(each.attn_type != "decoder" for each in attention),
@@ -97,7 +94,8 @@ def check_modules(architecture: str, model: nn.Module, layers: int) -> None:
 
 
 def _faults_of_mixture(runner: Any) -> list[str]:
-    config, router = runner.moe_config, runner.router
+    config = runner.moe_config
+    router = runner.router
     routed = isinstance(router, CPURouter) and router.scoring_func in ("softmax", "sigmoid")
     faults = {
         f"experts with {config.activation.value}": config.activation.value != "silu",

@@ -6,7 +6,7 @@ is right whatever a model does there, such as a norm across all heads.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,13 @@ from workers.specs.layout import Layout, Placement
 from workers.specs.mixers import AttentionSpec
 from workers.specs.tensors import Heads
 
-_WHOLE, _BY_FEATURES = Spec(), Spec(None, TENSOR_AXIS)
+_T = TypeVar("_T")
+_WHOLE = Spec()
+_BY_FEATURES = Spec(None, TENSOR_AXIS)
 
 
 class ShardedBlocks:
-    """For one trace of a program, whose `weights` they use."""
+    """The blocks of one trace of a program, over that trace's `weights`."""
 
     def __init__(
         self,
@@ -52,30 +54,28 @@ class ShardedBlocks:
         self._adapter_arrays = adapter_arrays(self._layout, layers, min(len(adapters), 1), 1)
 
     def linear(self, placed: Placement, x: jax.Array, rows: jax.Array) -> jax.Array:
-        layout, parameter = self._layout, placed.parameter
-        outputs, inputs = [part.axes[0] for part in parameter.parts], parameter.parts[0].axes[1]
-        sizes = [layout.sharding.size(axis) for axis in outputs]
-        by_rows, by_columns = (
-            layout.sharding.is_sharded(inputs),
-            layout.sharding.is_sharded(outputs[0]),
-        )
+        parameter = placed.parameter
+        sharding = self._layout.sharding
+        tp_size = self._layout.tp_size
+        outputs = [part.axes[0] for part in parameter.parts]
+        inputs = parameter.parts[0].axes[1]
+        sizes = [sharding.size(axis) for axis in outputs]
+        by_rows = sharding.is_sharded(inputs)
+        by_columns = sharding.is_sharded(outputs[0])
 
         def multiply(own: Parameters, x: jax.Array, rows: jax.Array, adapters: Any) -> Any:
             own = {**own, parameter.name + ADAPTED: adapters}
             y = Linear(self._kernels, own, parameter.name, sum(sizes), by_rows)(x, rows)
             # A device has some of each fused part, so the parts are put together separately.
-            return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if layout.tp_size > 1 else [y]
+            return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if tp_size > 1 else [y]
 
         if by_rows:
-            x = jnp.pad(
-                x, [(0, 0), (0, layout.sharding.size(inputs) * layout.tp_size - x.shape[1])]
-            )
+            x = jnp.pad(x, [(0, 0), (0, sharding.size(inputs) * tp_size - x.shape[1])])
         adapters, adapter_specs = self._adapted(placed, len(x), lookup=False)
         specs = (_BY_FEATURES if by_rows else _WHOLE, _WHOLE, adapter_specs)
-        parts = self._on_devices(multiply, [placed], specs, _BY_FEATURES if by_columns else _WHOLE)(
-            x, rows, adapters
-        )
-        if layout.tp_size > 1:
+        run = self._on_devices(multiply, [placed], specs, _BY_FEATURES if by_columns else _WHOLE)
+        parts = run(x, rows, adapters)
+        if tp_size > 1:
             parts = [y[:, : axis.size] for y, axis in zip(parts, outputs, strict=True)]
         return jnp.concatenate(parts, axis=1)
 
@@ -85,10 +85,7 @@ class ShardedBlocks:
             return embed(self._kernels, own[parameter.name], parameter.parts[0], ids, adapters)
 
         adapters, specs = self._adapted(placed, len(ids), lookup=True)
-        rows: jax.Array = self._on_devices(look_up, [placed], (_WHOLE, specs), _WHOLE)(
-            ids, adapters
-        )
-        return rows
+        return self._on_devices(look_up, [placed], (_WHOLE, specs), _WHOLE)(ids, adapters)
 
     def experts(
         self,
@@ -98,11 +95,10 @@ class ShardedBlocks:
         gates: jax.Array,
         rows: jax.Array,
     ) -> jax.Array:
-        """`placements` are gate and up, and down. The model has `chosen` [T, K] experts already."""
+        """Runs the `chosen` [T, K] experts. `placements` are gate and up, and down."""
         spec = self._layout.config.blocks(ExpertsSpec)[placements[0].parameter.layer or 0]
-        count, each = spec.count, chosen.shape[1]
         # Logits by which our router makes the same choices, in the same order.
-        ranks = jax.nn.one_hot(chosen, count) * jnp.arange(each, 0, -1)[:, None]
+        ranks = jax.nn.one_hot(chosen, spec.count) * jnp.arange(chosen.shape[1], 0, -1)[:, None]
 
         def mix(own: Parameters, x: jax.Array, logits: Any, gates: Any, rows: Any) -> jax.Array:
             named = dict(zip(("gate_up", "down"), own.values(), strict=True))
@@ -110,10 +106,8 @@ class ShardedBlocks:
             routes = mlps.route(logits, rows)._replace(gates=gates)
             return all_reduce(mlps(x, routes, rows, jnp.int32(0)), self._kernels.sharding)
 
-        y: jax.Array = self._on_devices(mix, placements, (_WHOLE,) * 4, _WHOLE)(
-            x, ranks.sum(axis=1), gates, rows
-        )
-        return y
+        run = self._on_devices(mix, placements, (_WHOLE,) * 4, _WHOLE)
+        return run(x, ranks.sum(axis=1), gates, rows)
 
     def attention(
         self,
@@ -124,7 +118,7 @@ class ShardedBlocks:
         first_page: int,
         spec: AttentionSpec,
     ) -> tuple[jax.Array, jax.Array]:
-        """Each of `qkv` is [T, heads, head size], and so is the result."""
+        """The output and the new pool. The output and each of `qkv` are [T, heads, size]."""
         sharding = self._kernels.sharding
         heads = spec.paged_heads(sharding)
 
@@ -161,19 +155,16 @@ class ShardedBlocks:
 
     def _heads(self, axis: Heads) -> list[int]:
         """The head in each place of each device. Padding, whose result is dropped, repeats one."""
-        layout, size, places = self._layout, axis.each, self._layout.sharding.heads(axis)
-        shares = (layout.sharding.share(axis, device) for device in range(layout.tp_size))
-        held = ([*range(share.start // size, share.stop // size)] for share in shares)
+        sharding = self._layout.sharding
+        places = sharding.heads(axis)
+        shares = (sharding.share(axis, device) for device in range(self._layout.tp_size))
+        held = ([*range(share.start // axis.each, share.stop // axis.each)] for share in shares)
         return [head for own in held for head in own + [-1] * (places - len(own))]
 
     def _on_devices(
-        self,
-        function: Callable[..., Any],
-        placements: list[Placement],
-        in_specs: Any,
-        out_specs: Any,
-    ) -> Callable[..., Any]:
-        """`function` takes a device's part of those parameters, then the other arguments."""
+        self, function: Callable[..., _T], placements: list[Placement], in_specs: Any, out: Any
+    ) -> Callable[..., _T]:
+        """Shards `function`, which takes a device's part of those parameters, then the rest."""
         arrays = {key: array for placed in placements for key, array in placed.arrays.items()}
 
         def with_parameters(weights: Mapping[str, jax.Array], *arguments: Any) -> Any:
@@ -183,11 +174,7 @@ class ShardedBlocks:
         if self._layout.tp_size > 1:
             specs = {key: describe(each, self._mesh).sharding.spec for key, each in arrays.items()}
             run = jax.shard_map(
-                run,
-                mesh=self._mesh,
-                in_specs=(specs, *in_specs),
-                out_specs=out_specs,
-                check_vma=False,
+                run, mesh=self._mesh, in_specs=(specs, *in_specs), out_specs=out, check_vma=False
             )
         return lambda *arguments: run({key: self._weights[key] for key in arrays}, *arguments)
 

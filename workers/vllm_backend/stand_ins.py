@@ -17,10 +17,8 @@ from workers.kernels.batch import Batch
 from workers.specs.config import ModelConfig
 from workers.specs.layout import Placement
 from workers.specs.mixers import AttentionSpec
-from workers.vllm_backend import (
-    modules,
-)
 from workers.vllm_backend.sharded import ShardedBlocks
+from workers.vllm_backend.weights import cut_of, layer_of
 
 
 @dataclass
@@ -28,8 +26,8 @@ class Trace:
     """What our blocks need, and vLLM's code has no way to hand them."""
 
     blocks: ShardedBlocks
-    padded: int  # The rows of the step, of which
-    rows: jax.Array  # this many matter.
+    padded: int  # The step's rows, with padding.
+    rows: jax.Array  # And without.
     batch: Batch | None = None
     pool: Any = None
 
@@ -43,10 +41,10 @@ TRACE: ContextVar[Trace] = ContextVar("trace")
 def install(
     model: Any, config: ModelConfig, layers: range, placements: Mapping[str, Placement]
 ) -> None:
-    """`placements` goes by vLLM's names. Modules that this stage never calls have none."""
+    """Patches `model`. `placements` has, by vLLM's names, only the weights of this stage."""
     for name, module in model.named_modules():
-        layer = modules.layer_of(name)
-        if modules.cut_of(name, module, config.vocab_size):
+        layer = layer_of(name)
+        if cut_of(name, module, config.vocab_size):
             module.quant_method = _Matrix(name, placements.get(f"{name}.weight"))
         elif isinstance(module, Attention) and layer is not None:
             scales = [
@@ -69,7 +67,8 @@ class _Matrix:
     placed: Placement | None
 
     def apply(self, layer: Any, x: Any, bias: Any = None) -> Any:
-        trace, flat = TRACE.get(), jax_view(x).reshape(-1, x.shape[-1]).astype(jnp.float32)
+        trace = TRACE.get()
+        flat = jax_view(x).reshape(-1, x.shape[-1]).astype(jnp.float32)
         y = trace.blocks.linear(self._held(), flat, trace.live(flat))
         y = y if bias is None else y + jax_view(bias)[: y.shape[1]]
         return torch_view(y.reshape(*x.shape[:-1], -1))
@@ -107,18 +106,20 @@ def _attend(
 
 
 def _install_experts(runner: Any, placements: list[Placement]) -> None:
-    """The model still picks the experts and runs the shared ones."""
+    """Runs the routed experts on our blocks. The model still routes, and runs shared experts."""
     router = runner.router
     biased = router.e_score_correction_bias is not None
     if biased and not (router.use_grouped_topk or router.custom_routing_function):
         # Only with groups does this router heed the bias of a softmax.
-        router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+        router.use_grouped_topk = True
+        router.num_expert_group = router.topk_group = 1
 
     def mix(x: Any, logits: Any, shared_inputs: Any, *unused: Any) -> Any:
         if runner.gate is not None:
             logits, _ = runner.gate(x)
         gates, chosen = jax_view(router._compute_routing(x, logits, None))
-        trace, flat = TRACE.get(), jax_view(x)
+        trace = TRACE.get()
+        flat = jax_view(x)
         routed = torch_view(trace.blocks.experts(placements, flat, chosen, gates, trace.live(flat)))
         shared = runner.shared_experts
         return routed if shared is None else (shared._layer(shared_inputs), routed)

@@ -1,15 +1,120 @@
-"""Describes a vLLM model's parameters in our loader's terms, from the copies that fill them."""
+"""Describes a vLLM model's parameters in our loader's terms.
+
+It watches vLLM load tensors that have shapes but no values. So vLLM's own `load_weights` decides
+the names, fusions and transposes, and our loader moves the bytes: each host reads only its share,
+and no weight is ever a torch tensor.
+"""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from workers.errors import CheckpointError
 from workers.specs.tensors import Axis, Cut, ExpertFeatures, Features, Tensor, Vocabulary
-from workers.vllm_backend import modules
-from workers.vllm_backend.recording import Copy
+
+Split = Literal["columns", "rows", "whole", "vocabulary"]
+
+_FORWARDS: dict[object, Split] = {
+    linear.ColumnParallelLinear.forward: "columns",
+    linear.RowParallelLinear.forward: "rows",
+    linear.ReplicatedLinear.forward: "whole",
+}
+_GATES = re.compile(r"\.(\w*gate|router)$")
+_BLIND = (torch.ops.aten.fill_, torch.ops.aten.zero_, torch.ops.aten.empty_like)
+
+
+def cut_of(name: str, module: nn.Module, vocab_size: int) -> Split | None:
+    """How a module's matrix is cut over devices. None leaves it to torchax, weights and all.
+
+    That is so for a layer with a `forward` of its own, and for routers, which are never quantized.
+    """
+    if isinstance(module, VocabParallelEmbedding):
+        return "vocabulary" if module.num_embeddings == vocab_size else None
+    cut = _FORWARDS.get(type(module).forward)
+    if cut == "whole" and _GATES.search(name):
+        return None
+    return "whole" if cut and module.disable_tp else cut
+
+
+def layer_of(name: str) -> int | None:
+    """A module's layer: the first number in its name, as in vLLM itself."""
+    return next((int(part) for part in name.split(".") if part.isdigit()), None)
+
+
+class Copy(NamedTuple):
+    """Elements of a stored tensor that go to a parameter. Axes of length one are left out."""
+
+    start: int  # Where they begin in the parameter, in which they lie side by side.
+    shape: tuple[int, ...]
+    source: str
+    offset: int  # Where they begin in the stored tensor.
+    strides: tuple[int, ...]  # There.
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The id of a tensor's storage, which all of its views share."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def record_loading(
+    model: nn.Module, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[int, list[Copy]]:
+    """The copies into each of the model's tensors, by `memory_of` and in order of place."""
+    stored = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    with _Recorder(model, stored) as recorder, torch.no_grad():
+        model.load_weights(iter(stored.items()))
+    return {memory: sorted(copies.values()) for memory, copies in recorder.copies.items()}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module, stored: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._sources = {memory_of(tensor): name for name, tensor in stored.items()}
+        own = (*model.named_parameters(), *model.named_buffers())
+        self._targets = {memory_of(tensor): name for name, tensor in own}
+        self.copies: dict[int, dict[int, Copy]] = defaultdict(dict)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy_.default and memory_of(args[1]) in self._sources:
+            self._note(*args[:2])
+            return args[0]
+        # Zeros are padding, or else leave a gap that is reported.
+        if not (func.is_view or func.overloadpacket in _BLIND):
+            for tensor in tree_leaves(args):
+                if isinstance(tensor, torch.Tensor) and (name := self._name(tensor)):
+                    raise _altered(name)
+        return func(*args, **kwargs or {})
+
+    def _name(self, tensor: torch.Tensor) -> str | None:
+        return self._sources.get(memory_of(tensor)) or self._targets.get(memory_of(tensor))
+
+    def _note(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        source = self._sources[memory_of(values)]
+        memory = memory_of(target)
+        target = target.squeeze()
+        values = values.squeeze()
+        if not target.is_contiguous() or target.shape != values.shape:
+            raise _altered(source)
+        start = int(target.storage_offset())
+        self.copies[memory][start] = Copy(
+            start, tuple(values.shape), source, int(values.storage_offset()), values.stride()
+        )
+
+
+def _altered(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"vLLM computes with {name} while loading; Sliceway only cuts, joins and transposes"
+    )
 
 
 class Describer:
@@ -20,7 +125,7 @@ class Describer:
         self.cuts: dict[str, list[Cut]] = defaultdict(list)
 
     def flat(self, name: str, size: int, copies: Sequence[Copy]) -> tuple[Tensor, ...]:
-        """Any parameter that torchax uses as it is: a vector to us, and whole on every device."""
+        """The parts of a parameter that torchax uses as it is: a vector, whole on every device."""
         lengths = [math.prod(copy.shape) for copy in copies]
         _check_covered(name, copies, size)
         if not all(map(_is_contiguous, copies)):
@@ -31,7 +136,7 @@ class Describer:
         )
 
     def matrix(
-        self, name: str, module: Any, cut: modules.Cut, copies: Sequence[Copy]
+        self, name: str, module: Any, cut: Split, copies: Sequence[Copy]
     ) -> tuple[Tensor, ...]:
         rows, columns = module.weight.shape
         if cut == "vocabulary":
@@ -105,7 +210,7 @@ class Describer:
 
 
 def _matrices(copy: Copy, shape: tuple[int, int]) -> list[Copy]:
-    """One copy may bring several experts, or gate and up together."""
+    """Splits a copy into matrices: it may bring several experts, or gate and up together."""
     if len(copy.shape) < 2 or copy.shape[-1] != shape[1] or copy.shape[-2] % shape[0]:
         return []
     experts, stride = (copy.shape[0], copy.strides[0]) if len(copy.shape) == 3 else (1, 0)
