@@ -27,6 +27,8 @@ _MAX_HEADER = 100_000_000  # The format's own limit.
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in its file. Its `repr` is hashed into the names of cached tables."""
+
     file: str
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]

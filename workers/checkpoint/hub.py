@@ -16,8 +16,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from workers.checkpoint.remote.failures import Kind, RequestFailed, of_status, without_urls
-from workers.checkpoint.remote.retries import Backoff, Patience, told_wait
+from workers.checkpoint.remote import retries
+from workers.checkpoint.remote.retries import Backoff, Kind, RequestFailed, Retry, without_urls
 from workers.checkpoint.sources import Folder, OnProgress, ignore_progress, read_local_start
 from workers.errors import CheckpointError
 
@@ -27,7 +27,6 @@ _T = TypeVar("_T")
 
 _TIMEOUT_S = 30
 _MAX_REDIRECTS = 5
-_DEFAULT_REVISION = "main"
 # What git allows in no branch or tag. The name becomes a path in the cache.
 _NO_REVISION = re.compile(r"(^|/)(\.|/|$)|[\x00-\x20\\]")
 
@@ -39,13 +38,13 @@ class HubRevision:
     name: str
     commit: str
     listing: frozenset[str]
-    patience: Patience
+    retry: Retry
     token: str | None = field(default=None, repr=False, compare=False)  # The controller's.
     outage: str | None = None  # If only cached files are listed: why the hub gave no listing.
     streams = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """What is sent to a host, which may join long after the token was rotated."""
+        """Pickles with the current token: a host may join long after it was rotated."""
         return vars(self) | {"token": _own_token() or self.token}
 
     def files(self) -> frozenset[str]:
@@ -105,7 +104,8 @@ class HubRevision:
         """The URL that has the bytes of `file`, and the headers to send there. One attempt."""
 
         def follow(token: str | None) -> tuple[str, dict[str, str]]:
-            url, headers = self._url(file), _authorization(token)
+            url = self._url(file)
+            headers = _authorization(token)
             for _ in range(_MAX_REDIRECTS):
                 reply = hub.get_session().head(
                     url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=False
@@ -131,7 +131,7 @@ class HubRevision:
 
     def _ask(self, file: str, request: Callable[[str | None], _T]) -> _T:
         try:
-            return _persist(self.name, request, self.token, self.patience, self.patience)
+            return _retry(self.name, request, self.token, self.retry, self.retry)
         except RequestFailed as failure:
             raise CheckpointError(
                 f"cannot fetch {file} of {self.name} from the hub: {failure}"
@@ -139,13 +139,14 @@ class HubRevision:
 
 
 def resolve(
-    name: str, revision: str | None, config: str, patience: Patience, lookup: Patience | None = None
+    name: str, revision: str | None, config: str, retry: Retry, lookup: Retry | None = None
 ) -> HubRevision:
     """Pins a branch, tag or commit to its commit now, or to the cached one if the hub fails.
 
-    `lookup` is the patience with the hub before that, if it is not the same as for files.
+    `lookup` is the policy for asking the hub which commit that is, if it differs from `retry`.
     """
-    cached, lookup = cached_revision(name, revision, config), lookup or patience
+    cached = cached_revision(name, revision, config)
+    lookup = lookup or retry
 
     def look_up(token: str | None) -> hub.ModelInfo:
         return hub.HfApi().model_info(name, revision=revision, token=token, timeout=_TIMEOUT_S)
@@ -153,7 +154,7 @@ def resolve(
     # This host may have no network, or the name may be that of a misspelt folder.
     unanswered = replace(lookup.hasty, deadline_s=min(lookup.deadline_s, 2 * _TIMEOUT_S))
     try:
-        info = _persist(name, look_up, _own_token(), lookup, unanswered, revision)
+        info = _retry(name, look_up, _own_token(), lookup, unanswered, revision)
     except RequestFailed as failure:
         if cached is None:
             wanted = f"{name} at revision {revision}" if revision else name
@@ -162,13 +163,13 @@ def resolve(
                 "folder."
             ) from None
         logger.info("Without the hub (%s), only files cached here can be used", failure)
-        return replace(cached, patience=patience, outage=str(failure))
+        return replace(cached, retry=retry, outage=str(failure))
     if info.sha is None:
         raise CheckpointError(f"the hub names no revision of {name}")
     listing = frozenset(sibling.rfilename for sibling in info.siblings or ())
-    pinned = HubRevision(name, info.sha, listing, patience, _own_token())
+    pinned = HubRevision(name, info.sha, listing, retry, _own_token())
     if config in listing:
-        _record(revision or _DEFAULT_REVISION, pinned.fetch(config).parent)
+        _record(revision or "main", pinned.fetch(config).parent)
     return pinned
 
 
@@ -183,7 +184,7 @@ def cached_revision(name: str, revision: str | None, config: str) -> HubRevision
     if not isinstance(path, str):
         return None
     snapshot = Path(path).parent
-    return HubRevision(name, snapshot.name, Folder(snapshot).files(), Patience(), _own_token())
+    return HubRevision(name, snapshot.name, Folder(snapshot).files(), Retry(), _own_token())
 
 
 def _record(revision: str, snapshot: Path) -> None:
@@ -226,17 +227,17 @@ def _with_token(request: Callable[[str | None], _T], token: str | None) -> _T:
     return request(own)
 
 
-def _persist(
+def _retry(
     name: str,
     request: Callable[[str | None], _T],
     token: str | None,
-    patience: Patience,
-    unanswered: Patience,
+    retry: Retry,
+    unanswered: Retry,
     revision: str | None = None,
 ) -> _T:
-    """The request's result. Raises `RequestFailed`, unless the hub's answer is a clear no.
+    """Retries `request`. Raises `CheckpointError` if the hub refuses, else `RequestFailed`.
 
-    `unanswered` takes the place of `patience` after an attempt that brings no reply at all.
+    `unanswered` takes the place of `retry` after an attempt that brings no reply at all.
     """
     backoff = Backoff(name)
     while True:
@@ -256,9 +257,9 @@ def _persist(
             ) from None
         except Exception as error:
             failure = _classify(error)
-        if failure.kind is not Kind.PASSING:
+        if failure.kind is not Kind.TRANSIENT:
             raise failure
-        if not backoff.pause(failure, patience if failure.status else unanswered):
+        if not backoff.pause(failure, retry if failure.status else unanswered):
             raise RequestFailed(f"{failure}, after {backoff.attempts} attempt(s)")
 
 
@@ -269,17 +270,17 @@ def _classify(error: BaseException) -> RequestFailed:
     if isinstance(error, errors.HfHubHTTPError):
         reply = error.response
         code = re.fullmatch(r"\w{1,64}", reply.headers.get("X-Error-Code", ""))
-        failure = of_status(reply.status_code, code[0] if code else None)
+        failure = retries.of_status(reply.status_code, code[0] if code else None)
         if failure.status == 401:
             return RequestFailed(f"{failure}; check HF_TOKEN", failure.kind, failure.status)
-        return failure.told(told_wait(reply.headers))
+        return failure.with_wait(retries.retry_after(reply.headers))
     if isinstance(error, errors.OfflineModeIsEnabled):
         return RequestFailed("HF_HUB_OFFLINE is set")
     if isinstance(error, httpx.LocalProtocolError):  # Its message quotes the header.
         return RequestFailed("the token holds a stray character; copy it again")
     if isinstance(error, httpx.TransportError):
         cause = without_urls(str(error)) or type(error).__name__
-        return RequestFailed(f"the hub did not answer ({cause})", Kind.PASSING)
+        return RequestFailed(f"the hub did not answer ({cause})", Kind.TRANSIENT)
     return RequestFailed(without_urls(str(error)))
 
 

@@ -9,26 +9,22 @@ from typing import Any
 from workers.checkpoint import hub
 from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
 from workers.checkpoint.reader import FileReader, Reader
-from workers.checkpoint.remote.objects import Objects
-from workers.checkpoint.remote.opening import open_url, pin, refuse_revision
-from workers.checkpoint.remote.reader import RangeReader
-from workers.checkpoint.remote.retries import Patience, for_each_file
-from workers.checkpoint.remote.source import RemoteSource
-from workers.checkpoint.remote.web import HubFolder
+from workers.checkpoint.remote.opening import open_url, pin, refuse_revision, stream_from_hub
+from workers.checkpoint.remote.retries import Retry, for_each_file
+from workers.checkpoint.remote.source import RangeReader, RemoteSource
 from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 
 SINGLE_FILE = MODEL.weights
 SHARD_INDEX = "model.safetensors.index.json"
-_PATIENCE = Patience()
-_WITH_A_CACHED_COPY = Patience(attempts=3, deadline_s=10)  # That copy is better than a long wait.
+_WITH_A_CACHED_COPY = Retry(attempts=3, deadline_s=10)  # That copy is better than a long wait.
 
 
 def open_source(model: str, contents: Contents = MODEL, revision: str | None = None) -> Source:
-    """What is at a URL; else the folder of that name if there is one; else the hub's model."""
+    """Opens `model` as a URL, else as a folder if there is one, else as a name on the hub."""
     revision = revision or None
     if "://" in model:
-        return open_remote(model, _PATIENCE, contents, revision)
+        return open_remote(model, Retry(), contents, revision)
     path = os.path.expanduser(model)
     if not model:
         raise CheckpointError("MODEL is empty; give a folder, a hub name or a URL")
@@ -41,13 +37,13 @@ def open_source(model: str, contents: Contents = MODEL, revision: str | None = N
         raise CheckpointError(f"the folder {model} does not exist")
     cached = hub.cached_revision(model, revision, contents.config)
     lookup = _WITH_A_CACHED_COPY if cached and _has_weights(cached, contents) else None
-    return hub.resolve(model, revision, contents.config, _PATIENCE, lookup)
+    return hub.resolve(model, revision, contents.config, Retry(), lookup)
 
 
 def open_remote(
-    url: str, patience: Patience, contents: Contents = MODEL, revision: str | None = None
+    url: str, retry: Retry, contents: Contents = MODEL, revision: str | None = None
 ) -> RemoteSource:
-    source = open_url(url, patience, contents, revision)
+    source = open_url(url, retry, contents, revision)
     if SINGLE_FILE in source.files() or SHARD_INDEX not in source.files():
         return source
     return pin(source, _read_index(source).values())
@@ -57,7 +53,7 @@ def without_download(source: Source, file: str) -> Source:
     """A source from which a little of that file can be read without fetching all of it."""
     if not isinstance(source, hub.HubRevision) or source.cached(file):
         return source
-    return pin(RemoteSource(Objects(HubFolder(source), source.patience), {}, source), [file])
+    return stream_from_hub(source, [file])
 
 
 def open_reader(source: Source, on_progress: OnProgress) -> Reader:
@@ -129,7 +125,8 @@ def _read_index(source: Source) -> dict[str, str]:
 
 
 def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTensor]:
-    where, homes = f"{source.name}/{SHARD_INDEX}", _read_index(source)
+    where = f"{source.name}/{SHARD_INDEX}"
+    homes = _read_index(source)
     shards = sorted(set(homes.values()))
     if missing := [shard for shard in shards if shard not in files]:
         names = ", ".join(missing)

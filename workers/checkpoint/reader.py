@@ -1,7 +1,8 @@
-"""Reads rectangles out of stored tensors, and no byte more."""
+"""Reads rectangular regions of stored tensors, and only their bytes."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -43,28 +44,35 @@ class Reader(Protocol):
         """Each region's elements in turn, as a matrix in the dtype in which they are stored."""
 
 
-class FileReader:
-    """Reads from this host's copies of the files."""
-
-    def __init__(self, source: Source, on_progress: OnProgress) -> None:
-        self._source, self._on_progress = source, on_progress
-        self.bytes_read = 0
-
-    def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
-        headers = {read.tensor.file: read.tensor.header for read in reads}
-        paths = {file: self.fetch(file, header) for file, header in sorted(headers.items())}
-        for read in reads:
-            yield self._read(paths[read.tensor.file], *read)
-
-    def fetch(self, file: str, header: str) -> Path:
-        path = self._source.fetch(file, self._on_progress)
+def local_paths(
+    source: Source, tensors: Iterable[StoredTensor], on_progress: OnProgress
+) -> dict[str, Path]:
+    """Where this host has the files of `tensors`, which must have the controller's headers."""
+    paths = {}
+    for file, header in sorted({(tensor.file, tensor.header) for tensor in tensors}):
+        path = paths[file] = source.fetch(file, on_progress)
         here = read_header(Folder(path.parent), path.name)
         if {tensor.header for tensor in here.values()} != {header}:
             raise CheckpointError(f"this host's {path} differs from the controller's copy")
-        return path
+    return paths
+
+
+@dataclass
+class FileReader:
+    """Reads from this host's copies of the files."""
+
+    source: Source
+    on_progress: OnProgress
+    bytes_read: int = 0
+
+    def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
+        paths = local_paths(self.source, (read.tensor for read in reads), self.on_progress)
+        for read in reads:
+            yield self._read(paths[read.tensor.file], *read)
 
     def _read(self, path: Path, name: str, tensor: StoredTensor, region: Region) -> NDArray[Any]:
-        dtype, row_bytes = STORED_DTYPES[tensor.dtype], tensor.row_bytes
+        dtype = STORED_DTYPES[tensor.dtype]
+        row_bytes = tensor.row_bytes
         first = tensor.offset + region.top * row_bytes + region.left * dtype.itemsize
         rows, columns = region.shape
         raw = np.empty((rows, columns * dtype.itemsize), np.uint8)
@@ -85,4 +93,5 @@ def _fill(descriptor: int, buffer: memoryview, offset: int) -> None:
         count = os.preadv(descriptor, [buffer], offset)
         if count == 0:
             raise EOFError("the file was cut short while it was being loaded")
-        buffer, offset = buffer[count:], offset + count
+        buffer = buffer[count:]
+        offset += count

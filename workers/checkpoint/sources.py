@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: the interface, and local folders."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -9,7 +10,7 @@ from workers.errors import CheckpointError
 
 
 class Contents(NamedTuple):
-    """The files that a kind of folder has."""
+    """The file names of one kind of checkpoint."""
 
     config: str  # It is always there.
     weights: str  # Unless there are shards.
@@ -20,8 +21,6 @@ class Contents(NamedTuple):
 
 
 TEMPLATES = "additional_chat_templates"  # It has a NAME.jinja for each named chat template.
-
-
 MODEL = Contents(
     "config.json",
     "model.safetensors",
@@ -37,8 +36,7 @@ MODEL = Contents(
 ADAPTER = Contents("adapter_config.json", "adapter_model.safetensors", ("adapter_model.bin",))
 
 
-class OnProgress(Protocol):
-    def __call__(self, activity: str, done: int, total: int, /) -> None: ...
+OnProgress = Callable[[str, int, int], None]  # Takes an activity, how much is done, and the total.
 
 
 def ignore_progress(activity: str, done: int, total: int) -> None:

@@ -10,9 +10,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from workers.checkpoint.headers import StoredTensor
-from workers.checkpoint.reader import FileReader, Read, Region
-from workers.checkpoint.remote.reader import RangeReader
-from workers.checkpoint.remote.source import RemoteSource
+from workers.checkpoint.reader import Read, Region, local_paths
+from workers.checkpoint.remote.source import RangeReader, RemoteSource
 from workers.checkpoint.sources import OnProgress, Source
 from workers.errors import CheckpointError
 from workers.tables.row_store import Segment
@@ -39,20 +38,19 @@ def strips(name: str, shard: StoredTensor, top: int, bottom: int) -> list[Read]:
 def local_segments(
     source: Source, shards: Shards, folder: Path, on_progress: OnProgress
 ) -> tuple[list[Segment], int]:
-    """The second is the number of bytes that had to be fetched."""
+    """Where each shard lies on this host's disk, and how many bytes had to be fetched."""
     if isinstance(source, RemoteSource):
         return _copies(source, shards, folder, on_progress)
-    reader, headers = FileReader(source, on_progress), {s.file: s.header for s in shards.values()}
-    paths = {file: reader.fetch(file, header) for file, header in headers.items()}
+    paths = local_paths(source, shards.values(), on_progress)
     return [Segment(paths[s.file], s.offset, s.shape[0]) for s in shards.values()], 0
 
 
 def _copies(
     source: RemoteSource, shards: Shards, root: Path, on_progress: OnProgress
 ) -> tuple[list[Segment], int]:
-    """A file for each shard, which gets its name only when it is whole and on the disk.
+    """Copies each shard to a file, which gets its name only when it is whole and on the disk.
 
-    Copies of the table's other versions go. Whoever has one mapped keeps its bytes.
+    Copies of the table's other versions are deleted. Whoever has one mapped keeps its bytes.
     """
     folder = root / _digest(source.name, min(shards))
     paths = {
@@ -62,17 +60,24 @@ def _copies(
     reader = RangeReader(source)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _alone_in(folder, on_progress):
+        with _locked(folder, on_progress):
             partial = folder / "partial"
             for unused in {partial, *folder.glob("*.rows")} - {*paths.values()}:
                 unused.unlink(missing_ok=True)
             wanted = {n: s for n, s in shards.items() if _size(paths[n]) != _bytes(s)}
-            total, free = sum(map(_bytes, wanted.values())), shutil.disk_usage(folder).free
+            total = sum(map(_bytes, wanted.values()))
+            free = shutil.disk_usage(folder).free
             if total and total + _SPARE_BYTES > free:
                 raise OSError(f"it needs {total + _SPARE_BYTES:,} bytes, and {free:,} are free")
             for name, shard in wanted.items():
+                reads = strips(name, shard, 0, shard.shape[0])
                 try:
-                    _download(reader, name, shard, partial, on_progress, total)
+                    with partial.open("wb") as file, closing(reader.stream(reads)) as found:
+                        for rows in found:
+                            file.write(rows.view("uint8").data)
+                            on_progress("fetching a table", reader.bytes_read, total)
+                        file.flush()
+                        os.fsync(file.fileno())
                     partial.replace(paths[name])
                 finally:
                     partial.unlink(missing_ok=True)
@@ -84,26 +89,9 @@ def _copies(
     return [Segment(paths[n], 0, shard.shape[0]) for n, shard in shards.items()], reader.bytes_read
 
 
-def _download(
-    reader: RangeReader,
-    name: str,
-    shard: StoredTensor,
-    path: Path,
-    on_progress: OnProgress,
-    total: int,
-) -> None:
-    reads = strips(name, shard, 0, shard.shape[0])
-    with path.open("wb") as file, closing(reader.stream(reads)) as found:
-        for rows in found:
-            file.write(rows.view("uint8").data)
-            on_progress("fetching a table", reader.bytes_read, total)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 @contextmanager
-def _alone_in(folder: Path, on_progress: OnProgress) -> Iterator[None]:
-    """Workers on one machine take turns. If the other stalls, so does our progress."""
+def _locked(folder: Path, on_progress: OnProgress) -> Iterator[None]:
+    """Locks `folder`. While it waits, it reports the holder's progress, so a stall shows."""
     with (folder / "lock").open("a") as lock:
         while True:
             try:

@@ -1,9 +1,13 @@
-"""Opens a stage's tables, and reads only a few of their rows."""
+"""An n-gram table: how it is opened, and how tokens are hashed to its rows and looked up."""
 
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.checkpoint.headers import STORED_DTYPES
 from workers.checkpoint.index import open_reader
@@ -12,27 +16,55 @@ from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.digests import checksum, name_key, scramble
 from workers.messages.startup import Checkpoint, Piece, StagePlan
+from workers.messages.steps import Chunk
 from workers.specs.tables import NgramSpec, constant_names, table_key, table_name, table_shards
 from workers.tables.fetching import default_folder, local_segments
-from workers.tables.hashing import NgramHash
-from workers.tables.lookups import Rows, Table
-from workers.tables.row_store import Bytes, FileCutShort, Ids, RowStore
+from workers.tables.row_store import Bytes, Ids, RowStore
+
+_NOT_A_NUMBER = 0xFF  # In every float dtype, when all bytes are this.
+
+
+@dataclass(frozen=True)
+class NgramHash:
+    """Maps tokens to rows, on the host, since it needs 64-bit integers.
+
+    The heads are shared out evenly among the n-grams of two tokens, three, and so on.
+    """
+
+    multipliers: Ids  # For a token, and for each before it.
+    sizes: Ids  # Of each head's run of rows.
+    offsets: Ids
+    eos_id: int
+
+    def rows(self, runs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Ids:
+        """Row ids [tokens, heads]. Each run is the few preceding tokens, and the tokens to hash."""
+        depth = len(self.multipliers) - 1
+        joined: list[int] = []
+        places: list[int] = []
+        for before, tokens in runs:
+            joined += [*[self.eos_id] * depth, *before][-depth:]
+            places += range(len(joined), len(joined) + len(tokens))
+            joined += tokens
+        every = np.array(joined, np.int64)
+        at = np.array(places, np.int64)
+        mixed = every[at] * self.multipliers[0]
+        ended = np.zeros(len(at), bool)
+        mixes = []
+        for back in range(1, depth + 1):
+            ended |= every[at - back] == self.eos_id  # Nothing before an end of text is seen.
+            mixed = mixed ^ np.where(ended, self.eos_id, every[at - back]) * self.multipliers[back]
+            mixes.append(mixed)
+        by_head = np.stack(mixes, axis=1).repeat(len(self.sizes) // depth, axis=1)
+        rows: Ids = by_head % self.sizes + self.offsets
+        return rows
 
 
 class MadeUpRows:
-    """Each element follows from its row and column."""
+    """The rows of a table with dummy weights. Each element follows from its row and column."""
 
-    rows_read = 0
-
-    def __init__(self, tables: NgramSpec) -> None:
-        self._levels = np.linspace(-1, 1, 256).astype(STORED_DTYPES[tables.dtype])
-        self._columns = scramble(np.arange(tables.width, dtype=np.uint64))
-
-    def read_ahead(self, ids: Ids) -> None:
-        """There is nothing to wait for."""
-
-    def reopen(self) -> None:
-        """Nor anything that could break."""
+    def __init__(self, spec: NgramSpec) -> None:
+        self._levels = np.linspace(-1, 1, 256).astype(STORED_DTYPES[spec.dtype])
+        self._columns = scramble(np.arange(spec.width, dtype=np.uint64))
 
     def read(self, ids: Ids) -> Bytes:
         keys = scramble(ids.astype(np.uint64))[..., None] * self._columns
@@ -40,45 +72,91 @@ class MadeUpRows:
         return rows
 
 
+@dataclass
+class Table:
+    """Gives a step the rows that its tokens need, or their ids if the table is on the devices.
+
+    If a file breaks, the step still has to run, since the stage's other hosts run it. So its rows
+    become NaN, which fails just their requests, and `fault` says why. But our own copy of a remote
+    table can be fetched again, so for that the worker fails and is replaced.
+    """
+
+    key: str
+    spec: NgramSpec
+    hashed: NgramHash
+    store: RowStore | MadeUpRows | None  # None if it is on the devices.
+    is_copy: bool
+    fault: str = ""
+
+    @property
+    def rows_read(self) -> int:
+        return self.store.rows_read if isinstance(self.store, RowStore) else 0
+
+    def look_up(self, chunks: Sequence[Chunk]) -> NDArray[Any]:
+        ids = self.hashed.rows([(chunk.before, chunk.token_ids) for chunk in chunks])
+        if self.store is None:
+            return ids.astype(np.int32)
+        try:
+            if self.fault and isinstance(self.store, RowStore):  # The file may have been put back.
+                self.store.reopen()
+                self.fault = ""
+            rows = self.store.read(ids)
+        except OSError as error:
+            cause = error.strerror or error
+            self.fault = f"a file of the model's n-gram table broke while it was served: {cause}"
+            if self.is_copy:
+                raise CheckpointError(self.fault) from error
+            rows = np.full((*ids.shape, self.spec.row_bytes), _NOT_A_NUMBER, np.uint8)
+        return rows.reshape(len(ids), -1).view(self.spec.bits_dtype)
+
+    def look_ahead(self, chunks: Sequence[Chunk]) -> None:
+        runs = [([*c.before, *c.token_ids], c.upcoming) for c in chunks if c.upcoming]
+        if runs and isinstance(self.store, RowStore) and not self.fault:
+            self.store.read_ahead(self.hashed.rows(runs))
+
+
 def open_table(
-    plan: StagePlan, layer: int, tables: NgramSpec, on_progress: OnProgress
+    plan: StagePlan, layer: int, spec: NgramSpec, on_progress: OnProgress
 ) -> tuple[Table, list[Piece], int]:
     """The table, what it adds to the fingerprint, and the bytes that it fetched."""
-    checkpoint, rows, name = plan.checkpoint, tables.rows, table_name(layer)
+    checkpoint = plan.checkpoint
+    rows = spec.rows
+    name = table_name(layer)
     if checkpoint is None:
-        sizes = np.full(tables.heads, rows // tables.heads)
-        multipliers = scramble(np.arange(tables.order, dtype=np.uint64)).view(np.int64) >> 24 | 1
+        sizes = np.full(spec.heads, rows // spec.heads)
+        multipliers = scramble(np.arange(spec.order, dtype=np.uint64)).view(np.int64) >> 24 | 1
         constants = [multipliers, sizes, np.cumsum(sizes) - sizes]
     else:
         constants = _read_constants(checkpoint, layer, rows, on_progress)
     # Its rows are not read, so its shape and dtype stand for them, wherever it is placed.
-    pieces = [Piece(name, Region(0, rows, 0, tables.width), name_key(f"{rows} {tables.dtype}"))]
+    pieces = [Piece(name, Region(0, rows, 0, spec.width), name_key(f"{rows} {spec.dtype}"))]
     for each, values in zip(constant_names(layer), constants, strict=True):
         region = Region(0, len(values), 0, 1)
         pieces.append(Piece(each, region, checksum(each, region, values[:, None])))
 
-    store: Rows | None = None
+    store: RowStore | MadeUpRows | None = None
     fetched = 0
     if plan.layout.tables_on_disk and checkpoint is None:
-        store = MadeUpRows(tables)
+        store = MadeUpRows(spec)
     elif plan.layout.tables_on_disk and checkpoint is not None:
         folder = Path(plan.table_folder or default_folder()).expanduser()
         shards = table_shards(checkpoint.tensors, layer)
         segments, fetched = local_segments(checkpoint.source, shards, folder, on_progress)
         try:
-            store = RowStore(segments, tables.row_bytes)
-        except (FileCutShort, OSError) as error:
+            store = RowStore(segments, spec.row_bytes)
+        except OSError as error:
             raise CheckpointError(f"cannot map {name}: {error}") from error
     multipliers, sizes, offsets = constants
-    hashed = NgramHash(multipliers, sizes, offsets, tables.eos_id)
+    hashed = NgramHash(multipliers, sizes, offsets, spec.eos_id)
     is_copy = checkpoint is not None and checkpoint.source.streams
-    return Table(table_key(layer), tables, hashed, store, is_copy), pieces, fetched
+    return Table(table_key(layer), spec, hashed, store, is_copy), pieces, fetched
 
 
 def _read_constants(
     checkpoint: Checkpoint, layer: int, rows: int, on_progress: OnProgress
 ) -> list[Ids]:
-    names, stored = constant_names(layer), checkpoint.tensors
+    names = constant_names(layer)
+    stored = checkpoint.tensors
     reads = [Read(name, stored[name], Region(0, stored[name].shape[0], 0, 1)) for name in names]
     with closing(open_reader(checkpoint.source, on_progress).stream(reads)) as found:
         multipliers, sizes, offsets = (values[:, 0].copy() for values in found)

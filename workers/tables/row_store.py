@@ -26,7 +26,8 @@ _RESIDENT_BYTES = 128 << 20
 # One row may map a whole huge page, so the growth is looked at after this many.
 _ROWS_AT_ONCE = 256
 # Mapping its page is most of what a row costs the CPU, so threads share that work.
-_MOST_THREADS, _ROWS_FOR_A_THREAD = 4, 32
+_MOST_THREADS = 4
+_ROWS_FOR_A_THREAD = 32
 _READS_KEPT = 4  # Of those made ahead.
 _SAMPLES = 4  # Rows of each segment by which a file that is put back is recognized.
 
@@ -44,14 +45,15 @@ class Segment(NamedTuple):
     rows: int
 
 
-class FileCutShort(Exception):
+class FileCutShort(OSError):
     def __init__(self, path: Path, size: int, needed: int) -> None:
         super().__init__(f"{path.name} is cut off: expected {needed} bytes, found {size}")
 
 
 class _Map:
     def __init__(self, path: Path, needed: int) -> None:
-        self.path, self.needed = path, needed
+        self.path = path
+        self.needed = needed
         self.file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.file)
         if (size := os.fstat(self.file).st_size) < needed:
@@ -68,7 +70,7 @@ class _Map:
 
 
 class RowStore:
-    """Raises `FileCutShort` or `OSError`. It is for one thread at a time."""
+    """Reads rows by id, for one thread at a time. A broken file raises `OSError`."""
 
     def __init__(
         self, segments: Sequence[Segment], row_bytes: int, resident_bytes: int = _RESIDENT_BYTES
@@ -80,7 +82,8 @@ class RowStore:
         self._map_of = np.array([[*needed].index(segment.path) for segment in segments])
         self._firsts = np.cumsum([0, *(segment.rows for segment in segments)])
         self._offsets = np.array([segment.offset for segment in segments])
-        self._row_bytes, self._resident_bytes = row_bytes, resident_bytes
+        self._row_bytes = row_bytes
+        self._resident_bytes = resident_bytes
         self._process = psutil.Process()
         self._floor = self._mapped()
         self._is_guarded = _copy(np.array([self._firsts.ctypes.data]), np.empty((1, 1), np.uint8))
@@ -102,18 +105,19 @@ class RowStore:
     def read_ahead(self, ids: Ids) -> None:
         """Keeps these rows for a `read` that will follow soon, and that reports any fault."""
         distinct = np.unique(ids)
-        with contextlib.suppress(FileCutShort, OSError):
+        with contextlib.suppress(OSError):
             self._ahead.append((distinct, self._read(distinct)))
 
     def read(self, ids: Ids) -> Bytes:
-        """[*ids.shape, row_bytes]"""
+        """The rows, as [*ids.shape, row_bytes]."""
         distinct, places = np.unique(ids, return_inverse=True)
         rows = np.empty((len(distinct), self._row_bytes), np.uint8)
         missing = np.ones(len(distinct), bool)
         for known, kept in self._ahead:
             at = np.searchsorted(known, distinct).clip(max=len(known) - 1)
             here = known[at] == distinct
-            rows[here], missing[here] = kept[at[here]], False
+            rows[here] = kept[at[here]]
+            missing[here] = False
         rows[missing] = self._read(distinct[missing])
         self.rows_read += len(rows)
         return rows[places.reshape(ids.shape)]
@@ -126,7 +130,7 @@ class RowStore:
         return rows
 
     def _read_cached(self, maps: Ids, offsets: Ids, rows: Bytes) -> int:
-        """Counts the rows before the first that is not in the kernel's cache, and copies them.
+        """Copies rows until one is not in the kernel's cache, and returns how many.
 
         A cached row is cheaper to read than its page is to map and unmap.
         """
@@ -160,10 +164,12 @@ class RowStore:
 
     def _advise(self, maps: Ids, offsets: Ids) -> None:
         """Has the disk start on all of these rows at once, with one call for each run of pages."""
-        starts, ends = offsets - offsets % mmap.PAGESIZE, offsets + self._row_bytes
+        starts = offsets - offsets % mmap.PAGESIZE
+        ends = offsets + self._row_bytes
         begins = np.ones(len(maps) + 1, bool)
         begins[1:-1] = (maps[1:] != maps[:-1]) | (starts[1:] > ends[:-1]) | (ends[1:] < ends[:-1])
-        first, last = begins[:-1], begins[1:]
+        first = begins[:-1]
+        last = begins[1:]
         runs = np.stack([maps[first], starts[first], ends[last] - starts[first]], axis=1)
         with contextlib.suppress(OSError):  # It is only advice.
             for number, start, length in runs.tolist():
@@ -179,7 +185,8 @@ class RowStore:
         # A sandbox forbids the call. A file that is cut just now, and no sooner, ends the process.
         for number in np.unique(maps):
             self._maps[number].check()
-            here, whole = maps == number, np.frombuffer(self._maps[number].memory, np.uint8)
+            here = maps == number
+            whole = np.frombuffer(self._maps[number].memory, np.uint8)
             rows[here] = whole[offsets[here, None] + np.arange(self._row_bytes)]
         return True
 
@@ -195,7 +202,7 @@ class RowStore:
 
 
 def _copy(addresses: Ids, rows: Bytes) -> bool:
-    """The kernel copies, since it answers a page that is gone with an error and not with SIGBUS."""
+    """Copies rows through the kernel, where a page that is gone gives False and not SIGBUS."""
     sources = np.stack([addresses, np.full_like(addresses, rows.shape[1])], axis=1)
     target = np.array([rows.ctypes.data, rows.nbytes])
     copied = _LIBC.process_vm_readv(

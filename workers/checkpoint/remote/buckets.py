@@ -1,14 +1,23 @@
-"""Folders in S3 and Cloud Storage, and the settings with which a host reaches them."""
+"""The places that hold remote checkpoints: S3, Cloud Storage, web servers and the hub.
 
+Each is sent to every host, where `connect` makes a store with that host's own credentials. `cure`
+says what to do when those are refused.
+"""
+
+import base64
 import json
+import netrc
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError
-from obstore.store import GCSStore, S3Store
+from obstore.store import GCSStore, HTTPStore, S3Store
 
+from workers.checkpoint.hub import HubRevision
 from workers.checkpoint.remote import credentials
 from workers.checkpoint.remote.credentials import variable
 from workers.checkpoint.remote.retries import peek_headers
@@ -48,7 +57,6 @@ class S3Folder:
     prefix: str
     public: bool = False
     region: str | None = None  # As the bucket gives it, where the environment's is wrong.
-    linked = False
     cure = (
         "Every host needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, an AWS_PROFILE or a role, "
         "with s3:GetObject there. Without s3:ListBucket, a wrong path is refused in the same way. "
@@ -65,7 +73,9 @@ class S3Folder:
 
     def access(self) -> S3Access:
         profile = credentials.aws_profile()
-        region, endpoint = self.region or _aws_region(profile), _aws_endpoint(profile)
+        given = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or profile.get("region")
+        region = self.region or given or "us-east-1"
+        endpoint = _aws_endpoint(profile)
         bundle = variable("AWS_CA_BUNDLE") or profile.get("ca_bundle", "")
         is_signed = not (self.public or _is_on("AWS_SKIP_SIGNATURE"))
         keys = credentials.aws_provider(region) if is_signed else None
@@ -91,7 +101,7 @@ class S3Folder:
             ) from None
 
     def ask_region(self) -> str | None:
-        """S3 tells anyone where a bucket is, in a header that the library does not pass on."""
+        """The bucket's region, which S3 tells anyone in a header that the library drops."""
         endpoint = _aws_endpoint(credentials.aws_profile()) or "https://s3.amazonaws.com"
         headers = peek_headers(f"{endpoint}/{self.bucket}", "HEAD", {})
         region = headers.get("x-amz-bucket-region", "")
@@ -103,7 +113,6 @@ class GcsFolder:
     bucket: str
     prefix: str
     public: bool = False
-    linked = False
     cure = (
         "Every host needs GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default login` "
         "or a service account of its own, with storage.objects.get there."
@@ -125,9 +134,11 @@ class GcsFolder:
         return GcsAccess(endpoint, is_signed, str(key_file or ""))
 
     def connect(self, file: str, **options: Any) -> GCSStore:
-        access, login = self.access(), credentials.google_login()
+        access = self.access()
+        login = credentials.google_login()
         config: Any = {"base_url": access.endpoint} if access.endpoint else {}
-        token, has_key = variable("GOOGLE_BEARER_TOKEN"), any(map(variable, _GOOGLE_KEYS))
+        token = variable("GOOGLE_BEARER_TOKEN")
+        has_key = any(map(variable, _GOOGLE_KEYS))
         if not access.is_signed:
             config["skip_signature"] = True
         elif token:
@@ -146,13 +157,51 @@ class GcsFolder:
             ) from None
 
 
+@dataclass(frozen=True)
+class WebFolder:
+    name: str  # Its URL.
+    cure = "Every host needs that server's login in ~/.netrc, or in the file that NETRC names."
+
+    def connect(self, file: str, **options: Any) -> HTTPStore:
+        path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
+        try:
+            # Not its `default` entry, which would give a password to any server.
+            login = netrc.netrc(path).hosts.get(urlsplit(self.name).hostname or "")
+        except OSError:
+            login = None
+        except (netrc.NetrcParseError, UnicodeDecodeError):  # Its message quotes the line.
+            raise CheckpointError(f"{path} is not a valid netrc file; mend or remove it") from None
+        if login is not None:
+            basic = base64.b64encode(f"{login[0]}:{login[2]}".encode()).decode()
+            options["client_options"]["default_headers"] = {"Authorization": f"Basic {basic}"}
+        return HTTPStore(self.name, **options)
+
+
+@dataclass(frozen=True)
+class HubFolder:
+    """A commit on the hub. Its files never change, and each has its own link, which expires."""
+
+    revision: HubRevision
+    cure = "Accept the model's terms on the hub, and set HF_TOKEN to a token of that account."
+
+    @property
+    def name(self) -> str:
+        return f"hf://{self.revision.name}"
+
+    def connect(self, file: str, **options: Any) -> HTTPStore:
+        """Follows the hub to its CDN once, not for each range: the hub limits such calls."""
+        url, headers = self.revision.link(file)
+        if headers:
+            options["client_options"]["default_headers"] = headers
+        return HTTPStore(url, **options)
+
+
+Bucket = S3Folder | GcsFolder
+Location = Bucket | WebFolder | HubFolder
+
+
 def _is_on(name: str) -> bool:
     return variable(name).lower() in ("1", "true", "on", "yes", "y")
-
-
-def _aws_region(profile: dict[str, str]) -> str:
-    given = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or profile.get("region")
-    return given or "us-east-1"
 
 
 def _aws_endpoint(profile: dict[str, str]) -> str:

@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workers.checkpoint.remote.failures import Kind, RequestFailed
+from workers.checkpoint.remote.retries import Kind, RequestFailed
 from workers.errors import CheckpointError
 
 _T = TypeVar("_T")
@@ -55,13 +55,13 @@ def aws_profile() -> dict[str, str]:
 
 
 def has_aws_credentials() -> bool:
-    """Whether this host names any, which it need not do to have the instance's role."""
+    """Whether variables or the profile name credentials. An instance's role does not count."""
     in_profile = _AWS_PROFILE_SOURCES & aws_profile().keys()
     return any(map(variable, (*_AWS_KEYS, *_AWS_ROLES))) or bool(in_profile)
 
 
 def aws_provider(region: str) -> Provider:
-    """Raises now if there are no credentials to be had."""
+    """A provider of this host's AWS keys. Raises at once if there are none."""
     credentials = _obtain(partial(_find_aws_credentials, region))
 
     def provide() -> dict[str, Any]:
@@ -167,7 +167,8 @@ def _aws_session(region: str) -> Any:
     class WithOurConfig(Session):  # type: ignore[misc]
         full_config = _aws_config()
 
-    name, pods_role = variable("AWS_PROFILE") or None, _uses_a_pods_role()
+    name = variable("AWS_PROFILE") or None
+    pods_role = _uses_a_pods_role()
     # A profile that is given as an argument makes botocore ignore a web identity's variables.
     session = WithOurConfig(
         {"profile": (None, [], name, None)}, profile=None if pods_role else name
@@ -184,7 +185,7 @@ def _aws_session(region: str) -> Any:
 
 @cache
 def _aws_models() -> Any:
-    """Sessions share the services' descriptions, which take a while to parse."""
+    """A loader of the services' descriptions, shared because they are slow to parse."""
     from botocore.loaders import create_loader
 
     return create_loader()
@@ -200,10 +201,12 @@ def google_login() -> Path | None:
 
 
 def google_provider(login: Path) -> Provider:
-    """Raises now if the login gives no token."""
+    """A provider of the login's tokens. Raises at once if it gives none."""
     from google.auth.transport.requests import Request
 
-    credentials, request, lock = _read_google_login(login), Request(), threading.Lock()
+    credentials = _read_google_login(login)
+    request = Request()
+    lock = threading.Lock()
 
     def renew() -> None:
         with lock:

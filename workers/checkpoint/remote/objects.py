@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import obstore
 from obstore.exceptions import BaseError
 from obstore.store import GCSStore, HTTPStore, S3Store
 
-from workers.checkpoint.remote.failures import Kind, RequestFailed, classify
-from workers.checkpoint.remote.retries import Backoff, Patience, peek_headers, told_wait
+from workers.checkpoint.remote import retries
+from workers.checkpoint.remote.buckets import HubFolder, Location
+from workers.checkpoint.remote.retries import Backoff, Kind, RequestFailed, Retry
 from workers.errors import CheckpointError
 
 Store = S3Store | GCSStore | HTTPStore
@@ -25,7 +25,7 @@ _THROTTLED = (429, 503)
 
 
 class Version(NamedTuple):
-    """What a server says of an object. One that says less can be checked less well."""
+    """What a server says of an object. Its `repr` is hashed into the names of cached tables."""
 
     size: int
     etag: str | None = None
@@ -33,35 +33,18 @@ class Version(NamedTuple):
     modified: datetime | None = None
 
 
-class Location(Protocol):
-    """Where a checkpoint's objects are. It is sent to every host."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def cure(self) -> str:
-        """What to do about being refused."""
-
-    @property
-    def linked(self) -> bool:
-        """Whether each file never changes, and has a store of its own that expires."""
-
-    def connect(self, file: str, **options: Any) -> Store:
-        """A store that has `file`, with this host's credentials."""
-
-
 class Objects:
-    """Threads may share it. A pickled copy makes its own connections."""
+    """A client for one location, which threads may share. A copy makes its own connections."""
 
-    def __init__(self, location: Location, patience: Patience) -> None:
-        self.location, self.patience = location, patience
+    def __init__(self, location: Location, retry: Retry) -> None:
+        self.location = location
+        self.retry = retry
         self._stores: dict[str, Store] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._abandoned = threading.Event()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Objects, (self.location, self.patience)
+        return Objects, (self.location, self.retry)
 
     def abandon(self) -> None:
         """Makes every request fail at its next chunk or pause."""
@@ -75,12 +58,12 @@ class Objects:
             return self._version(reply.meta)
 
         try:
-            return self._persist(file, ask)
+            return self._retry(file, ask)
         except RequestFailed as failure:
             if failure.kind not in (Kind.PAST_THE_END, Kind.NO_RANGES):
                 raise
             # An empty file has no first byte, and servers differ in how they say so.
-            found = self._persist(file, lambda *where: self._version(obstore.head(*where)))
+            found = self._retry(file, lambda *where: self._version(obstore.head(*where)))
             if found.size:
                 raise
             return found
@@ -91,7 +74,7 @@ class Objects:
         def ask(store: Store, _: str) -> list[str]:
             return [each["path"] for each in obstore.list_with_delimiter(store, folder)["objects"]]
 
-        return self._persist("", ask)
+        return self._retry("", ask)
 
     def read_into(self, file: str, version: Version, start: int, buffer: memoryview) -> None:
         filled = 0
@@ -115,10 +98,10 @@ class Objects:
                 buffer[filled : filled + len(data)] = data
                 filled += len(data)
             if filled < len(buffer):
-                raise RequestFailed("its reply ended early", Kind.PASSING)
+                raise RequestFailed("its reply ended early", Kind.TRANSIENT)
 
         try:
-            self._persist(file, read_rest, lambda: filled)
+            self._retry(file, read_rest, lambda: filled)
         except RequestFailed as failure:
             if failure.kind is Kind.MISSING:
                 raise self._changed(file, "it is gone") from None
@@ -126,69 +109,69 @@ class Objects:
                 raise self._changed(file, "it is shorter") from None
             raise
 
-    def _persist(
+    def _retry(
         self, file: str, request: Callable[[Store, str], _T], progress: Callable[[], int] = int
     ) -> _T:
-        linked = self.location.linked
+        linked = isinstance(self.location, HubFolder)  # Each file has a store of its own.
         key, path = (file, "") if linked else ("", file)
-        begin = partial(Backoff, self.location.name, self._abandoned)
-        backoff, done, renewed = begin(), progress(), False
+        backoff = Backoff(self.location.name, self._abandoned)
+        renewed = False
         may_tell = True  # Whether the server may be saying how long to wait.
         while True:
+            done = progress()
             store = None
             try:
-                store = self._store(key, file)
+                store = self._store(key)
                 return request(store, path)
             except RequestFailed as error:
                 failure = error
             except (BaseError, OSError, ValueError) as error:
-                failure = classify(error, path)
+                failure = retries.classify(error, path)
             if progress() > done:
-                backoff, done, renewed = begin(), progress(), False
+                backoff = Backoff(self.location.name, self._abandoned)
+                renewed = False
                 may_tell = True
             if may_tell and failure.status in _THROTTLED and isinstance(store, HTTPStore):
-                failure = failure.told(_ask_wait(store, path))
+                failure = failure.with_wait(_ask_wait(store, path))
                 may_tell = bool(failure.wait_s)
 
-            passing = failure.kind in (Kind.PASSING, Kind.NO_CREDENTIALS)
-            if linked and store is not None and not passing and not renewed:
-                self._forget(key, store)  # Servers refuse an expired link in many ways.
-                renewed = passing = True
-            if not (passing and backoff.pause(failure, self.patience)):
+            transient = failure.kind in (Kind.TRANSIENT, Kind.NO_CREDENTIALS)
+            if linked and store is not None and not transient and not renewed:
+                # Servers refuse an expired link in many ways. Another thread may have renewed it.
+                if self._stores.get(key) is store:
+                    self._stores.pop(key, None)
+                renewed = transient = True
+            if not (transient and backoff.pause(failure, self.retry)):
                 raise self._explained(file, failure, backoff.attempts)
 
     def _check_wanted(self) -> None:
         if self._abandoned.is_set():
             raise RequestFailed("the load was abandoned")
 
-    def _store(self, key: str, file: str) -> Store:
+    def _store(self, key: str) -> Store:
         # Connecting may call the hub. If that is silent, threads must not each wait it out in turn.
         lock = self._locks.setdefault(key, threading.Lock())
         if not lock.acquire(timeout=_CONNECT_TIMEOUT_S):
-            raise RequestFailed("it fell silent", Kind.PASSING)
+            raise RequestFailed("it fell silent", Kind.TRANSIENT)
         try:
             self._check_wanted()
             if (store := self._stores.get(key)) is None:
                 client = {
                     "allow_http": True,
-                    "read_timeout": timedelta(seconds=self.patience.silence_s),
+                    "read_timeout": timedelta(seconds=self.retry.silence_s),
                     "timeout": timedelta(seconds=_REQUEST_TIMEOUT_S),
                     "pool_idle_timeout": timedelta(seconds=5),  # There may be a pool per file.
                 }
                 # The library's own retries could not be abandoned.
                 store = self._stores[key] = self.location.connect(
-                    file, client_options=client, retry_config={"max_retries": 0}
+                    key, client_options=client, retry_config={"max_retries": 0}
                 )
             return store
         finally:
             lock.release()
 
-    def _forget(self, key: str, store: Store) -> None:
-        if self._stores.get(key) is store:  # Else another thread has renewed it.
-            self._stores.pop(key, None)
-
     def _version(self, meta: Any) -> Version:
-        if self.location.linked:  # Each node of a CDN may tag its copy differently.
+        if isinstance(self.location, HubFolder):  # Each node of a CDN may tag its copy differently.
             return Version(meta["size"])
         # For a server that gives no time, the library has the start of 1970.
         modified = meta["last_modified"] if meta["last_modified"].timestamp() else None
@@ -201,10 +184,11 @@ class Objects:
         )
 
     def _explained(self, file: str, failure: RequestFailed, attempts: int) -> RequestFailed:
-        name, cure = self.location.name, self.location.cure
+        name = self.location.name
+        cure = self.location.cure
         where = f"{name}/{file}"
         message = {
-            Kind.PASSING: f"cannot read {where} after {attempts} attempts: {failure}",
+            Kind.TRANSIENT: f"cannot read {where} after {attempts} attempts: {failure}",
             Kind.NO_CREDENTIALS: f"this host got no credentials for {name} ({failure}). {cure}",
             Kind.DENIED: f"access to {where} was refused ({failure}). {cure}",
             Kind.MISSING: f"{name} has no {file} ({failure}). Give the folder that holds it.",
@@ -219,8 +203,8 @@ class Objects:
 
 
 def _ask_wait(store: HTTPStore, path: str) -> float:
-    """Asks a web server that throttles once more, for the headers of its refusal."""
+    """The seconds that a throttling web server asks for. It takes a request to see the headers."""
     url = f"{store.url.rstrip('/')}/{quote(path)}" if path else store.url
     own: Any = (store.client_options or {}).get("default_headers", {})
     headers = {name: value.decode() for name, value in own.items()}
-    return told_wait(peek_headers(url, "GET", headers | {"Range": "bytes=0-0"}))
+    return retries.retry_after(retries.peek_headers(url, "GET", headers | {"Range": "bytes=0-0"}))

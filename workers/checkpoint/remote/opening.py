@@ -7,12 +7,11 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from workers.checkpoint import hub
-from workers.checkpoint.remote.buckets import GcsFolder, S3Folder
-from workers.checkpoint.remote.failures import Kind, RequestFailed
-from workers.checkpoint.remote.objects import Location, Objects, Version
-from workers.checkpoint.remote.retries import Patience, for_each_file
+from workers.checkpoint.remote import buckets
+from workers.checkpoint.remote.buckets import Bucket, GcsFolder, Location, S3Folder
+from workers.checkpoint.remote.objects import Objects, Version
+from workers.checkpoint.remote.retries import Kind, RequestFailed, Retry, for_each_file
 from workers.checkpoint.remote.source import RemoteSource
-from workers.checkpoint.remote.web import HubFolder, WebFolder
 from workers.checkpoint.sources import MODEL, TEMPLATES, Contents
 from workers.errors import CheckpointError
 
@@ -34,27 +33,28 @@ def public_name(model: str) -> str:
     return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 
-def open_url(
-    url: str, patience: Patience, contents: Contents = MODEL, revision: str | None = None
-) -> RemoteSource:
-    """The source, with all but its shards pinned."""
+def open_url(url: str, retry: Retry, contents: Contents, revision: str | None) -> RemoteSource:
+    """The source at `url`, with the versions of all files but its shards pinned."""
     location = _parse(url, contents.config)
     if isinstance(location, str):
-        commit = hub.resolve(location, revision, contents.config, patience)
-        source = RemoteSource(Objects(HubFolder(commit), patience), {}, commit)
-        return pin(source, source.files() & {contents.weights})
+        commit = hub.resolve(location, revision, contents.config, retry)
+        return stream_from_hub(commit, commit.files() & {contents.weights})
     refuse_revision(url, revision)
-    location, config = _reach(location, patience.hasty, contents.config)
-    source = RemoteSource(Objects(location, patience), {contents.config: config})
+    location, config = _reach(location, retry.hasty, contents.config)
+    source = RemoteSource(Objects(location, retry), {contents.config: config})
     source = pin(source, (contents.weights, *contents.others), guessed=True)
     return _pin_templates(source) if contents.has_templates else source
 
 
-def reach_bucket(url: str) -> S3Folder | GcsFolder:
+def stream_from_hub(commit: hub.HubRevision, files: Iterable[str]) -> RemoteSource:
+    return pin(RemoteSource(Objects(buckets.HubFolder(commit), commit.retry), {}, commit), files)
+
+
+def reach_bucket(url: str) -> Bucket:
     """A model's folder, with what opening it finds out: its region, and whether it is public."""
     location = _parse(url, MODEL.config)
-    if isinstance(location, S3Folder | GcsFolder):
-        return _reach(location, Patience(), MODEL.config)[0]
+    if isinstance(location, Bucket):
+        return _reach(location, Retry(), MODEL.config)[0]
     raise CheckpointError(f"{url} is not in a bucket")
 
 
@@ -91,10 +91,10 @@ def pin(source: RemoteSource, files: Iterable[str], guessed: bool = False) -> Re
 
 def _pin_templates(source: RemoteSource) -> RemoteSource:
     """The source with its named chat templates: all if it can be listed, else those we use."""
-    location, patience = source.objects.location, source.objects.patience
-    if isinstance(location, S3Folder | GcsFolder):
+    location = source.objects.location
+    if isinstance(location, Bucket):
         try:
-            listed = Objects(location, patience.hasty).names_in(TEMPLATES)
+            listed = Objects(location, source.objects.retry.hasty).names_in(TEMPLATES)
         except RequestFailed:  # Listing takes a permission of its own.
             pass
         else:
@@ -112,13 +112,14 @@ def _parse(url: str, config: str) -> Location | str:
             "logs. Credentials come from each host's AWS_* or GOOGLE_* variables, or ~/.netrc."
         )
     scheme, _, rest = url.rstrip("/").partition("://")
-    scheme, (root, _, path) = scheme.lower(), rest.partition("/")
+    scheme = scheme.lower()
+    root, _, path = rest.partition("/")
     if path.endswith((".safetensors", ".json")):
         raise CheckpointError(f"{url} is a file; give the folder that holds {config}")
     if scheme == "hf" and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", rest):
         return rest
     if scheme in ("http", "https") and _has_host(url):
-        return WebFolder(url.rstrip("/"))
+        return buckets.WebFolder(url.rstrip("/"))
     is_key = not path or not {"", ".", ".."} & set(path.split("/"))
     if scheme in ("s3", "gs") and re.fullmatch(r"[\w.-]+", root, re.ASCII) and is_key:
         return (S3Folder if scheme == "s3" else GcsFolder)(root, path)
@@ -136,24 +137,24 @@ def _has_host(url: str) -> bool:
         return False
 
 
-def _reach(location: _L, patience: Patience, config: str) -> tuple[_L, Version]:
+def _reach(location: _L, retry: Retry, config: str) -> tuple[_L, Version]:
     """The location as every host should use it, and the version of its config."""
-    if isinstance(location, S3Folder | GcsFolder) and not location.is_set_up():
+    if isinstance(location, Bucket) and not location.is_set_up():
         # Before the machine's own identity: off a cloud, asking for that only times out.
         try:
-            return _find_region(replace(location, public=True), patience, config)
+            return _find_region(replace(location, public=True), retry, config)
         except RequestFailed as failure:
             # An encrypted or requester-pays bucket turns a stranger away with status 400.
             if failure.kind not in (Kind.DENIED, Kind.OTHER):
                 raise
-    return _find_region(location, patience, config)
+    return _find_region(location, retry, config)
 
 
-def _find_region(location: _L, patience: Patience, config: str) -> tuple[_L, Version]:
+def _find_region(location: _L, retry: Retry, config: str) -> tuple[_L, Version]:
     try:
-        return location, Objects(location, patience).version(config)
+        return location, Objects(location, retry).version(config)
     except RequestFailed as failure:
         if not isinstance(location, S3Folder) or failure.kind is not Kind.WRONG_REGION:
             raise
         location = replace(location, region=location.ask_region())
-        return location, Objects(location, patience).version(config)
+        return location, Objects(location, retry).version(config)

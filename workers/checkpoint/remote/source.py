@@ -1,17 +1,26 @@
-"""A remote checkpoint's files, each pinned to the version that the plan was made from."""
+"""A remote checkpoint's files, pinned to the versions that were planned for, and their reader."""
 
 import atexit
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.checkpoint.headers import STORED_DTYPES
 from workers.checkpoint.hub import HubRevision
+from workers.checkpoint.reader import Read
 from workers.checkpoint.remote.objects import Objects, Version
-from workers.checkpoint.remote.spans import Window
+from workers.checkpoint.remote.spans import Extent, Span, Window, plan_spans
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.errors import CheckpointError
 
@@ -37,7 +46,7 @@ class RemoteSource:
         return self.revision.files() if self.revision else frozenset(self.versions)
 
     def identity(self, file: str) -> str:
-        """Two sources of one name agree on it only if they have the same bytes in that file."""
+        """A key for the file's contents: sources of one name share it only if the bytes agree."""
         version = self.versions[file]
         if self.revision:
             return self.revision.commit
@@ -68,6 +77,73 @@ class RemoteSource:
                 f"cannot keep a copy of {self.name}/{file}: {error}. Check TMPDIR."
             ) from error
         return path
+
+
+class RangeReader:
+    """Reads from a remote source, fetching ahead within its window of bytes.
+
+    It fetches whole rows, also for a column shard: a request for each row would cost far more.
+    """
+
+    def __init__(self, source: RemoteSource) -> None:
+        self._source = source
+        self.bytes_read = 0
+
+    def stream(self, reads: Sequence[Read]) -> Generator[NDArray[Any], None, None]:
+        window = self._source.window
+        objects = copy(self._source.objects)  # Abandoning it must not affect the next load.
+        pool = ThreadPoolExecutor(window.requests, "fetch")
+        waiting = deque(plan_spans([_rows(read) for read in reads], window))
+        begun: dict[int, tuple[Span, NDArray[np.uint8], Future[None]]] = {}  # By a read's number.
+        held = 0  # The bytes of the spans in `begun`.
+
+        def begin(span: Span) -> None:
+            file, start, _ = span.extent
+            data = np.empty(span.extent.size, np.uint8)  # The pool's threads allocate nothing.
+            version = self._source.versions[file]
+            request = pool.submit(objects.read_into, file, version, start, data.data)
+            begun.update(dict.fromkeys(span.reads, (span, data, request)))
+
+        try:
+            for number, read in enumerate(reads):
+                if not read.region.size:
+                    yield np.empty(read.region.shape, STORED_DTYPES[read.tensor.dtype])
+                    continue
+                while waiting and (
+                    number not in begun or held + waiting[0].extent.size <= window.size
+                ):
+                    held += waiting[0].extent.size
+                    begin(waiting.popleft())
+                span, data, request = begun.pop(number)
+                request.result()  # It has deadlines of its own.
+                if number == span.reads[0]:
+                    self.bytes_read += data.size
+                if number == span.reads[-1]:
+                    held -= data.size
+                yield _cut_out(read, span, data)
+                del data
+        finally:
+            objects.abandon()
+            pool.shutdown(cancel_futures=True)
+            begun.clear()
+
+
+def _rows(read: Read) -> Extent:
+    tensor, region = read.tensor, read.region
+    start = tensor.offset + region.top * tensor.row_bytes
+    count = region.shape[0] if region.size else 0
+    return Extent(tensor.file, start, start + count * tensor.row_bytes)
+
+
+def _cut_out(read: Read, span: Span, data: NDArray[np.uint8]) -> NDArray[Any]:
+    """The region of `read`, from the bytes of its span."""
+    dtype = STORED_DTYPES[read.tensor.dtype]
+    extent = _rows(read)
+    rows = data[extent.start - span.extent.start :][: extent.size].reshape(read.region.shape[0], -1)
+    raw = rows[:, read.region.left * dtype.itemsize : read.region.right * dtype.itemsize]
+    # A view would keep all of the span alive, outside the window's count.
+    is_alone = len(span.reads) == 1 and raw.size == data.size
+    return (raw if is_alone else raw.copy()).view(dtype)
 
 
 @cache

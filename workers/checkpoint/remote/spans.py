@@ -1,4 +1,4 @@
-"""Turns a load's reads into few requests. It handles only integers."""
+"""Turns a load's reads into few requests. It handles only byte offsets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Window:
 
 
 def plan_spans(extents: Sequence[Extent], window: Window) -> list[Span]:
-    """In the order in which they are first needed. An empty extent is in none of them."""
+    """The spans that cover the non-empty extents, in the order in which they are first needed."""
     spans = [
         span
         # A span is held from its first read to its last, so only reads that are near each other in
@@ -54,7 +54,8 @@ def _groups(extents: Sequence[Extent], limit: int) -> Iterator[list[int]]:
             continue
         if group and size + extent.size > limit:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(number)
         size += extent.size
     if group:
@@ -63,7 +64,9 @@ def _groups(extents: Sequence[Extent], limit: int) -> Iterator[list[int]]:
 
 def _join(extents: Sequence[Extent], group: list[int], limit: int) -> Iterator[Span]:
     first, *others = sorted(group, key=extents.__getitem__)
-    whole, reads, gaps = extents[first], [first], 0
+    whole = extents[first]
+    reads = [first]
+    gaps = 0
     for number in others:
         extent = extents[number]
         joined = Extent(whole.file, whole.start, max(whole.stop, extent.stop))
@@ -74,5 +77,7 @@ def _join(extents: Sequence[Extent], group: list[int], limit: int) -> Iterator[S
             reads.append(number)
         else:
             yield Span(whole, sorted(reads))
-            whole, reads, gaps = extent, [number], 0
+            whole = extent
+            reads = [number]
+            gaps = 0
     yield Span(whole, sorted(reads))

@@ -10,16 +10,16 @@ from safetensors.numpy import load_file
 
 from workers.checkpoint.index import list_tensors, open_reader, open_remote
 from workers.checkpoint.reader import Read, Region
-from workers.checkpoint.remote.retries import Patience
+from workers.checkpoint.remote.retries import Retry
 from workers.checkpoint.sources import ignore_progress
 from workers.errors import CheckpointError
 
-BRISK = Patience(attempts=6, first_pause_s=0.001)
+BRISK = Retry(attempts=6, first_pause_s=0.001)
 
 
-def opened(url, patience=BRISK):
+def opened(url, retry=BRISK):
     """The source, and a read of each whole tensor."""
-    source = open_remote(url, patience)
+    source = open_remote(url, retry)
     return source, whole_reads(source)
 
 

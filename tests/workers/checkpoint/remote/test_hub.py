@@ -184,8 +184,8 @@ def test_no_further_file_is_asked_for_after_a_failure():
         *(({"retry-after": junk}, 0) for junk in ("", "-5", "nan", "soon", "1 Jan 99999 0:0 GMT")),
     ],
 )
-def test_the_forms_of_a_told_wait(headers, seconds):
-    assert retries.told_wait(headers) == seconds
+def test_each_form_of_retry_after_is_read(headers, seconds):
+    assert retries.retry_after(headers) == seconds
 
 
 @pytest.fixture

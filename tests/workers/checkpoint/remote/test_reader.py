@@ -19,7 +19,7 @@ from tests.workers.checkpoint.remote.reading import (
     refusal,
 )
 from workers.checkpoint.reader import Region
-from workers.checkpoint.remote.retries import Patience
+from workers.checkpoint.remote.retries import Retry
 from workers.checkpoint.remote.spans import Window
 
 MB = 1 << 20
@@ -27,10 +27,10 @@ MB = 1 << 20
 
 @pytest.fixture
 def publish(server, tmp_path):
-    def publish(tensors, patience=BRISK):
+    def publish(tensors, retry=BRISK):
         (tmp_path / "config.json").write_text("{}")
         save_file(tensors, tmp_path / "model.safetensors")
-        found = opened(server.url, patience)
+        found = opened(server.url, retry)
         server.forget()
         return found
 
@@ -141,7 +141,7 @@ def test_a_lasting_fault_is_named(publish, server, fault, message, requests):
 
 
 def test_closing_the_stream_ends_requests_that_are_backing_off(publish, server):
-    source, reads = publish(noise(8, (250,)), Patience(attempts=1000, first_pause_s=10))
+    source, reads = publish(noise(8, (250,)), Retry(attempts=1000, first_pause_s=10))
     first = f"bytes={reads[0].tensor.offset}-"
     server.intercept = lambda r: None if r.headers["range"].startswith(first) else Reply(500)
     stream = host_reader(replace(source, window=Window(8000, 3, 1000))).stream(reads)
