@@ -28,7 +28,7 @@ COMPILER_ENVIRONMENT = {
 def compile_stages(
     stages: Sequence[StagePlan], shape: SliceShape, settings: Settings, begin: Callable[[int], None]
 ) -> list[CompiledMemory]:
-    """Stages that would get the same programs are compiled once. `begin` is told of each."""
+    """Each stage's memory. Stages with equal programs compile once, after a call to `begin`."""
     if importlib.util.find_spec("libtpu") is None:
         raise ServingError(
             "--compile needs the TPU compiler: Sliceway's [tpu] extra, on x86-64 Linux"

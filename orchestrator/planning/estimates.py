@@ -8,7 +8,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.planner import Plan
 from orchestrator.planning.tpus import Generation
 from orchestrator.scheduling.speculation import Method, Speculation
-from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
+from workers.checkpoint.headers import STORED_DTYPES
 from workers.loading.targets import host_region
 from workers.messages.startup import Platform, StagePlan
 from workers.specs.layers import ExpertsSpec
@@ -20,55 +20,49 @@ from workers.specs.weights import end_parameters, layer_parameters, stage_parame
 
 
 def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
-    """Without the checkpoint's headers, what one in the plan's dtype would cost."""
-    layout, total = stage.layout, 0
+    """The bytes that the host of that rank reads. Without headers, it assumes the plan's dtype."""
+    layout = stage.layout
+    total = 0
     ranks = range(rank * host_devices, (rank + 1) * host_devices)
     for parameter in stage_parameters(layout.config, stage.layers):
         held = (layout.sharding.experts_on(parameter.num_experts, device) for device in ranks)
         count = len({*chain(*held)}) if parameter.num_experts else 1
         for tensor in parameter.tensors:
-            size = host_region(layout.sharding, parameter, tensor, ranks, streams(stage)).size
+            size = host_region(layout.sharding, parameter, tensor, ranks, _streams(stage)).size
             if size and stage.factory is not None:  # An iterator gives whole tensors.
                 size = math.prod(tensor.shape)
             total += count * size * _item_bytes(stage, tensor)
     tables = table_bytes(layout.config, stage.layers)
     if not layout.tables_on_disk:
         total += tables * host_devices // layout.tp_size
-    elif streams(stage):
+    elif _streams(stage):
         total += tables
     return total + (bytes_read(stage.draft, rank, host_devices) if stage.draft else 0)
 
 
-def streams(stage: StagePlan) -> bool:
+def _streams(stage: StagePlan) -> bool:
     return stage.checkpoint is not None and stage.checkpoint.source.streams
 
 
 def bytes_of_files(stage: StagePlan) -> int:
     """The size of the files that hold the stage's tensors: what each host downloads of them."""
-    return _of_files(stage) + (_of_files(stage.draft) if stage.draft else 0)
-
-
-def _of_files(stage: StagePlan) -> int:
-    if streams(stage):
-        return 0
+    of_draft = bytes_of_files(stage.draft) if stage.draft else 0
+    if _streams(stage):
+        return of_draft
     config = stage.layout.config
     tensors = stage_tensors(config, stage.layers)
     if stage.checkpoint is None:
-        return sum(math.prod(t.shape) * _item_bytes(stage, t) for t in tensors) + table_bytes(
-            config, stage.layers
-        )
+        weights = sum(math.prod(tensor.shape) * _item_bytes(stage, tensor) for tensor in tensors)
+        return of_draft + weights + table_bytes(config, stage.layers)
     stored = stage.checkpoint.tensors
-    ends = dict.fromkeys((stored[tensor.name].file for tensor in tensors), 0)
+    ends = {stored[tensor.name].file: 0 for tensor in tensors}
     for layer in stage_tables(config, stage.layers):
-        ends |= dict.fromkeys((shard.file for shard in table_shards(stored, layer).values()), 0)
+        ends |= {shard.file: 0 for shard in table_shards(stored, layer).values()}
     for each in stored.values():
         if each.file in ends:
-            ends[each.file] = max(ends[each.file], _end(each))
-    return sum(ends.values())
-
-
-def _end(tensor: StoredTensor) -> int:
-    return tensor.offset + math.prod(tensor.shape) * STORED_DTYPES[tensor.dtype].itemsize
+            size = math.prod(each.shape) * STORED_DTYPES[each.dtype].itemsize
+            ends[each.file] = max(ends[each.file], each.offset + size)
+    return of_draft + sum(ends.values())
 
 
 def _item_bytes(stage: StagePlan, tensor: Tensor) -> int:
@@ -109,14 +103,10 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
     )
 
 
-def draft_cost(target: Layout, draft: Layout) -> float:
-    """What a draft reads to make one token, as a share of what the target reads."""
-
-    def size(layout: Layout) -> float:
-        used = [*end_parameters(layout.config)[1], *chain(*layer_parameters(layout.config))]
-        return sum(_cost(layout, parameter, 1)[0] for parameter in used)
-
-    return size(draft) / size(target)
+def _bytes_per_token(layout: Layout) -> float:
+    """The weights that a device reads to make one token."""
+    used = [*end_parameters(layout.config)[1], *chain(*layer_parameters(layout.config))]
+    return sum(_cost(layout, parameter, 1)[0] for parameter in used)
 
 
 def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, float]:
@@ -143,5 +133,5 @@ def plan_speculation(settings: Settings, last: StagePlan, platform: Platform) ->
     if last.draft is None:
         return Speculation(config, "ngram", _FREE_ROWS[platform])
     method: Method = "eagle3" if last.draft.layout.config.eagle else "draft_model"
-    cost = draft_cost(last.layout, last.draft.layout)
+    cost = _bytes_per_token(last.draft.layout) / _bytes_per_token(last.layout)
     return Speculation(config, method, _FREE_ROWS[platform], cost)

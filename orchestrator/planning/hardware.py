@@ -26,13 +26,14 @@ class Hardware:
         return cls("tpu", generation.name, generation.device_bytes, tpu=shape, slices=slices)
 
     def room(self, host_devices: int) -> int:
-        """For workers."""
+        """How many workers with that many devices there is room for."""
         if self.tpu is not None:
             return self.slices * self.tpu.hosts
         each = host_devices if self.platform == "gpu" else 1
         return sum(devices // each for devices in self.nodes)
 
     def shortage(self, layout: Settings) -> str:
+        """Why a live cluster has too few hosts for the layout, or "" if it has enough."""
         room = self.room(layout.host_devices)
         sharing = self.platform == "cpu" and len(self.nodes) == 1
         if not self.is_live or sharing or layout.num_hosts <= room:

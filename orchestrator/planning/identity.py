@@ -81,11 +81,9 @@ def describe_config(config: ModelConfig, hub_config: Raw) -> dict[str, Any]:
 
 
 def _hybrid(config: ModelConfig, sparse: SparseAttentionSpec) -> dict[str, Any]:
-    net, table, tables = (
-        _any(config, DeltaNetSpec),
-        _any(config, NgramSpec),
-        config.blocks(NgramSpec),
-    )
+    net = _any(config, DeltaNetSpec)
+    table = _any(config, NgramSpec)
+    tables = config.blocks(NgramSpec)
     streams, rank = _fields(config.layers[0].residual, "streams rank").values()
     heads = partial(_fields, names="count each groups shared")
     return {

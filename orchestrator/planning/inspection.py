@@ -22,11 +22,8 @@ def inspect_model(
 ) -> Model:
     settings = settings or Settings()
     target = inspect_checkpoint(open_source(name, revision=settings.revision), settings, factory)
-    if (
-        (config := settings.speculation) is None
-        or config.draft_name is None
-        or target.config.is_recurrent
-    ):
+    config = settings.speculation
+    if config is None or config.draft_name is None or target.config.is_recurrent:
         return target
     try:
         draft = _inspect_draft(config.draft_name, config, target, settings)
@@ -44,9 +41,9 @@ def _inspect_draft(
     source = open_source(name)
     raw = read_json(source, "config.json")
     if config.method == "eagle3" or (config.method is None and is_eagle(raw)):
-        listed = {} if settings.load_format == "dummy" else list_tensors(source)
+        listed = {} if settings.random_weights else list_tensors(source)
         own, checkpoint = translate_eagle(raw, listed, target.config), None
-        if settings.load_format != "dummy":
+        if not settings.random_weights:
             own, stored = match_checkpoint(own, listed)
             checkpoint = Checkpoint(source, stored)
         own = quantized(own, config.quantization) if config.quantization else own
@@ -58,7 +55,7 @@ def _inspect_draft(
         source, replace(settings, quantization=config.quantization, model_impl="auto")
     )
     if draft.config.is_recurrent:
-        raise CheckpointError("it has recurrent layers, which cannot take a wrong guess back")
+        raise CheckpointError("it has recurrent layers, which cannot take draft tokens back")
     ours, theirs = draft.config.vocab_size, target.config.vocab_size
     if abs(ours - theirs) > _VOCABULARY_SLACK * theirs:
         raise CheckpointError(

@@ -1,7 +1,8 @@
-"""Picks the stages and their width, as far as the settings leave them open."""
+"""Picks the pipeline and tensor parallel sizes, as far as the settings leave them open."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware
@@ -11,6 +12,7 @@ from orchestrator.planning.tpus import SliceShape
 from workers.errors import LayoutError
 
 _MOST_SLICES = 256
+_Cut = tuple[int, int, int, dict[str, Any]]  # -pp, -tp, --devices-per-host, and other settings.
 _USEFUL_TOKENS = 8192  # A layout with less KV cache than this is taken only for want of a better.
 
 
@@ -37,16 +39,22 @@ def plan_on(model: Model, layout: Settings, hardware: Hardware) -> Plan:
 
 
 def _possible(model: Model, settings: Settings, hardware: Hardware) -> list[Settings]:
-    if hardware.tpu is None:
-        if settings.slices is not None:
-            raise UsageError("--slices needs --tpu, or a cluster that has TPUs")
-        cuts = list(_over_hosts(settings, hardware))
+    if hardware.tpu is not None:
+        cuts = _over_slices(settings, hardware.tpu, hardware.slices)
+    elif settings.slices is not None:
+        raise UsageError("--slices needs --tpu, or a cluster that has TPUs")
     else:
-        cuts = list(_over_slices(settings, hardware.tpu, hardware.slices))
+        cuts = _over_hosts(settings, hardware)
     layouts, objections = [], []
-    for cut in cuts:
+    for stages, tp_size, host_devices, more in cuts:
         try:
-            layout = replace(settings, **cut)  # type: ignore[arg-type]
+            layout = replace(
+                settings,
+                pipeline_parallel_size=stages,
+                tensor_parallel_size=tp_size,
+                devices_per_host=host_devices,
+                **more,
+            )
             check_layout(model.config, layout)
             layouts.append(layout)
         except (LayoutError, UsageError) as error:
@@ -58,74 +66,64 @@ def _possible(model: Model, settings: Settings, hardware: Hardware) -> list[Sett
     return layouts
 
 
-def _cut(stages: int, width: int, host_devices: int) -> dict[str, int | str]:
-    return {
-        "pipeline_parallel_size": stages,
-        "tensor_parallel_size": width,
-        "devices_per_host": host_devices,
-    }
-
-
-def _over_hosts(settings: Settings, hardware: Hardware) -> Iterator[dict[str, int | str]]:
-    on_gpu, most = hardware.platform == "gpu", max(hardware.nodes, default=1)
+def _over_hosts(settings: Settings, hardware: Hardware) -> Iterator[_Cut]:
+    """The cuts of CPU or GPU hosts, from the fewest devices on."""
+    on_gpu = hardware.platform == "gpu"
+    most = max(hardware.nodes, default=1)
     if on_gpu and (settings.devices_per_host or 0) > most:
         raise LayoutError(
             f"--devices-per-host {settings.devices_per_host} is more than the {most} GPUs that "
             "the cluster's largest node has"
         )
-    widths = [settings.tp_size]
+    tp_sizes = [settings.tp_size]
     if on_gpu and settings.tensor_parallel_size is None and settings.devices_per_host is None:
-        widths = [1 << power for power in range(most.bit_length())]
-    found = []
-    for width in widths:
-        each = settings.devices_per_host or (min(width, most) if on_gpu else width)
-        if width % each:
+        tp_sizes = [1 << power for power in range(most.bit_length())]
+    cuts: list[_Cut] = []
+    for tp_size in tp_sizes:
+        each = settings.devices_per_host or (min(tp_size, most) if on_gpu else tp_size)
+        if tp_size % each:
             raise LayoutError(
-                f"--tensor-parallel-size {width} is no multiple of the {most} GPUs in a node; a "
+                f"--tensor-parallel-size {tp_size} is no multiple of the {most} GPUs in a node; a "
                 "stage is made of equal hosts, so give --devices-per-host"
             )
-        room = hardware.room(each) * each // width // settings.data_parallel_size
+        room = hardware.room(each) * each // tp_size // settings.data_parallel_size
         given = settings.pipeline_parallel_size
         for stages in [given] if given else range(1, max(room, 1) + 1):
-            found.append((stages * width, stages, width, each))
-    return (_cut(*cut[1:]) for cut in sorted(found))
+            cuts.append((stages, tp_size, each, {}))
+    yield from sorted(cuts, key=lambda cut: (cut[0] * cut[1], cut[0]))
 
 
-def _over_slices(
-    settings: Settings, shape: SliceShape, most: int
-) -> Iterator[dict[str, int | str]]:
-    """A stage is a whole slice or one host, and every slice is used in full."""
+def _over_slices(settings: Settings, shape: SliceShape, most: int) -> Iterator[_Cut]:
+    """The cuts of TPU slices. A stage is a whole slice or one host, and slices are used in full."""
     if settings.devices_per_host not in (None, shape.host_devices):
         raise LayoutError(
             f"a host of {shape} has {shape.host_devices} devices, not --devices-per-host "
             f"{settings.devices_per_host}; one worker drives them all"
         )
-    widths = [*dict.fromkeys([shape.devices, shape.host_devices])]
-    if settings.tensor_parallel_size not in (None, *widths):
+    tp_sizes = [*dict.fromkeys([shape.devices, shape.host_devices])]
+    if settings.tensor_parallel_size not in (None, *tp_sizes):
         raise LayoutError(
             f"--tensor-parallel-size {settings.tensor_parallel_size} would cut {shape} in a way "
             "that is not supported: its chips can be started as one group, or each host's alone. "
-            f"Give {' or '.join(map(str, widths))}, or take a slice of another size."
+            f"Give {' or '.join(map(str, tp_sizes))}, or take a slice of another size."
         )
-    widths = [settings.tp_size] if settings.tensor_parallel_size else widths
-    replicas, found = settings.data_parallel_size, False
+    tp_sizes = [settings.tp_size] if settings.tensor_parallel_size else tp_sizes
+    replicas = settings.data_parallel_size
+    found = False
     for slices in [settings.slices] if settings.slices else range(1, _MOST_SLICES + 1):
         if found and slices > most:
             return
-        for width in widths:
-            stages, left = divmod(slices * shape.devices // width, replicas)
+        for tp_size in tp_sizes:
+            stages, left = divmod(slices * shape.devices // tp_size, replicas)
             if not left and settings.pipeline_parallel_size in (None, stages):
                 found = True
-                yield _cut(stages, width, shape.host_devices) | {
-                    "tpu": str(shape),
-                    "slices": slices,
-                }
+                yield stages, tp_size, shape.host_devices, {"tpu": str(shape), "slices": slices}
     if not found:
         wanted = f"{replicas} replica(s)"
         if settings.pipeline_parallel_size:
             wanted += f" of {settings.pipeline_parallel_size} stage(s)"
         some = f"{settings.slices} slice(s)" if settings.slices else "whole slices"
-        ways = " or ".join(f"{shape.devices // width} of {width} devices" for width in widths)
+        ways = " or ".join(f"{shape.devices // tp} of {tp} devices" for tp in tp_sizes)
         raise LayoutError(
             f"{wanted} cannot fill {some} of {shape}, each of which makes {ways} as stages. "
             "Slices are reserved whole; change -pp, -dp or --slices."

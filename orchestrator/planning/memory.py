@@ -39,9 +39,8 @@ class StageMemory:
         return -self.excess(0) // max(self.page, 1)
 
     def excess(self, pages: int) -> int:
-        return (
-            self.weights + self.state + self.slots + self.scratch + pages * self.page - self.usable
-        )
+        fixed = self.weights + self.state + self.slots + self.scratch
+        return fixed + pages * self.page - self.usable
 
 
 def budget(
@@ -52,7 +51,7 @@ def budget(
     split: Sequence[range],
     capacities: Sequence[int],
 ) -> tuple[StepLimits, list[StageMemory], str]:
-    """The last says why it does not fit, if so.
+    """The step limits, each stage's memory, and why the model does not fit, if it does not.
 
     The page count follows from capacities, not from free memory, so every start agrees.
     """
@@ -64,9 +63,9 @@ def budget(
     while platform == "tpu" and seqs * ceil_div(context, page_size) > max(_TPU_TABLE_ENTRIES, seqs):
         page_size *= 2
 
-    draft_ids = settings.speculation.num_speculative_tokens if settings.speculation else 0
+    draft_tokens = settings.speculation.num_speculative_tokens if settings.speculation else 0
     slots, rank = settings.adapter_slots, settings.max_lora_rank
-    limits = StepLimits(context, seqs, tokens, page_size, 1, draft_ids, slots, rank)
+    limits = StepLimits(context, seqs, tokens, page_size, 1, draft_tokens, slots, rank)
     if layout.config.is_recurrent:
         back = max(
             (table.order - 1 for table in layout.config.blocks(NgramSpec).values()), default=0
@@ -90,8 +89,9 @@ def budget(
     memory = _with_slots(memory, layout, limits)
     most = min(stage.most_pages for stage in memory)
     least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
+    fillable = seqs * ceil_div(context, page_size)
     # Without a prefix cache, there is no use for more than the requests can fill.
-    pages = min(most, seqs * ceil_div(context, page_size)) if limits.state_slots else most
+    pages = min(most, fillable) if limits.state_slots else most
     if settings.kv_cache_tokens or least > most:
         pages = least
     elif on_cpu:
@@ -99,7 +99,7 @@ def budget(
             _CPU_POOL_BYTES // settings.host_devices // max(stage.page, 1) for stage in memory
         )
         modest = max(modest, _CPU_POOL_TOKENS // page_size)
-        pages = max(min(modest, ceil_div(most, 2), seqs * ceil_div(context, page_size)), least)
+        pages = max(min(modest, ceil_div(most, 2), fillable), least)
     limits = replace(limits, max_model_len=min(context, pages * page_size), num_pages=pages)
     return limits, _with_slots(memory, layout, limits), _problem(settings, limits, memory)
 
@@ -112,7 +112,9 @@ def _with_slots(memory: list[StageMemory], layout: Layout, limits: StepLimits) -
 def _stage_memory(
     layout: Layout, layers: range, limits: StepLimits, usable: int = 0
 ) -> StageMemory:
-    config, slots, tokens = layout.config, limits.adapter_slots, limits.max_num_batched_tokens
+    config = layout.config
+    slots = limits.adapter_slots
+    tokens = limits.max_num_batched_tokens
     adapters = total_bytes(adapter_arrays(layout, layers, slots, limits.adapter_rank))
     scratch = _scratch_bytes(layout, layers, tokens, limits.max_logit_rows)
     scratch += 6 * tokens * len(config.taps) * config.hidden_size

@@ -88,24 +88,21 @@ class Model:
 def inspect_checkpoint(
     source: Source, settings: Settings, factory: WeightsFactory | None = None
 ) -> Model:
-    """Raises for every fault that can be seen without reading the weights.
+    """The model in a checkpoint. Raises for every fault that shows without reading the weights.
 
     With a factory, the model needs no weights' files. If it has them, their headers give the plan.
     """
     raw = read_json(source, "config.json")
     config = _own_config(raw, settings)
-    if (
-        config
-        and config.blocks(NgramSpec)
-        and (factory or settings.load_format == "runai_streamer")
-    ):
+    is_streamed = factory or settings.load_format == "runai_streamer"
+    if config and config.blocks(NgramSpec) and is_streamed:
         raise CheckpointError(
             f"{config.architecture} has tables that are read from its files while it serves, so "
             "its weights cannot come from an iterator or the Run:ai streamer"
         )
     text = text_config(raw) if config else raw
     has_files = bool({SINGLE_FILE, SHARD_INDEX} & source.files())
-    if settings.load_format == "dummy" or (factory is not None and not has_files):
+    if settings.random_weights or (factory is not None and not has_files):
         config = without_headers(config or _vllm_config(raw, None, settings), said_to_be_fp8(raw))
         checkpoint, wide = None, (text.get("dtype") or text.get("torch_dtype")) == "float32"
     else:
@@ -123,7 +120,7 @@ def inspect_checkpoint(
 
 
 def _own_config(raw: dict[str, Any], settings: Settings) -> ModelConfig | None:
-    """None if the model is to be vLLM's."""
+    """The config for our own decoder, or None if the model is to be vLLM's."""
     cause = "--model-impl vllm needs"
     if settings.model_impl != "vllm":
         try:

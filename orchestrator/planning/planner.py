@@ -1,23 +1,27 @@
 """The plan: a pure function of the checkpoint's headers, the settings and the hosts."""
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.memory import StageMemory, budget
 from orchestrator.planning.model import Model
-from orchestrator.planning.split import split_layers
 from workers.errors import LayoutError
 from workers.messages.startup import HostFacts, Platform, StagePlan
-from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend
+from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend, total_bytes
 from workers.specs.config import ModelConfig
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout
 from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
-from workers.specs.tables import table_bytes
+from workers.specs.tables import table_arrays, table_bytes
+from workers.specs.weights import stage_parameters
 
 _LARGE_TABLE_BYTES = 1 << 30
 _ATTENDING = (AttentionSpec, SparseAttentionSpec)
+_Cost = Callable[[int, range], float]  # Of giving a stage these layers.
 
 FP8_SAVES_NOTHING = (
     "The KV cache is not in fp8, which would save nothing here: each device has one KV head, and "
@@ -27,7 +31,7 @@ FP8_SAVES_NOTHING = (
 
 @dataclass(frozen=True)
 class Plan:
-    """One that does not fit has the smallest KV pool that the settings allow."""
+    """A replica's stages and their memory. If it does not fit, its KV pool is the least allowed."""
 
     stages: list[StagePlan]
     memory: list[StageMemory]
@@ -39,7 +43,7 @@ class Plan:
 
     @property
     def shortfall(self) -> int:
-        """Bytes, on each device of the fullest stage."""
+        """The bytes that each device of the fullest stage lacks."""
         return max(0, *(m.excess(self.stages[0].limits.num_pages) for m in self.memory))
 
     @property
@@ -98,7 +102,7 @@ def check_layout(config: ModelConfig, settings: Settings) -> None:
 def make_plan(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> list[StagePlan]:
-    """`stages` lists the hosts of each stage."""
+    """The stages' plans, given the hosts of each. Raises `LayoutError` if they do not fit."""
     plan = draft_plan(model, settings, platform, stages)
     plan.require_fit()
     return plan.stages
@@ -107,6 +111,7 @@ def make_plan(
 def draft_plan(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> Plan:
+    """The plan for these hosts, whether or not it fits."""
     check_layout(model.config, settings)
     native = all(host.has_native_kernels for hosts in stages for host in hosts)
     layout = Layout(
@@ -137,13 +142,61 @@ def draft_plan(
     return Plan(planned, memory, problem)
 
 
+def split_layers(layout: Layout, capacities: Sequence[int], draft_bytes: int = 0) -> list[range]:
+    """The split whose fullest stage holds the least weight for its memory.
+
+    The embedding counts on the first stage, and the output head and any draft on the last. Of the
+    splits that are equally good by that measure, it is the most even one.
+    """
+    layers, stages = layout.config.num_layers, len(capacities)
+    layer_bytes = [0] * layers
+    for parameter in stage_parameters(layout.config, range(layers)):
+        if parameter.layer is not None:
+            layer_bytes[parameter.layer] += parameter.nbytes(layout.sharding)
+    for layer in range(layers):
+        layer_bytes[layer] += total_bytes(table_arrays(layout, range(layer, layer + 1)))
+    before = [0, *accumulate(layer_bytes)]
+    ends = [0] * stages
+    ends[0] += layout.weight_bytes(range(0))
+    ends[-1] += layout.weight_bytes(range(layers, layers)) + draft_bytes
+
+    def fullness(stage: int, own: range) -> float:
+        return (before[own.stop] - before[own.start] + ends[stage]) / capacities[stage]
+
+    bound, _ = _cheapest(layers, stages, fullness, max)
+
+    def unevenness(stage: int, own: range) -> float:
+        full = fullness(stage, own)
+        return full * full * capacities[stage] if full <= bound else math.inf
+
+    return _cheapest(layers, stages, unevenness, operator.add)[1]
+
+
+def _cheapest(
+    layers: int, stages: int, cost: _Cost, combine: Callable[[float, float], float]
+) -> tuple[float, list[range]]:
+    # By the number of layers handed out so far: the least cost, and the split that has it.
+    best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
+    for stage in range(stages):
+        following = {}
+        for stop in range(stage + 1, layers - (stages - stage - 1) + 1):
+            total, start = min(
+                (combine(so_far, cost(stage, range(start, stop))), start)
+                for start, (so_far, _) in best.items()
+                if start < stop
+            )
+            following[stop] = (total, [*best[start][1], range(start, stop)])
+        best = following
+    return best[layers]
+
+
 def switched_off(config: ModelConfig, settings: Settings) -> list[str]:
     """Messages for what the settings ask for, and this model has to go without."""
     if not config.is_recurrent:
         return []
     reasons = {
         "Prefix caching is off: pages alone do not hold a prefix": settings.enable_prefix_caching,
-        "Speculation is off: a wrong guess cannot be taken back": settings.speculation,
+        "Speculation is off: draft tokens cannot be taken back": settings.speculation,
     }
     return [f"{reason} in a model with recurrent layers." for reason, on in reasons.items() if on]
 

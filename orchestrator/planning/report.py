@@ -1,19 +1,25 @@
-"""A plan as `sliceway plan` reports it. Its JSON has these fields."""
+"""A plan as `sliceway plan` reports it, with remedies if it does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning import estimates
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.layouts import plan_on
+from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, switched_off
-from orchestrator.planning.remedies import find_remedies
+from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, most_devices, switched_off
+from orchestrator.planning.tpus import GENERATIONS, Generation, SliceShape
+from workers.errors import LayoutError
 from workers.messages.startup import CompiledMemory
+from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import KvDType
-from workers.specs.tables import table_bytes
+from workers.specs.rules import quantized
+from workers.specs.tables import NgramSpec, table_bytes
+
+_MOST_SLICES = 32
+_Attempt = tuple[str, Settings, Hardware]  # The flags to suggest, and what they stand for.
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class KvChoice:
 
 @dataclass(frozen=True)
 class Report:
+    """What `plan --json` prints."""
+
     model: str
     dtype: str
     quantization: str
@@ -71,7 +79,8 @@ class Report:
 
 
 def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) -> Report:
-    first, ranks = plan.stages[0], range(layout.hosts_per_stage)
+    first = plan.stages[0]
+    ranks = range(layout.hosts_per_stage)
     stages = [
         StageReport(
             layers=(stage.layers.start, stage.layers.stop),
@@ -121,7 +130,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         fits=plan.fits,
         problem=plan.problem,
         shortfall_bytes_per_device=plan.shortfall,
-        remedies=[] if plan.fits else find_remedies(model, layout, hardware),
+        remedies=[] if plan.fits else _find_remedies(model, layout, hardware),
         warnings=warnings,
         kv_cache_tokens=plan.kv_cache_tokens,
         kv_cache_by_dtype={
@@ -137,7 +146,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
 
 
 def _saving_of_whole_experts(plan: Plan) -> float:
-    """Thin parts of experts are padded, and repeat the scales of the blocks that they cut."""
+    """The share of bytes that whole experts save, since thin parts repeat scales and are padded."""
     layout, layers = plan.stages[0].layout, plan.stages[0].layers
     whole = replace(layout, expert_parallel=True)
     return 1 - whole.weight_bytes(layers) / layout.weight_bytes(layers)
@@ -149,16 +158,16 @@ def _kv_choice(plan: Plan) -> KvChoice:
 
 
 def with_compiled(report: Report, memories: Sequence[CompiledMemory]) -> Report:
-    """What the compiler refuses does not fit, whatever the planner thought."""
+    """The report with the compiler's figures. What the compiler refuses does not fit."""
     stages = [replace(s, compiled=m) for s, m in zip(report.stages, memories, strict=True)]
-    refusals = (f"stage {n}: {m.refusal}" for n, m in enumerate(memories) if m.refusal)
-    problem = next((f"the TPU compiler refuses {refusal}" for refusal in refusals), "")
+    refusals = [f"stage {n}: {m.refusal}" for n, m in enumerate(memories) if m.refusal]
+    problem = f"the TPU compiler refuses {refusals[0]}" if refusals else ""
     remedy = "a lower --gpu-memory-utilization or --max-num-batched-tokens"
     return _refused(replace(report, stages=stages), problem, remedy)
 
 
 def _refused(report: Report, problem: str, remedy: str) -> Report:
-    """For a problem other than the planner's own budget."""
+    """The report, marked as not fitting if there is a problem beyond the memory budget."""
     if not (problem and report.fits):
         return report
     return replace(
@@ -170,3 +179,99 @@ def _refused(report: Report, problem: str, remedy: str) -> Report:
         max_model_len=0,
         tokens_per_s_bound=None,
     )
+
+
+def _find_remedies(model: Model, layout: Settings, hardware: Hardware) -> list[str]:
+    """Flags with which the model would fit. Each remedy is checked by planning it."""
+    found = [_first_that_fits(model, attempts) for attempts in _attempts(model, layout, hardware)]
+    if not model.config.quantization.label:
+        smaller = replace(model, config=quantized(model.config, "int8"))
+        found.append(_first_that_fits(smaller, [("--quantization int8", layout, hardware)]))
+    return [remedy for remedy in found if remedy]
+
+
+def _attempts(model: Model, layout: Settings, hardware: Hardware) -> Iterator[Iterable[_Attempt]]:
+    """For each kind of remedy, what to try, from the smallest change on."""
+
+    def flag(name: str, value: Any) -> _Attempt:
+        text = "--" + name.replace("_", "-") + ("" if value is True else f" {value}")
+        return text, replace(layout, **{name: value}), hardware
+
+    if layout.kv_cache_tokens or layout.max_model_len:
+        unset = replace(layout, kv_cache_tokens=None, max_model_len=None)
+        yield [("without --kv-cache-tokens and --max-model-len", unset, hardware)]
+    if layout.gpu_memory_utilization < 0.98:
+        yield [flag("gpu_memory_utilization", 0.98)]
+    if layout.dtype != "bfloat16" and "float32" in (layout.dtype, model.natural_dtype):
+        yield [flag("dtype", "bfloat16")]
+    if model.config.blocks(ExpertsSpec) and not layout.enable_expert_parallel:
+        yield [flag("enable_expert_parallel", True)]
+    if model.config.blocks(NgramSpec) and layout.table_placement != "disk":
+        yield [flag("table_placement", "disk")]
+    if model.config.is_recurrent:
+        now = layout.max_num_seqs or 256
+        yield [flag("max_num_seqs", count) for count in (128, 64, 32, 16, 8) if count < now]
+    if hardware.tpu is None:
+        yield _more_hosts(model, layout, hardware)
+    else:
+        yield _more_slices(layout, hardware.tpu)
+    if hardware.platform != "gpu":
+        own = hardware.tpu.generation if hardware.tpu else None
+        for generation in sorted(GENERATIONS.values(), key=lambda each: each is not own):
+            yield _one_slice_each(model, layout, generation)
+    # This and quantization come last, because they change the answers a little.
+    if layout.kv_cache_dtype == "auto":
+        yield [flag("kv_cache_dtype", "fp8")]
+
+
+def _first_that_fits(model: Model, attempts: Iterable[_Attempt]) -> str | None:
+    for flags, settings, hardware in attempts:
+        try:
+            plan = plan_on(model, choose_layout(model, settings, hardware), hardware)
+        except (LayoutError, UsageError):
+            continue
+        if plan.fits:
+            return f"{flags}: a KV cache of {plan.kv_cache_tokens:,} tokens"
+    return None
+
+
+def _on_slices(layout: Settings, slices: int, width: int) -> Settings:
+    return replace(
+        layout,
+        pipeline_parallel_size=None,
+        tensor_parallel_size=width,
+        devices_per_host=None,
+        max_steps_in_flight=None,
+        slices=slices,
+        tpu=None,
+        device="auto",
+        kernels="auto",
+    )
+
+
+def _more_slices(layout: Settings, shape: SliceShape) -> Iterator[_Attempt]:
+    cut = "" if layout.tp_size == shape.devices else f" -tp {layout.tp_size}"
+    cut += " --devices-per-host 8" * shape.one_host
+    for slices in range((layout.slices or 1) + 1, _MOST_SLICES + 1):
+        flags = f"--tpu {shape} --slices {slices}{cut}"
+        yield flags, _on_slices(layout, slices, layout.tp_size), Hardware.of_slices(shape)
+
+
+def _one_slice_each(model: Model, layout: Settings, generation: Generation) -> Iterator[_Attempt]:
+    """Ever larger slices of a generation, one for each replica."""
+    replicas = layout.data_parallel_size
+    for topology in generation.topologies:
+        shape = SliceShape(generation, topology)
+        if shape.devices > most_devices(model.config):
+            return
+        flags = f"--tpu {shape}" + (f" --slices {replicas}" if replicas > 1 else "")
+        yield flags, _on_slices(layout, replicas, shape.devices), Hardware.of_slices(shape)
+
+
+def _more_hosts(model: Model, layout: Settings, hardware: Hardware) -> Iterator[_Attempt]:
+    for stages in (1 << power for power in range(1, 8)):
+        if layout.stages < stages <= model.config.num_layers:
+            longer = replace(layout, pipeline_parallel_size=stages, max_steps_in_flight=None)
+            hosts = longer.num_hosts
+            more = replace(hardware, nodes=(max(hardware.nodes),) * hosts, machines=hosts)
+            yield f"-pp {stages}, on {hosts} hosts like these", longer, more

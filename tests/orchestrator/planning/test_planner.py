@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.model import GenerationDefaults, Model
-from orchestrator.planning.planner import make_plan
-from orchestrator.planning.split import split_layers
+from orchestrator.planning.planner import make_plan, split_layers
 from orchestrator.planning.vllm_models import has_vllm
 from tests.support.kernels import LLAMA, LLAMA_3_70B, kv_pool
 from workers.errors import CheckpointError, LayoutError
