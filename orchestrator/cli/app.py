@@ -1,34 +1,39 @@
-"""The commands and their flags. Exit codes: 1 for a failure, 2 for bad usage."""
+"""The `sliceway` command, and its smaller subcommands. Exit codes: 1 failure, 2 bad usage."""
 
+import contextlib
+import itertools
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 from cyclopts import App, CycloptsError, Group, Parameter
+from grpc import StatusCode
 
-from orchestrator.cli import bench as benchmark
-from orchestrator.cli import conversation, profiling, status_view, watch_view
+from orchestrator.cli.bench import bench
 from orchestrator.cli.config_file import apply_config
-from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
-from orchestrator.cli.libraries import spare_transformers
+from orchestrator.cli.flags import Address, ConfigFile, Remote, ServeFlags, Switch, connect
 from orchestrator.cli.lora import lora
 from orchestrator.cli.plan import plan
-from orchestrator.cli.remote import Address, Remote
-from orchestrator.cli.terminal import complain
+from orchestrator.cli.status import status
+from orchestrator.cli.terminal import complain, stderr
 from orchestrator.config.settings import Settings, UsageError
-from sliceway import Client, Options, SlicewayError
+from sliceway import Client, Message, SlicewayError
+from sliceway.requests import Prompt
 from workers.errors import ServingError
 
 app = App(
     name="sliceway",
     help="Serve one large language model across many hosts.",
     version=lambda: version("sliceway"),
-    default_parameter=Parameter(negative_iterable=()),
+    default_parameter=Parameter(negative_iterable=(), json_list=False),
     config=apply_config,
 )
+for _command in (plan, lora, status, bench):
+    app.command(_command)
 
 
 @Parameter(name="*", group=Group("Generation"))
@@ -54,7 +59,7 @@ class GenerationFlags:
     """Subtracted once for each time that a token is in the output."""
     seed: int | None = None
     """Makes sampling repeatable."""
-    stop: Annotated[list[str] | None, Parameter(json_list=False, allow_leading_hyphen=True)] = None
+    stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
     """End the text before this string. May be repeated."""
     ignore_eos: Switch = False
     """Go on past end-of-sequence tokens."""
@@ -62,22 +67,30 @@ class GenerationFlags:
     """Answer in JSON that fits this schema, itself given as JSON."""
     regex: str | None = None
     """Answer with text that matches this."""
-    choice: Annotated[list[str] | None, Parameter(json_list=False)] = None
+    choice: list[str] | None = None
     """Answer with one of these. May be repeated."""
 
 
-def _options(flags: GenerationFlags | None) -> Options:
-    return cast(Options, asdict(flags or GenerationFlags()))
+def _print_answer(client: Client, prompt: Prompt, flags: GenerationFlags | None) -> str:
+    options = asdict(flags or GenerationFlags())
+    pieces = []
+    try:
+        with contextlib.closing(client.stream(prompt, **options)) as chunks:
+            for chunk in chunks:
+                pieces.append(chunk.text)
+                print(chunk.text, end="", flush=True)
+    finally:
+        if pieces:
+            print(flush=True)
+    return "".join(pieces)
 
 
 @app.command
 def serve(model: str, /, *, config: ConfigFile = None, settings: ServeFlags = None) -> None:
     """Serve a model until stopped.
 
-    Parameters
-    ----------
-    model
-        A hub name, a folder that every host has, or a URL: s3://, gs://, https:// or hf://.
+    Args:
+        model: A hub name, a folder that every host has, or a URL: s3://, gs://, https:// or hf://.
     """
     from orchestrator.cli.serving import serve_until_stopped  # Ray is slow to import.
 
@@ -98,14 +111,10 @@ def generate(
 ) -> None:
     """Stream one answer, from a running server or from a model started just for it.
 
-    Parameters
-    ----------
-    prompt
-        The text to continue.
-    model
-        A hub name, a folder or a URL to start a server for.
-    chat
-        Send the prompt as a user's message, through the model's chat template.
+    Args:
+        prompt: The text to continue.
+        model: A hub name, a folder or a URL to start a server for.
+        chat: Send the prompt as a user's message, through the model's chat template.
     """
     settings = settings or Settings()
     if address is not None and model is not None:
@@ -118,7 +127,7 @@ def generate(
     def ask(client: Client) -> None:
         with client:
             message = [{"role": "user", "content": prompt}] if chat else prompt
-            conversation.print_answer(client, message, _options(flags))
+            _print_answer(client, message, flags)
 
     if model is None:
         key = next(iter(settings.api_key), None)
@@ -127,10 +136,6 @@ def generate(
         from orchestrator.cli.serving import serve_for
 
         serve_for(ask, model, settings)
-
-
-app.command(plan)
-app.command(lora)
 
 
 @app.command
@@ -145,14 +150,10 @@ def batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to continue.
 
-    Parameters
-    ----------
-    input
-        A JSON Lines file with a request on each line.
-    output
-        The file that gets a record for each line.
-    model
-        A hub name, a folder or a URL. Default: the first that a request names.
+    Args:
+        input: A JSON Lines file with a request on each line.
+        output: The file that gets a record for each line.
+        model: A hub name, a folder or a URL. Default: the first that a request names.
     """
     from orchestrator.cli.batch import run_batch
 
@@ -165,31 +166,39 @@ def chat(
 ) -> None:
     """Chat with a running server. Ctrl-C stops an answer and Ctrl-D leaves.
 
-    Parameters
-    ----------
-    system
-        A system message to begin with.
+    Args:
+        system: A system message to begin with.
     """
-    with _connect(remote) as client:
-        conversation.chat(client, system, _options(flags))
+    with connect(remote) as client:
+        _chat(client, system, flags)
 
 
-@app.command
-def status(*, json: Switch = False, watch: Switch = False, remote: Remote | None = None) -> None:
-    """Show a server's state, KV cache and workers.
-
-    Parameters
-    ----------
-    json
-        Print JSON.
-    watch
-        Draw the pipeline anew every second, until Ctrl-C.
-    """
-    with _connect(remote) as client:
-        if watch:
-            watch_view.watch(client, json)
+def _chat(client: Client, system: str | None, flags: GenerationFlags | None) -> None:
+    client.status()  # A wrong address fails now, and not after the first message is typed.
+    interactive = sys.stdin.isatty()
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    history = [] if system is None else [Message(role="system", content=system)]
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        asked = [*history, Message(role="user", content=line)]
+        # A turn that is interrupted or refused is left out, and the chat goes on.
+        try:
+            answer = _print_answer(client, asked, flags)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+        except SlicewayError as error:
+            if not interactive or error.code is not StatusCode.INVALID_ARGUMENT:
+                raise
+            complain(error.message)
         else:
-            status_view.show(client.status(), json)
+            history = [*asked, Message(role="assistant", content=answer)]
 
 
 @app.command
@@ -198,37 +207,39 @@ def profile(
 ) -> None:
     """Record a JAX trace on every host of a running server.
 
-    Parameters
-    ----------
-    seconds
-        How long to record, up to 60.
-    output
-        The folder to save the traces in.
+    Args:
+        seconds: How long to record, up to 60.
+        output: The folder to save the traces in.
     """
-    with _connect(remote) as client:
-        profiling.save_traces(client, seconds, output)
+    with connect(remote) as client:
+        _save_traces(client, seconds, output)
 
 
-@app.command
-def bench(
-    *, load: benchmark.Load | None = None, json: Switch = False, remote: Remote | None = None
-) -> None:
-    """Measure a server's throughput and latency, with prompts of random tokens.
-
-    Parameters
-    ----------
-    json
-        Print JSON.
-    """
-    benchmark.show(benchmark.run(remote or Remote(), load or benchmark.Load()), json)
-
-
-def _connect(remote: Remote | None) -> Client:
-    return Client(**(remote or Remote()).keywords())
+def _save_traces(client: Client, seconds: float, output: Path) -> None:
+    """Saves a trace of every host, in the layout that XProf and TensorBoard read."""
+    folder = output / "plugins" / "profile" / time.strftime("%Y_%m_%d_%H_%M_%S")
+    client.status()  # A wrong address fails before any folder is made.
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stderr.print(f"Recording for {seconds:g} s")
+        for name, pieces in itertools.groupby(client.profile(seconds), lambda piece: piece[0]):
+            folder.mkdir(exist_ok=True)
+            path, partial = folder / Path(name).name, folder / ".partial"
+            with partial.open("wb") as file:
+                file.writelines(data for _, data in pieces)
+            partial.rename(path)
+            print(path)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot write to {output}: {error.strerror}") from None
 
 
 def main() -> None:
-    spare_transformers()
+    # transformers imports torch if it can, which costs seconds and is of no use to a tokenizer.
+    # Only the command, which owns its process, may prevent that.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         app(exit_on_error=False, print_error=False)
     except (CycloptsError, UsageError) as error:

@@ -9,7 +9,6 @@ from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import BatchJob, open_job
 from orchestrator.cli.terminal import JobDisplay, start_logging
 from orchestrator.config.settings import Settings
-from orchestrator.frontend.generation import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +45,13 @@ def _serve(job: BatchJob, model: str, settings: Settings) -> int | None:
     # Ray and the request path are slow to import.
     from orchestrator.batch.runner import Runner
     from orchestrator.cli.serving import serve_job
+    from orchestrator.server import Ready
 
-    async def work(backend: Backend, drain: asyncio.Event) -> None:
-        generator = backend.generator()
+    async def work(server: Ready, drain: asyncio.Event) -> None:
+        generator = server.backend.generator()
         job.check_weights(generator.rules.model.weights_fingerprint)
         job.check_adapters({name: a.digest for name, a in generator.adapters.by_name.items()})
         with closing(JobDisplay(job.ledger.num_records, job.survey.num_lines)) as display:
-            await Runner(job, backend, settings).run(drain, display.show)
+            await Runner(job, server.backend, settings).run(drain, display.show)
 
     return serve_job(work, model, settings)

@@ -1,23 +1,27 @@
-"""A closed-loop benchmark: each client sends its next request when its last one ends."""
+"""`sliceway bench`, a closed loop: each client sends its next request when its last one ends."""
 
 import asyncio
 import itertools
-import json
 import random
 import time
-from dataclasses import asdict, dataclass
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 from cyclopts import Parameter, validators
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from orchestrator.cli.remote import Remote
+from orchestrator.cli.flags import Json, Remote
+from orchestrator.cli.terminal import print_json, stdout
 from sliceway import AsyncClient
 
 _POSITIVE = Parameter(validator=validators.Number(gt=0))
+_SUMMARY = (
+    "{requests} requests from {clients} clients in {seconds:.2f} s: "
+    "{prompt_tokens} prompt tokens, {output_tokens} output tokens\n"
+    "Throughput: {output_tokens_per_s} output tokens/s, {total_tokens_per_s} tokens/s in all"
+)
 
 
 @Parameter(name="*")
@@ -35,45 +39,20 @@ class Load:
     """0 is greedy."""
     top_p: float = 1
     """Matters only above temperature 0."""
-    lora: Annotated[tuple[str, ...], Parameter(json_list=False, show_default=False)] = ()
+    lora: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     """An adapter's name. If it is repeated, requests take them in turn; "" is the base model."""
 
 
-@dataclass(frozen=True)
-class Latency:
-    """In milliseconds."""
-
-    mean: float
-    p50: float
-    p90: float
-    p99: float
-
-    @classmethod
-    def of(cls, seconds: list[float]) -> "Latency | None":
-        if not seconds:
-            return None
-        figures = [np.mean(seconds), *np.percentile(seconds, [50, 90, 99])]
-        return cls(*(round(float(figure) * 1000, 2) for figure in figures))
+def bench(*, load: Load | None = None, json: Json = False, remote: Remote | None = None) -> None:
+    """Measure a server's throughput and latency, with prompts of random tokens."""
+    report = asyncio.run(_measure(remote or Remote(), load or Load()))
+    if json:
+        print_json(report)
+    else:
+        _show(report)
 
 
-@dataclass(frozen=True)
-class Report:
-    clients: int
-    requests: int
-    prompt_tokens: int
-    output_tokens: int
-    seconds: float
-    output_tokens_per_s: float
-    total_tokens_per_s: float
-    time_to_first_token_ms: Latency | None
-    time_between_tokens_ms: Latency | None  # None if each answer comes in one piece.
-
-
-def run(remote: Remote, load: Load) -> Report:
-    return asyncio.run(_measure(remote, load))
-
-
-async def _measure(remote: Remote, load: Load) -> Report:
+async def _measure(remote: Remote, load: Load) -> dict[str, Any]:
     count = load.requests or 2 * load.clients
     firsts: list[float] = []
     gaps: list[float] = []
@@ -113,36 +92,34 @@ async def _measure(remote: Remote, load: Load) -> Report:
         seconds = time.perf_counter() - began
 
     read = count * load.prompt_tokens
-    return Report(
-        clients=min(load.clients, count),
-        requests=count,
-        prompt_tokens=read,
-        output_tokens=written,
-        seconds=round(seconds, 3),
-        output_tokens_per_s=round(written / seconds, 1),
-        total_tokens_per_s=round((read + written) / seconds, 1),
-        time_to_first_token_ms=Latency.of(firsts),
-        time_between_tokens_ms=Latency.of(gaps),
-    )
+    return {
+        "clients": min(load.clients, count),
+        "requests": count,
+        "prompt_tokens": read,
+        "output_tokens": written,
+        "seconds": round(seconds, 3),
+        "output_tokens_per_s": round(written / seconds, 1),
+        "total_tokens_per_s": round((read + written) / seconds, 1),
+        "time_to_first_token_ms": _latency_ms(firsts),
+        "time_between_tokens_ms": _latency_ms(gaps),  # None if each answer comes in one piece.
+    }
 
 
-def show(report: Report, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
-    print(
-        f"{report.requests} requests from {report.clients} clients in {report.seconds:.2f} s: "
-        f"{report.prompt_tokens} prompt tokens, {report.output_tokens} output tokens"
-    )
-    print(
-        f"Throughput: {report.output_tokens_per_s} output tokens/s, "
-        f"{report.total_tokens_per_s} tokens/s in all"
-    )
+def _latency_ms(seconds: list[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    p50, p90, p99 = np.percentile(seconds, [50, 90, 99])
+    figures = {"mean": np.mean(seconds), "p50": p50, "p90": p90, "p99": p99}
+    return {name: round(float(figure) * 1000, 2) for name, figure in figures.items()}
+
+
+def _show(report: dict[str, Any]) -> None:
+    print(_SUMMARY.format_map(report))
     table = Table("ms", "mean", "p50", "p90", "p99", box=box.SIMPLE)
     for name, latency in (
-        ("Time to first token", report.time_to_first_token_ms),
-        ("Time between tokens", report.time_between_tokens_ms),
+        ("Time to first token", report["time_to_first_token_ms"]),
+        ("Time between tokens", report["time_between_tokens_ms"]),
     ):
         if latency is not None:
-            table.add_row(name, *(f"{figure:.1f}" for figure in asdict(latency).values()))
-    Console(highlight=False).print(table)
+            table.add_row(name, *(f"{figure:.1f}" for figure in latency.values()))
+    stdout.print(table)

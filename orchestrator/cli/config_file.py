@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator
+from configparser import ConfigParser
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,8 @@ from cyclopts import ArgumentCollection, Token
 from orchestrator.config.settings import Settings, UsageError
 
 _KEYS = {"model", *(field.name.replace("_", "-") for field in fields(Settings))}
-_SHORT = {
-    "pp": "pipeline-parallel-size",
-    "tp": "tensor-parallel-size",
-    "dp": "data-parallel-size",
-}
+_SHORT = {"pp": "pipeline-parallel-size", "tp": "tensor-parallel-size", "dp": "data-parallel-size"}
 _SWITCHES = {field.name.replace("_", "-") for field in fields(Settings) if field.type is bool}
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _LISTS = {"api-key", "lora-modules"}
 # Left empty by a slip, these would leave the server open.
 _GUARDS = {"api-key", "api-key-file", "ssl-certfile", "ssl-ca-certs"}
@@ -61,13 +55,13 @@ def read_config(path: str) -> dict[str, list[str]]:
             raise UsageError(f"{where}: {key} is given twice")
         found[key] = _values(where, key, value)
         if key in _SWITCHES and found[key]:
-            if (truth := _TRUTH.get(found[key][0].lower())) is None:
+            if (truth := ConfigParser.BOOLEAN_STATES.get(found[key][0].lower())) is None:
                 raise UsageError(f"{where}: {key} must be true or false, not {found[key][0]!r}")
             found[key] = [str(truth != negated)]
     return found
 
 
-def _entries(path: str) -> Iterator[tuple[Any, Any]]:
+def _entries(path: str) -> list[tuple[Any, Any]]:
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
         documents = list(yaml.compose_all(content, _LOADER))
@@ -84,8 +78,7 @@ def _entries(path: str) -> Iterator[tuple[Any, Any]]:
     documents = [document for document in documents if not _is_null(document)]
     if len(documents) > 1 or not all(isinstance(d, yaml.MappingNode) for d in documents):
         raise UsageError(f"{path} must hold one list of `flag: value` lines{_slip(content)}")
-    for document in documents:
-        yield from document.value
+    return documents[0].value if documents else []
 
 
 def _slip(content: bytes) -> str:

@@ -1,17 +1,16 @@
-"""`sliceway plan`"""
+"""`sliceway plan`: plans a model for some hardware, and prints the report."""
 
 import asyncio
-import json as json_format
-import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
-from orchestrator.cli import plan_view
-from orchestrator.cli.flags import ConfigFile, ServeFlags, Switch
-from orchestrator.cli.terminal import console
+from orchestrator.cli.flags import ConfigFile, Json, ServeFlags, Switch
+from orchestrator.cli.terminal import print_json, stacked_bar, stderr, stdout
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.frontend.lora_registry import open_registry
 from orchestrator.planning import helm_values as helm
@@ -19,13 +18,16 @@ from orchestrator.planning.compiling import compile_stages
 from orchestrator.planning.hardware import Hardware, named_hardware
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
+from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report, make_report, with_compiled
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import LayoutError
+from workers.messages.startup import CompiledMemory
 
+_PARTS = (("█", "blue"), ("▓", "green"), ("░", "yellow"))
 _OptionalFile = Annotated[
-    list[str] | None, Parameter(consume_multiple=(0, 1), json_list=False, allow_repeating=False)
+    list[str] | None, Parameter(consume_multiple=(0, 1), allow_repeating=False)
 ]
 
 
@@ -34,32 +36,29 @@ def plan(
     /,
     *,
     compile: Switch = False,
-    json: Switch = False,
+    json: Json = False,
     helm_values: _OptionalFile = None,
     config: ConfigFile = None,
     settings: ServeFlags = None,
 ) -> None:
     """Show how a model would be served, and whether it fits. Of weights, only adapters are read.
 
-    Parameters
-    ----------
-    model
-        A hub name, a folder or a URL. It is planned for --tpu, or else for the cluster that
-        `serve` would use.
-    compile
-        Compile each distinct stage with the real TPU compiler, which needs no TPU.
-    json
-        Print JSON.
-    helm_values
-        Write the Helm chart's values for this plan to the file given, or else print them.
+    Args:
+        model: A hub name, a folder or a URL. It is planned for --tpu, or else for the cluster that
+            `serve` would use.
+        compile: Compile each distinct stage with the real TPU compiler, which needs no TPU.
+        helm_values: Write the Helm chart's values for this plan to the file given, or else print
+            them.
     """
+    from orchestrator.text.processor import load_processor  # It is slow to import.
+
     settings = settings or Settings()
     values_to_stdout = helm_values in ([], ["-"])
     if json and values_to_stdout:
         raise UsageError("with --json, give --helm-values a file")
     hardware = named_hardware(settings)
     inspected = inspect_model(model, settings)
-    _check_language(inspected, settings)
+    load_processor(inspected, settings)  # This and the adapters are read to find their faults.
     asyncio.run(
         open_registry(settings.served_model_name or public_name(model), inspected, settings)
     )
@@ -72,26 +71,20 @@ def plan(
             raise UsageError("--compile is for TPUs; give --tpu")
 
         def begin(stage: int) -> None:
-            console.print(f"Compiling stage {stage} for {hardware.tpu}")
+            stderr.print(f"Compiling stage {stage} for {hardware.tpu}")
 
         memories = compile_stages(planned.stages, hardware.tpu, settings, begin)
         report = with_compiled(report, memories)
 
     if json:
-        print(json_format.dumps(asdict(report), indent=2))
+        print_json(report)
     else:
-        plan_view.show(report, sys.stderr if values_to_stdout else sys.stdout)
+        _show(report, stderr if values_to_stdout else stdout)
     if not report.fits:
         raise LayoutError(report.problem)
     if helm_values is not None:
         path = None if values_to_stdout else Path(helm_values[0])
         _write_values(inspected, report, layout, path)
-
-
-def _check_language(model: Model, settings: Settings) -> None:
-    from orchestrator.text.processor import load_processor
-
-    load_processor(model, settings)
 
 
 def _live_hardware(settings: Settings) -> Hardware:
@@ -108,7 +101,7 @@ def _live_hardware(settings: Settings) -> Hardware:
 def _write_values(model: Model, report: Report, layout: Settings, path: Path | None) -> None:
     text = helm.as_yaml(helm.helm_values(model, report, layout))
     for note in helm.notes(report, layout):
-        console.print(note, soft_wrap=True)
+        stderr.print(note, soft_wrap=True)
     if path is None:
         print(text, end="")
         return
@@ -116,3 +109,116 @@ def _write_values(model: Model, report: Report, layout: Settings, path: Path | N
         path.expanduser().write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write --helm-values {path}: {error.strerror}") from None
+
+
+def _show(report: Report, console: Console) -> None:
+    def say(text: str, style: str | None = None) -> None:
+        console.print(text, style=style, soft_wrap=True)
+
+    where = f"{report.slices} x {report.tpu}" if report.tpu else report.device_kind
+    weights = describe_weights(report.dtype, report.quantization)
+    say(f"{report.model} in {weights} on {where}", "bold")
+    say(
+        f"Layout: -dp {report.data_parallel_size} -pp {report.pipeline_parallel_size} "
+        f"-tp {report.tensor_parallel_size}{' --enable-expert-parallel' * report.expert_parallel}, "
+        f"on {report.hosts} host(s) of "
+        f"{report.devices_per_host} device(s) with {format_bytes(report.device_bytes)} each"
+    )
+    console.print(_memory_table(report))
+    for what, sizes in (
+        ("adapter slots", [stage.adapter_bytes_per_device for stage in report.stages]),
+        ("the draft", [stage.draft_bytes_per_device for stage in report.stages]),
+    ):
+        if parts := [f"{format_bytes(size)} in stage {n}" for n, size in enumerate(sizes) if size]:
+            say(f"Of a device's weights, for {what}: {', '.join(parts)}.")
+    if report.state_slots:
+        state = max(stage.state_bytes_per_device for stage in report.stages)
+        say(
+            f"KV includes {report.state_slots} slots of recurrent state (--max-num-seqs): up to "
+            f"{format_bytes(state)} on a device."
+        )
+    for number, stage in enumerate(report.stages):
+        if stage.table_bytes_on_disk:
+            say(
+                f"Each host of stage {number} needs {format_bytes(stage.table_bytes_on_disk)} of "
+                "fast local disk for tables, which take no device memory."
+            )
+    if compiled := [stage.compiled for stage in report.stages if stage.compiled]:
+        console.print(_compiler_table(compiled))
+
+    if not report.fits:
+        short = report.shortfall_bytes_per_device
+        say(
+            "Does not fit" + (f": {format_bytes(short)} short on each device." if short else "."),
+            "red",
+        )
+        if report.remedies:
+            say("What would:\n" + "\n".join(f"  {remedy}" for remedy in report.remedies))
+        return
+    say(
+        f"Fits, with a KV cache of {report.kv_cache_tokens:,} tokens in each replica and a context "
+        f"of {report.max_model_len:,}.",
+        "green",
+    )
+    say(_fp8_saving(report))
+    for warning in report.warnings:
+        say(warning, "yellow")
+    if disk := max(stage.file_bytes_per_host for stage in report.stages):
+        say(f"From the hub, a host downloads up to {format_bytes(disk)} of files.")
+    else:
+        say("Hosts stream their share, and keep no copy on disk.")
+    if bound := report.tokens_per_s_bound:
+        say(
+            "Roofline bound, not a measurement, in tokens a second: at most "
+            f"{bound.one_stream:,.0f} for one stream, {bound.all_streams:,.0f} for all, and "
+            f"{bound.prefill:,.0f} in prefill."
+        )
+
+
+def _fp8_saving(report: Report) -> str:
+    wide, narrow = report.kv_cache_by_dtype["auto"], report.kv_cache_by_dtype["fp8"]
+    if (saving := 1 - narrow.bytes_per_token / max(wide.bytes_per_token, 1)) <= 0:
+        return "--kv-cache-dtype fp8 saves nothing in this layout."
+    return (
+        f"--kv-cache-dtype fp8 saves {saving:.0%} of each token's bytes in this layout: "
+        f"{narrow.kv_cache_tokens:,} tokens with it, {wide.kv_cache_tokens:,} without."
+    )
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")
+    return table
+
+
+def _gib(*counts: int) -> list[str]:
+    return [f"{count / 2**30:.2f}" for count in counts]
+
+
+def _memory_table(report: Report) -> Table:
+    table = _table(
+        "Stage", "Layers", "A device, in GiB", "█ Weights", "▓ KV", "░ Scratch", "Host reads"
+    )
+    for number, stage in enumerate(report.stages):
+        caches = stage.kv_bytes_per_device + stage.state_bytes_per_device
+        sizes = stage.weight_bytes_per_device, caches, stage.scratch_bytes_per_device
+        whole = max(report.device_bytes, sum(sizes))
+        bar = stacked_bar([size / whole for size in sizes], _PARTS)
+        layers = f"{stage.layers[0]}-{stage.layers[1] - 1}"
+        table.add_row(str(number), layers, bar, *_gib(*sizes, max(stage.bytes_read_per_host)))
+    return table
+
+
+def _compiler_table(memories: list[CompiledMemory]) -> Table:
+    table = _table("Stage", "Compiler, in GiB: arguments", "Of those, donated", "Scratch", "Code")
+    refusals = []
+    for number, memory in enumerate(memories):
+        if memory.refusal:
+            table.add_row(str(number), "refused")
+            refusals.append(f"Stage {number}: {memory.refusal}")
+        else:
+            sizes = memory.argument_bytes, memory.donated_bytes, memory.scratch_bytes
+            table.add_row(str(number), *_gib(*sizes, memory.code_bytes))
+    table.caption = "\n".join(refusals) or None
+    return table

@@ -6,17 +6,14 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from orchestrator.cli import absolute
 from orchestrator.cli.terminal import ProgressDisplay, start_logging
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import ServerSettings, Settings
 from orchestrator.frontend import stats
-from orchestrator.frontend.generation import Backend
 from orchestrator.server import Ready, run_server
 from sliceway import Client
 from sliceway.credentials import ADMIN_KEY_VARIABLE
@@ -25,42 +22,32 @@ from workers.messages.startup import WeightsFactory
 
 logger = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-# Runs while the server is ready. The event asks it to wind up.
+# Runs while the server is ready. SIGTERM sets the event, and it must end within the drain timeout.
 _Work = Callable[[Ready, asyncio.Event], Awaitable[object]]
 
 
 def serve_until_stopped(
     model: str, settings: Settings, weights: WeightsFactory | None = None
 ) -> None:
-    _run(model, settings, lambda _, drain: drain.wait(), drains=True, weights=weights)
+    asyncio.run(_serve(model, settings, lambda _, drain: drain.wait(), weights))
 
 
 def serve_for(task: Callable[[Client], None], model: str, settings: Settings) -> None:
     """Serves just while `task` runs, and to nobody else."""
     private = _private(settings)
 
-    def use(address: str) -> None:
-        # Once gone, it never comes back.
-        task(Client(address, resume_timeout=0, api_key=private.api_key[0]))
-
     async def work(server: Ready, drain: asyncio.Event) -> None:
-        await asyncio.to_thread(use, server.grpc_address)
+        # It does not resume, since this server never comes back.
+        client = Client(server.grpc_address, resume_timeout=0, api_key=private.api_key[0])
+        await asyncio.to_thread(task, client)
 
-    if stopped_by := _run(model, private, work, drains=False):
+    if stopped_by := asyncio.run(_serve(model, private, work, drains=False)):
         sys.exit(128 + stopped_by)
 
 
-def serve_job(
-    job: Callable[[Backend, asyncio.Event], Awaitable[None]], model: str, settings: Settings
-) -> int | None:
-    """Serves just `job`, in this process. Returns the signal that stopped it, if one did.
-
-    SIGTERM sets the event, after which the job must end within the drain timeout.
-    """
-    private = _private(settings)
-    return _run(model, private, lambda server, drain: job(server.backend, drain), drains=True)
+def serve_job(job: _Work, model: str, settings: Settings) -> int | None:
+    """Serves just `job`, in this process. Returns the signal that stopped it, if one did."""
+    return asyncio.run(_serve(model, _private(settings), job))
 
 
 def prepare_process(settings: Settings) -> Settings:
@@ -76,47 +63,25 @@ def prepare_process(settings: Settings) -> Settings:
 
 
 def _private(settings: Settings) -> Settings:
+    """The settings for a server on loopback, with a key that only this process knows."""
     for variable in (ADMIN_KEY_VARIABLE, "VLLM_API_KEY"):  # They are meant for some other server.
         os.environ.pop(variable, None)
-    return replace(
-        settings,
-        host="127.0.0.1",
-        grpc_port=0,
-        http_port=0,
-        log_requests=False,
-        api_key=(secrets.token_hex(16),),
-        api_key_file=None,
-        admin_key=None,
-        admin_key_file=None,
-        ssl_certfile=None,
-        ssl_keyfile=None,
-        ssl_ca_certs=None,
+    private = ServerSettings(
+        grpc_port=0, http_port=0, api_key=(secrets.token_hex(16),), log_requests=False
     )
-
-
-def _run(
-    model: str,
-    settings: Settings,
-    work: _Work,
-    *,
-    drains: bool,
-    weights: WeightsFactory | None = None,
-) -> int | None:
-    """Returns the signal that stopped the server, if one did."""
-    settings = prepare_process(settings)
-    with closing(ProgressDisplay()) as display:
-        return asyncio.run(
-            _serve(partial(run_server, model, settings, weights), settings, work, drains, display)
-        )
+    return replace(settings, **vars(private))
 
 
 async def _serve(
-    run: Callable[..., Coroutine[Any, Any, None]],
+    model: str,
     settings: Settings,
     work: _Work,
-    drains: bool,
-    display: ProgressDisplay,
+    weights: WeightsFactory | None = None,
+    drains: bool = True,
 ) -> int | None:
+    """Serves while `work` runs. Returns the signal that stopped the server, if one did."""
+    settings = prepare_process(settings)
+    display = ProgressDisplay()
     ready, drain = asyncio.Event(), asyncio.Event()
     received: list[int] = []
 
@@ -137,10 +102,11 @@ async def _serve(
         else:
             os._exit(128 + number)  # Ray ends the workers of a controller that is gone.
 
-    server = asyncio.create_task(run(display.show, use))
-    for number in _SIGNALS:
+    server = asyncio.create_task(run_server(model, settings, weights, display.show, use))
+    for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    await asyncio.wait([server])
+    with closing(display):
+        await asyncio.wait([server])
     end_pauses()  # A thread that is waiting for the hub would keep the process alive.
     if not server.cancelled():
         server.result()

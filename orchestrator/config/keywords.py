@@ -18,7 +18,7 @@ _LARGEST_FACTORY = 16 << 20
 def settings_from_keywords(
     caller: str, flags: dict[str, Any], weights: WeightsFactory | None
 ) -> Settings:
-    """Raises `UsageError`, which names the `caller`."""
+    """The validated settings. Raises `UsageError`, which names the `caller`."""
     if unknown := sorted(flags.keys() - {field.name for field in fields(Settings)}):
         raise UsageError(f"{caller} has no setting {', '.join(unknown)}")
     if isinstance(key := flags.get("api_key"), str):

@@ -16,7 +16,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def check_entry(name: str, path: str) -> None:
-    """Raises `ValueError`. It quotes no URL, since one may hold credentials."""
+    """Raises `ValueError` for a bad name or path. It quotes no URL, which may hold credentials."""
     if "://" in name:
         raise ValueError("an adapter's name cannot be a URL; give a name, and then the path")
     if not _NAME.fullmatch(name):
@@ -32,7 +32,7 @@ def check_entry(name: str, path: str) -> None:
 
 
 def parse_lora_modules(entries: Sequence[str]) -> dict[str, str]:
-    """Paths by name. Raises `ValueError`."""
+    """The adapters' paths by name. Raises `ValueError`."""
     paths: dict[str, str] = {}
     for number, entry in enumerate(entries, 1):
         name, path = _split(number, entry)

@@ -1,4 +1,4 @@
-"""The server's settings, defined once. The flags and their help text follow from this class."""
+"""The settings, by topic. Flags, their help and config keys follow from these classes."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,198 +15,232 @@ _MAY_BE_ZERO = ("grpc_port", "http_port", "max_recoveries", "drain_timeout")
 
 RANDOM_WEIGHTS = "The weights are random (--load-format dummy), so every answer is noise."
 
+Key = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
 
 class UsageError(Exception):
     """The flags make no sense, whatever the model and the hardware."""
 
 
-@Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ParallelSettings:
+    """Until the planner has filled the layout in, the properties assume the smallest."""
+
     pipeline_parallel_size: Annotated[int | None, Parameter(alias="-pp")] = None
     """Pipeline stages, up to the model's number of layers. Default: the fewest that fit."""
-
     tensor_parallel_size: Annotated[int | None, Parameter(alias="-tp")] = None
     """Devices in each stage. Default: a whole TPU slice, the fewest GPUs that fit, or one CPU."""
-
     data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
     """Replicas: whole pipelines behind the one gateway."""
-
+    enable_expert_parallel: bool = False
+    """Give each device of a stage some whole experts, instead of a part of every expert."""
     devices_per_host: int | None = None
     """Devices that one worker drives; on CPU, virtual ones. Default: all of -tp that a host has."""
-
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """What to run on. `auto` takes the cluster's TPUs, else its GPUs, else its CPUs."""
-
     tpu: str | None = None
     """The kind of TPU slice, such as v6e:4x4. Default: the kind that the cluster has."""
-
     slices: int | None = None
     """TPU slices to use. Default: what the layout needs."""
-
     placement_group: str | None = None
     """The name or id of a Ray placement group to run in, with a bundle for each worker."""
-
     ray_address: str | None = None
     """A running Ray cluster. Default: that of the Ray job we run in, else an embedded one."""
 
+    @property
+    def stages(self) -> int:
+        return self.pipeline_parallel_size or 1
+
+    @property
+    def tp_size(self) -> int:
+        return self.tensor_parallel_size or self.devices_per_host or 1
+
+    @property
+    def host_devices(self) -> int:
+        return self.devices_per_host or self.tp_size
+
+    @property
+    def hosts_per_stage(self) -> int:
+        return self.tp_size // self.host_devices
+
+    @property
+    def num_hosts(self) -> int:
+        return self.data_parallel_size * self.stages * self.hosts_per_stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
     host: str = "127.0.0.1"
     """The address that the gateway listens on."""
-
     grpc_port: int = 9000
     """The port for gRPC; 0 picks a free one."""
-
     http_port: int = 8000
     """The port for OpenAI's API, /health and /metrics; 0 picks a free one."""
-
     api_key: Annotated[
-        tuple[str, ...], Parameter(json_list=False, allow_leading_hyphen=True, show_default=False)
+        tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)
     ] = field(default=(), repr=False)
     """A key that clients must send. May be repeated. SLICEWAY_API_KEY gives one too. Without any
     other key, VLLM_API_KEY is taken."""
-
     api_key_file: str | None = None
     """A file of keys, one on each line."""
-
-    admin_key: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = field(
-        default=None, repr=False
-    )
+    admin_key: Key = field(default=None, repr=False)
     """Turns on loading and unloading adapters at run time, for whoever sends this key.
     SLICEWAY_ADMIN_KEY gives one too."""
-
     admin_key_file: str | None = None
     """A file of admin keys, one on each line."""
-
     ssl_certfile: str | None = None
     """A PEM certificate chain, which puts both ports behind TLS."""
-
     ssl_keyfile: str | None = None
     """Its private key. Default: the key is in the same file."""
-
     ssl_ca_certs: str | None = None
     """For mutual TLS: clients must show a certificate from one of these authorities."""
-
     log_requests: bool = True
     """Log a line for each request, with its id and token counts."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
     served_model_name: str | None = None
     """The model's name in requests, status and metrics. Default: MODEL."""
-
     revision: str | None = None
     """A branch, tag or commit of a model on the hub. All hosts use one commit. Default: main."""
-
     chat_template: str | None = None
     """A Jinja file to use instead of the model's own chat template."""
-
     tool_call_parser: Literal["auto", "hermes", "llama3_json"] = "auto"
     """How the model writes tool calls. `auto` goes by its chat template."""
-
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of weights and KV cache. `auto` is float32 for a float32 checkpoint, else bfloat16."""
-
     model_impl: Literal["auto", "flax", "vllm"] = "auto"
     """The model's code: our own, or vLLM's, which is an extra. `auto` prefers our own."""
-
     quantization: Annotated[str | None, Parameter(alias="-q")] = None
     """Quantize the layers' weights while loading: int8 or fp8; with activations too, int8_w8a8 or
     fp8_w8a8; or a YAML file of Qwix rules. A checkpoint that is in fp8 needs none of these."""
-
-    kv_cache_dtype: KvDType = "auto"
-    """`fp8` holds keys and values in 8 bits, with the checkpoint's scales if it has them."""
-
-    enable_expert_parallel: bool = False
-    """Give each device of a stage some whole experts, instead of a part of every expert."""
-
     enable_lora: bool = False
     """Keep slots for LoRA adapters, even if --lora-modules names none."""
-
     lora_modules: Annotated[
-        tuple[str, ...], Parameter(json_list=False, consume_multiple=True, show_default=False)
+        tuple[str, ...], Parameter(consume_multiple=True, show_default=False)
     ] = ()
     """PEFT adapters to serve, each as NAME=PATH, with a folder, a hub name or a URL."""
-
     max_loras: int = 4
     """Slots on the devices: the most adapters in one batch."""
-
     max_lora_rank: int = 16
     """The highest rank that a slot holds."""
-
     max_cpu_loras: int | None = None
     """Adapters that each host keeps in its memory, ready for a slot. Default: 4 x --max-loras."""
-
     speculative_config: Annotated[str | None, Parameter(json_dict=False)] = None
     """Guess tokens, and check several in a step. JSON, such as {"method": "ngram",
     "num_speculative_tokens": 5}, or with a draft model or an EAGLE-3 head as "model"."""
-
     table_placement: Literal["auto", "disk", "device"] = "auto"
     """Where a model's n-gram tables are read from. `auto` leaves them on disk from 1 GiB on."""
-
     table_cache_dir: str | None = None
     """Where hosts keep the tables of a checkpoint at a URL. Default: ~/.cache/sliceway/tables."""
-
     load_format: Literal["auto", "dummy", "runai_streamer"] = "auto"
     """`dummy` makes random weights, which answer with noise, and needs only config.json.
     `runai_streamer` reads the weights with the Run:ai model streamer, which is an extra."""
-
     kernels: KernelChoice = "auto"
     """An instruction set for the CPU kernels, or `jax` for plain JAX on any device."""
 
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        text = self.speculative_config
+        return None if text is None else parse_speculative_config(text)
+
+    @property
+    def random_weights(self) -> bool:
+        return self.load_format == "dummy"
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return parse_lora_modules(self.lora_modules)
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loras if self.enable_lora or self.lora_modules else 0
+
+    @property
+    def cpu_loras(self) -> int:
+        return self.max_cpu_loras or 4 * self.max_loras
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings:
     max_model_len: int | None = None
     """The most tokens of prompt plus output. Default: the model's, or what the KV cache holds."""
-
     max_num_seqs: int | None = None
     """The most requests running at once. Default: 64 on CPU, else 256."""
-
     max_num_batched_tokens: int | None = None
     """The most tokens in one step. Default: 512 on CPU, else 2048."""
-
     max_mixed_prefill_tokens: int | None = None
     """The most prompt tokens in a step while other requests are decoding, which bounds how long a
     new prompt holds up their streams. Default: 64 on CPU, else --max-num-batched-tokens."""
-
     max_steps_in_flight: int | None = None
     """Steps in the pipeline at once, at least one for each stage. Default: one more than that,
     which waits on the workers so that they never wait for the controller. By default, stages that
     share one machine's CPUs count as one."""
-
-    kv_cache_tokens: int | None = None
-    """The size of the KV cache. Default: from device memory."""
-
-    gpu_memory_utilization: float = 0.9
-    """The share of each device's memory to plan with, on any kind of device."""
-
-    enable_prefix_caching: bool = True
-    """Reuse the KV pages of prompts that begin alike."""
-
-    compile_cache_dir: str | None = None
-    """Where hosts keep compiled programs. Default: ~/.cache/sliceway/programs."""
-
-    placement_timeout: float = 60
-    """Seconds to wait for the cluster to supply the hosts."""
-
-    link_timeout: float = 15
-    """Seconds to wait for the links between hosts to open."""
-
-    startup_timeout: float = 900
-    """Seconds that any other step of start-up may go without progress."""
-
-    failure_timeout: float = 15
-    """Seconds within which a frozen worker, a lost node or a cut link is noticed."""
-
-    step_timeout: float = 300
-    """Seconds that a stage may work on one step before it counts as failed."""
-
-    recovery_timeout: float = 900
-    """Seconds to wait for the cluster to replace a lost host."""
-
-    max_recoveries: int = 5
-    """Failures in a row to recover from before exiting; 0 exits at the first."""
-
     max_queued_requests: int = 1024
     """Requests that may wait. More are refused, with a hint of when to retry."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    kv_cache_dtype: KvDType = "auto"
+    """`fp8` holds keys and values in 8 bits, with the checkpoint's scales if it has them."""
+    kv_cache_tokens: int | None = None
+    """The size of the KV cache. Default: from device memory."""
+    gpu_memory_utilization: float = 0.9
+    """The share of each device's memory to plan with, on any kind of device."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV pages of prompts that begin alike."""
+    compile_cache_dir: str | None = None
+    """Where hosts keep compiled programs. Default: ~/.cache/sliceway/programs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecoverySettings:
+    placement_timeout: float = 60
+    """Seconds to wait for the cluster to supply the hosts."""
+    link_timeout: float = 15
+    """Seconds to wait for the links between hosts to open."""
+    startup_timeout: float = 900
+    """Seconds that any other step of start-up may go without progress."""
+    failure_timeout: float = 15
+    """Seconds within which a frozen worker, a lost node or a cut link is noticed."""
+    step_timeout: float = 300
+    """Seconds that a stage may work on one step before it counts as failed."""
+    recovery_timeout: float = 900
+    """Seconds to wait for the cluster to replace a lost host."""
+    max_recoveries: int = 5
+    """Failures in a row to recover from before exiting; 0 exits at the first."""
     drain_timeout: float = 25
     """Seconds that open requests get to finish after SIGTERM."""
+
+    # A frozen worker also cuts its links and stalls its steps. These are staggered within
+    # `failure_timeout`, so that the most telling sign is noticed first.
+
+    @property
+    def silence_timeout(self) -> float:
+        return 0.6 * self.failure_timeout
+
+    @property
+    def link_silence_timeout(self) -> float:
+        return 0.8 * self.failure_timeout
+
+    @property
+    def stall_timeout(self) -> float:
+        return 0.9 * self.failure_timeout
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    RecoverySettings,
+    CacheSettings,
+    SchedulerSettings,
+    ModelSettings,
+    ServerSettings,
+    ParallelSettings,
+):
+    """All topics, validated together. Help lists the last base first."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -251,64 +285,6 @@ class Settings:
             raise UsageError(f"--speculative-config: {error}") from None
         if speculation and self.max_num_batched_tokens == 1:
             raise UsageError("--speculative-config needs --max-num-batched-tokens of at least 2")
-
-    @property
-    def speculation(self) -> SpeculativeConfig | None:
-        text = self.speculative_config
-        return None if text is None else parse_speculative_config(text)
-
-    @property
-    def random_weights(self) -> bool:
-        return self.load_format == "dummy"
-
-    @property
-    def adapter_paths(self) -> dict[str, str]:
-        return parse_lora_modules(self.lora_modules)
-
-    @property
-    def adapter_slots(self) -> int:
-        return self.max_loras if self.enable_lora or self.lora_modules else 0
-
-    @property
-    def cpu_loras(self) -> int:
-        return self.max_cpu_loras or 4 * self.max_loras
-
-    # Until the planner has filled the layout in, these assume the smallest.
-
-    @property
-    def stages(self) -> int:
-        return self.pipeline_parallel_size or 1
-
-    @property
-    def tp_size(self) -> int:
-        return self.tensor_parallel_size or self.devices_per_host or 1
-
-    @property
-    def host_devices(self) -> int:
-        return self.devices_per_host or self.tp_size
-
-    @property
-    def hosts_per_stage(self) -> int:
-        return self.tp_size // self.host_devices
-
-    @property
-    def num_hosts(self) -> int:
-        return self.data_parallel_size * self.stages * self.hosts_per_stage
-
-    # A frozen worker also cuts its links and stalls its steps. These are staggered within
-    # `failure_timeout`, so that the most telling sign is noticed first.
-
-    @property
-    def silence_timeout(self) -> float:
-        return 0.6 * self.failure_timeout
-
-    @property
-    def link_silence_timeout(self) -> float:
-        return 0.8 * self.failure_timeout
-
-    @property
-    def stall_timeout(self) -> float:
-        return 0.9 * self.failure_timeout
 
     @property
     def steps_in_flight(self) -> int:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
+_NgramSize = Annotated[int, msgspec.Meta(gt=0, le=64)]
 _MOST_TOKENS = 32
-_LONGEST_NGRAM = 64
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -15,8 +15,8 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     # Without one, it follows from `model`.
     method: Literal["ngram", "draft_model", "eagle3"] | None = None
     model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
-    prompt_lookup_min: Annotated[int, msgspec.Meta(gt=0, le=_LONGEST_NGRAM)] | None = None
-    prompt_lookup_max: Annotated[int, msgspec.Meta(gt=0, le=_LONGEST_NGRAM)] | None = None
+    prompt_lookup_min: _NgramSize | None = None
+    prompt_lookup_max: _NgramSize | None = None
     quantization: str | None = None
     draft_tensor_parallel_size: _Count | None = None
     max_model_len: _Count | None = None
@@ -26,7 +26,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
     @property
     def draft_name(self) -> str | None:
-        """Of the draft's checkpoint; None for n-gram lookup."""
+        """The draft's checkpoint; None for n-gram lookup."""
         return None if self.model in ("ngram", "[ngram]") else self.model
 
     @property
@@ -35,7 +35,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
         return range(self.prompt_lookup_min or min(2, most), most + 1)
 
     def tokens_at(self, batch: int) -> int:
-        """The most to draft for each request, in a step of that many."""
+        """The most draft tokens for each request, in a step of `batch` requests."""
         if self.disable_by_batch_size is not None and batch > self.disable_by_batch_size:
             return 0
         ranges = sorted(self.num_speculative_tokens_per_batch_size or ())
@@ -45,7 +45,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
 @lru_cache(maxsize=8)
 def parse_speculative_config(text: str) -> SpeculativeConfig:
-    """Raises `ValueError`."""
+    """The parsed and validated JSON. Raises `ValueError`."""
     try:
         raw: Any = msgspec.json.decode(text.encode(errors="replace"))
     except msgspec.DecodeError as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.config.settings import Settings, UsageError
+from orchestrator.config.settings import ServerSettings, Settings, UsageError
 from orchestrator.planning.memory import format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report
@@ -20,9 +20,8 @@ from workers.specs.rules import inline
 # The chart sets these itself, or they are secrets, or they name things on this machine.
 _NOT_CARRIED = {
     *("tpu", "slices", "device", "devices_per_host", "ray_address", "placement_group"),
-    *("host", "grpc_port", "http_port", "compile_cache_dir", "table_cache_dir", "chat_template"),
-    *("api_key", "api_key_file", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"),
-    *("admin_key", "admin_key_file"),
+    *("compile_cache_dir", "table_cache_dir", "chat_template"),
+    *(field.name for field in fields(ServerSettings) if field.name != "log_requests"),
 }
 _DISK_MARGIN = 1.15
 
@@ -83,7 +82,7 @@ def _disk_bytes(model: Model, report: Report) -> int:
 
 
 def notes(report: Report, layout: Settings) -> Iterator[str]:
-    """Where the values differ from what was planned, or need more from the user."""
+    """Messages on where the values differ from what was planned, or need more from the user."""
     if layout.random_weights:
         yield (
             "The values leave out --load-format dummy, so the server will load the real weights. "
