@@ -3,11 +3,16 @@
 Each limit is far above real use, and a refusal names the one that was passed.
 """
 
+import asyncio
 import random
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from grpc import StatusCode
 
 from sliceway import SlicewayError
+
+_T = TypeVar("_T")
 
 MESSAGE_BYTES = 16 << 20  # A gRPC message or an HTTP body.
 BODY_ITEMS = 1 << 21  # Values in an HTTP body, such as token ids. Parsing holds up all threads.
@@ -60,7 +65,7 @@ def invalid(message: str) -> SlicewayError:
 
 
 def too_long(how: str, context: int) -> SlicewayError:
-    """Clients such as LiteLLM and LangChain know an overflow by these words, and shorten a chat."""
+    """A context overflow, in the words by which LiteLLM and LangChain know to shorten a chat."""
     return invalid(
         f"{TOO_LONG}: {how}. This model's maximum context length is {context} tokens "
         "(--max-model-len), for the prompt and the output together"
@@ -84,14 +89,16 @@ def unavailable(message: str) -> SlicewayError:
     return SlicewayError(StatusCode.UNAVAILABLE, message)
 
 
-def no_admins() -> SlicewayError:
-    return SlicewayError(
-        StatusCode.PERMISSION_DENIED,
-        "changing adapters at run time is off; start the server with --admin-key",
-    )
-
-
-def unauthenticated(kind: str = "API") -> SlicewayError:
-    return SlicewayError(
-        StatusCode.UNAUTHENTICATED, f"the {kind} key is missing or wrong; send it as a bearer token"
-    )
+async def retry_overloaded(
+    attempt: Callable[[], Awaitable[_T]], retries: int, progress: Callable[[], int] = lambda: 0
+) -> _T:
+    """Repeats an attempt that is `overloaded`: `retries` times, and then while `progress` grows."""
+    while True:
+        before = progress()
+        try:
+            return await attempt()
+        except SlicewayError as error:
+            if error.retry_after is None or (retries <= 0 and progress() == before):
+                raise
+            retries -= 1
+            await asyncio.sleep(error.retry_after)

@@ -16,10 +16,11 @@ _UNWINDING_SECONDS = 0.1  # Until the refusal is sent, its exception is still in
 # Few, since each competes with the event loop for the interpreter, and holds a request's memory.
 _THREADS = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4)
 _for_large_work = ThreadPoolExecutor(_THREADS, "large-requests")
+_collection_due = 0.0  # By the event loop's clock.
 
 
 async def offload(size: int, work: Callable[..., _T], *arguments: object) -> _T:
-    """Work that is cancelled before its turn never runs.
+    """Runs `work` on a thread, unless it is cancelled before its turn.
 
     `size` is the number of bytes that would take about as long to tokenize.
     """
@@ -34,9 +35,13 @@ def collected_afterwards(size: int) -> Iterator[None]:
     An exception's traceback holds the request, and tasks and gRPC hold the exception. Python's own
     collector counts objects and not bytes, so it would let hundreds of megabytes lie.
     """
+    global _collection_due
     try:
         yield
     except BaseException:
-        if size >= _COLLECTED_BYTES:
-            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, gc.collect)
+        loop = asyncio.get_running_loop()
+        # Failures that come close together share a collection, since each holds up all threads.
+        if size >= _COLLECTED_BYTES and _collection_due < loop.time() + _UNWINDING_SECONDS:
+            _collection_due = loop.time() + 2 * _UNWINDING_SECONDS
+            loop.call_at(_collection_due, gc.collect)
         raise

@@ -21,7 +21,7 @@ def explained(doing: str) -> Iterator[None]:
 
 
 def open_regular(path: str, flags: int) -> int:
-    """Both files are read more than once, which a pipe does not allow."""
+    """Opens a regular file only. Both are read more than once, which a pipe does not allow."""
     if "://" in path:
         raise BatchError(f"{path} is a URL; give a file, for example in a mounted bucket")
     # Without O_NONBLOCK, opening a pipe waits for its other end.

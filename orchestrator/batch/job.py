@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.batch.files import BatchError
-from orchestrator.batch.ledger import Ledger
-from orchestrator.batch.lines import BadLine, Line
-from orchestrator.batch.records import bad_line_record
-from orchestrator.batch.source import Source, Survey
+from orchestrator.batch.ledger import Ledger, format_record
+from orchestrator.batch.source import BadLine, Line, Source, Survey
 from orchestrator.config.settings import Settings, UsageError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ class BatchJob:
         return any(self._requests_left())
 
     def choose_model(self, given: str | None, settings: Settings) -> str | None:
-        """None if none is named, and none is needed."""
+        """The model to load, or None if none is named and none is needed."""
         adapters = settings.adapter_paths.keys() | self.ledger.adapters.keys()
         named = [m for m in self.survey.models if m and m not in adapters]
         # A job goes on with its model, even if an earlier line has become valid since it began.
@@ -83,14 +82,14 @@ class BatchJob:
                     "another file for the output"
                 )
 
-    def reject(self, line: BadLine) -> None:
-        self.ledger.append(bad_line_record(self.survey.digest, line))
+    def record(self, line: Line, status: int = 0, body: dict[str, Any] | None = None) -> None:
+        self.ledger.append(format_record(self.survey.digest, line, status, body))
 
     def reject_rest(self) -> None:
         """Finishes a job that needs no server."""
         for line in self.lines_left() if self.num_left else ():
             assert isinstance(line, BadLine)
-            self.reject(line)
+            self.record(line)
 
     def _requests_left(self) -> Iterator[tuple[int, int]]:
         for number, choices in enumerate(self.survey.choices):

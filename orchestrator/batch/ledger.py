@@ -1,25 +1,88 @@
-"""The output file, which is also the job's only state: a line is done once it has a record."""
+"""The output file, which is also the job's only state: a line is done once it has a record.
+
+Users store it, and a later run reads it back: see docs/batch.md for the format.
+"""
 
 import codecs
 import fcntl
 import logging
 import os
 from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
 
 from orchestrator.batch.files import BatchError, explained, open_regular
-from orchestrator.batch.records import Receipt, read_record, record_start
-from orchestrator.batch.source import Source, Survey
+from orchestrator.batch.source import BadLine, Line, Source, Survey
 
 logger = logging.getLogger(__name__)
 
 _OPENING_BYTES = 4096
+_ID = r"\Abatch_req_[0-9a-f]{16}_[1-9][0-9]{0,17}\Z"  # The input's digest, and the line's number.
+
+
+class _Body(msgspec.Struct):
+    model: str | None = None
+    system_fingerprint: str | None = None  # The weights' fingerprint, then any adapter's digest.
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
+class _Record(msgspec.Struct):
+    """The part of a record that is read back."""
+
+    id: Annotated[str, msgspec.Meta(pattern=_ID)]
+    custom_id: str | None
+    response: _Response | None
+    error: dict[str, Any] | None
+
+    @property
+    def number(self) -> int:
+        return int(self.id.rpartition("_")[2])
+
+
+def request_id(digest: str, number: int) -> str:
+    return f"{digest}_{number}"
+
+
+def format_record(digest: str, line: Line, status: int, body: dict[str, Any] | None) -> bytes:
+    """A line's record, with the reply's status and body. A bad line has no reply."""
+    name = request_id(digest, line.number)
+    record: dict[str, Any] = {
+        "id": f"batch_req_{name}",
+        "custom_id": line.custom_id,
+        "response": body and {"status_code": status, "request_id": name, "body": body},
+        "error": None,
+    }
+    if body and (fault := body.get("error")):
+        code = fault["code"] or fault["type"]
+        line = BadLine(line.number, line.custom_id, code, fault["message"], fault["param"])
+    if isinstance(line, BadLine):
+        error = {"code": line.code, "message": f"line {line.number}: {line.message}"}
+        record["error"] = error | {"param": line.param, "line": line.number}
+    data = msgspec.json.encode(record)
+    # Some readers, such as Python's `splitlines`, would end the line at these.
+    for character in "\x85\u2028\u2029":
+        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data + b"\n"
+
+
+def _read_record(data: bytes) -> _Record | None:
+    """The record, or None unless it is a whole one of ours."""
+    try:
+        return msgspec.json.decode(data, type=_Record)
+    except (ValueError, RecursionError):
+        return None
 
 
 class Ledger:
-    """Holds a lock on the file. It changes nothing there until all of it is known to be ours."""
+    """The output, open and locked. Nothing in it is changed until all is known to be ours."""
 
     def __init__(self, path: str, source: Source) -> None:
-        self.path, self._source_path = path, source.path
+        self.path = path
+        self._source_path = source.path
         self._where = os.path.abspath(os.path.expanduser(path))  # Ray changes directory.
         with suppress(OSError):
             if os.path.samestat(os.stat(self._where), source.identity):
@@ -27,8 +90,9 @@ class Ledger:
         with explained(f"write {path}"):
             self._descriptor = open_regular(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         self._lock()
-        self.num_records = self.num_failed = 0
-        self.model: str | None = None  # That gave the answers so far, as is the next.
+        self.num_records = 0
+        self.num_failed = 0
+        self.model: str | None = None  # The base model of the answers so far.
         self.fingerprint: str | None = None
         self.adapters: dict[str, str] = {}  # The digests of those that gave answers, by name.
         self._done = bytearray()  # By line number.
@@ -52,9 +116,9 @@ class Ledger:
             file.seek(0)
             for position, data in enumerate(file, 1):
                 content = data.removeprefix(codecs.BOM_UTF8).strip()
-                if receipt := read_record(content):
-                    self._check(receipt, position, survey)
-                    self._note(receipt)
+                if record := _read_record(content):
+                    self._check(record, position, survey)
+                    self._note(record)
                 elif _is_torn(data, survey.digest):
                     logger.info("Dropping the unfinished record at the end of %s", self.path)
                     os.ftruncate(self._descriptor, self._size)
@@ -65,14 +129,14 @@ class Ledger:
         if not data.endswith(b"\n"):
             self._write(b"\n")
 
-    def append(self, record: bytes) -> None:
-        receipt = read_record(record)
-        assert receipt is not None and receipt.number not in self
-        self._write(record)
-        self._note(receipt)
+    def append(self, data: bytes) -> None:
+        record = _read_record(data)
+        assert record is not None and record.number not in self
+        self._write(data)
+        self._note(record)
 
     def sync(self) -> None:
-        """A record outlives this process as soon as it is appended, and the host after this."""
+        """Makes the records outlive the host. Once appended, they outlive this process."""
         with explained(f"write {self.path}"):
             os.fsync(self._descriptor)
             with suppress(FileNotFoundError):
@@ -92,17 +156,17 @@ class Ledger:
                 *(self.path, error.strerror),
             )
 
-    def _check(self, receipt: Receipt, position: int, survey: Survey) -> None:
-        if receipt.digest != survey.digest:
+    def _check(self, record: _Record, position: int, survey: Survey) -> None:
+        if not record.id.startswith(f"batch_req_{survey.digest}_"):
             raise BatchError(
                 f"{self.path} holds the results of another input, or {self._source_path} has "
                 "changed since; restore the input, or give another file for the output"
             )
-        if not survey.has_line(receipt.number):
+        if not survey.has_line(record.number):
             raise self._foreign(position)
-        if receipt.number in self:
+        if record.number in self:
             raise BatchError(
-                f"line {position} of {self.path} is a second record for line {receipt.number} of "
+                f"line {position} of {self.path} is a second record for line {record.number} of "
                 f"{self._source_path}; remove one of the two"
             )
 
@@ -113,18 +177,20 @@ class Ledger:
             f"as it is; {advice}"
         )
 
-    def _note(self, receipt: Receipt) -> None:
-        self._done[receipt.number] = True
+    def _note(self, record: _Record) -> None:
+        self._done[record.number] = True
         self.num_records += 1
-        self.num_failed += receipt.failed
-        if receipt.model and receipt.adapter:
-            self.adapters.setdefault(receipt.model, receipt.adapter)
+        self.num_failed += record.error is not None
+        body = record.response.body if record.response else _Body()
+        weights, _, adapter = (body.system_fingerprint or "").partition("+")
+        if body.model and adapter:
+            self.adapters.setdefault(body.model, adapter)
         else:
-            self.model = self.model or receipt.model
-        self.fingerprint = self.fingerprint or receipt.fingerprint
+            self.model = self.model or body.model
+        self.fingerprint = self.fingerprint or weights or None
 
     def _write(self, data: bytes) -> None:
-        """After one failure nothing is written, since it might follow a part of a record."""
+        """Appends, unless a write has failed: the data might then follow a part of a record."""
         if self._failure is None:
             try:
                 left = memoryview(data)
@@ -143,6 +209,6 @@ class Ledger:
 
 
 def _is_torn(data: bytes, digest: str) -> bool:
-    """After a power cut, what had not reached the disk may read as zeros."""
-    start = record_start(digest)
+    """Whether this is a record cut short. After a power cut, the rest may read as zeros."""
+    start = f'{{"id":"batch_req_{digest}_'.encode()
     return not data.endswith(b"\n") and start.startswith(data.rstrip(b"\0")[: len(start)])

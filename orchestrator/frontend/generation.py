@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from orchestrator import limits
@@ -24,63 +24,38 @@ from orchestrator.text.tokenizer import PIECE
 from orchestrator.text.tools.formats import opens_thought
 from orchestrator.text.tools.toolbox import Tool, Toolbox, open_toolbox, read_tools
 from sliceway import SlicewayError
+from sliceway.results import WholeOutput
 from sliceway.v1 import inference_pb2 as pb
-from workers.loading.adapters import Adapter
 
 logger = logging.getLogger(__name__)
-
-
-Pieces = AsyncGenerator[pb.GenerateStreamResponse, None]
 
 _PROMPT_TAIL = 256  # Tokens at the end of a prompt that are searched for an open thought.
 
 
+@dataclass(frozen=True)
 class Generator:
-    """Its methods raise `SlicewayError`. Whatever may take long is done off the event loop."""
+    """The frontend. It raises `SlicewayError`, and does what may take long off the event loop."""
 
-    def __init__(
-        self,
-        router: Router,
-        processor: TextProcessor | None,
-        rules: RequestRules,
-        adapters: AdapterRegistry,
-        metrics: Metrics,
-    ) -> None:
-        self.router = router
-        self.processor = processor
-        self.rules = rules
-        self.adapters = adapters
-        self.metrics = metrics
+    router: Router
+    processor: TextProcessor | None
+    rules: RequestRules
+    adapters: AdapterRegistry
+    metrics: Metrics
 
-    async def generate(
-        self, asked: pb.GenerateStreamRequest, request_id: str, streamed: bool = True
-    ) -> Pieces:
-        """For a request with one choice. See `ParentRequest.generate`."""
-        adapter = self.adapters.find(asked.options.lora) if asked.options.lora else None
-        resume = asked.resume if asked.HasField("resume") else None
-        if resume is not None:
-            self.rules.check_resume(asked, adapter)
-        async with (
-            self.open(asked.options, adapter, streamed) as parent,
-            aclosing(parent.generate(asked.prompt, request_id, resume=resume)) as pieces,
-        ):
-            async for piece in pieces:
-                yield piece
+    def identity(self, lora: str) -> pb.ModelIdentity:
+        """The model that answers with the adapter of this name, or with none."""
+        identity = pb.ModelIdentity(adapter=self.adapters.find(lora).digest if lora else "")
+        identity.MergeFrom(self.rules.model)
+        return identity
 
-    @asynccontextmanager
-    async def open(
-        self, options: pb.GenerationOptions, adapter: Adapter | None, streamed: bool
-    ) -> AsyncIterator["ParentRequest"]:
-        """For a request with any number of choices, which must all end within the block."""
+    async def open(self, options: pb.GenerationOptions, streamed: bool) -> "ParentRequest":
+        """Checks the options. Close the result, which cancels any choice that still runs."""
+        adapter = self.adapters.find(options.lora) if options.lora else None
         toolbox = None
         if options.tools or options.HasField("tool_choice"):
             form = self.need_processor("tools").template.call_format
             toolbox = await offload(options.ByteSize(), open_toolbox, options, form)
-        parent = ParentRequest(self, self.rules.check_options(options), toolbox, adapter, streamed)
-        try:
-            yield parent
-        finally:
-            parent.close()
+        return ParentRequest(self, self.rules.check_options(options, adapter), toolbox, streamed)
 
     async def tokenize(self, asked: pb.TokenizeRequest) -> list[int]:
         special = asked.add_special_tokens or not asked.HasField("add_special_tokens")
@@ -96,8 +71,8 @@ class Generator:
     async def encode(
         self,
         prompt: pb.Prompt,
-        tools: Sequence[Tool] = (),
-        add_special_tokens: bool = True,
+        tools: Sequence[Tool],
+        add_special_tokens: bool,
         max_tokens: int | None = None,
     ) -> list[int]:
         """A prompt's token ids. A long text is given up as soon as it passes `max_tokens`."""
@@ -124,131 +99,129 @@ class Generator:
             ids += piece
         return ids
 
+    def token_bytes(self, token: int) -> bytes:
+        return self.processor.token_bytes(token) if self.processor else b"token_id:%d" % token
+
     def need_processor(self, what: str) -> TextProcessor:
         if self.processor is None:
             raise unsupported(f"this model has no tokenizer, so it takes token ids but no {what}")
         return self.processor
 
 
+@dataclass(frozen=True)
+class Choice:
+    """One sequence of a request, which the engine has accepted."""
+
+    request: Request
+    processor: OutputProcessor
+    owed: pb.Output  # What a client that resumes still lacks of the tokens that it has.
+    outputs: AsyncGenerator[pb.Output, None]
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        return self.request.token_ids[: self.request.prompt_len]
+
+    async def whole(self) -> pb.Output:
+        whole = WholeOutput()
+        async for output in self.outputs:
+            whole.add(output)
+        return whole.joined()
+
+
+@dataclass
 class ParentRequest:
     """What a client sent. Its choices share its options, its grammar and its limits."""
 
-    def __init__(
-        self,
-        generator: Generator,
-        options: CheckedOptions,
-        toolbox: Toolbox | None,
-        adapter: Adapter | None,
-        streamed: bool,
-    ) -> None:
-        self._generator = generator
-        self._options = options
-        self._toolbox = toolbox
-        self._adapter = adapter
-        logprobs = options.sampling.logprobs
-        self._held_per_token = 0 if streamed or logprobs is None else 1 + logprobs
-        self._text: TextOptions | None = None  # Set with the first choice, as is the grammar.
-        self._grammar: RequestGrammar | None = None
-        self._prompt_tokens = 0
-        self._held_logprobs = 0
+    generator: Generator
+    options: CheckedOptions
+    toolbox: Toolbox | None
+    streamed: bool
+    _text: TextOptions | None = None  # Set by the first choice, as is the grammar.
+    _grammar: RequestGrammar | None = None
+    _held_logprobs: int = 0
+    _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _resources: AsyncExitStack = field(default_factory=AsyncExitStack)
 
-    def close(self) -> None:
-        if self._grammar is not None:
-            self._grammar.close()
+    async def aclose(self) -> None:
+        await self._resources.aclose()
 
-    async def generate(
+    async def encode(self, prompt: pb.Prompt, add_special_tokens: bool = True) -> list[int]:
+        if prompt.HasField("text") and not prompt.text:
+            return []  # It would otherwise pass as a lone BOS.
+        tools = self.toolbox.described if self.toolbox else ()
+        context = self.generator.rules.max_model_len
+        return await self.generator.encode(prompt, tools, add_special_tokens, context)
+
+    async def start(
         self,
-        prompt: pb.Prompt,
+        prompt: pb.Prompt | Sequence[int],
         request_id: str,
         seed: int | None = None,
         resume: pb.Resume | None = None,
-    ) -> Pieces:
-        """One choice: first its acceptance, then its output. Closing it cancels the work.
+        scores_prompt: bool = True,
+    ) -> Choice:
+        """Submits one choice to the engine. `seed` replaces that of the options."""
+        stats = RequestStats(self.generator.metrics, request_id)
+        ids = await self.encode(prompt) if isinstance(prompt, pb.Prompt) else prompt
+        request = self.generator.rules.make_request(ids, self.options, seed)
+        resumed = resume.token_ids if resume else ()
+        if resumed or not scores_prompt:  # Who resumes got the scores with the first token.
+            request.prompt_logprobs = None
+        async with self._preparing:
+            self._text = self._text or await self._text_options(ids)
+            processor = OutputProcessor(request, self._text)
+            owed = pb.Output()
+            if resume is not None:
+                owed = await offload(32 * len(resumed), processor.replay, resume)
+            if self._grammar is None and not owed.finish_reason:
+                self._grammar = await self._open_grammar(self._text.toolbox)
+        if self._grammar is not None:
+            request.guide = await self._grammar.guide(resumed)
+        if request.prompt_logprobs is not None:
+            self._hold_logprobs(request.prompt_len * (1 + request.prompt_logprobs))
+        outputs = self._run(request, processor, stats, owed)
+        self._resources.push_async_callback(outputs.aclose)
+        return Choice(request, processor, await anext(outputs), outputs)
 
-        `seed` replaces that of the options. The next choice may begin once this one is accepted.
-        """
-        router, stats = self._generator.router, RequestStats(self._generator.metrics, request_id)
-        request, streamer, output = await self._prepare(prompt, seed, resume)
-
-        def piece(output: pb.Output) -> pb.GenerateStreamResponse:
-            if output.finish_reason:
-                stats.close(output.finish_reason)
-            return pb.GenerateStreamResponse(output=output, cached_tokens=streamer.cached_tokens)
-
+    async def _run(
+        self, request: Request, processor: OutputProcessor, stats: RequestStats, output: pb.Output
+    ) -> AsyncGenerator[pb.Output, None]:
+        """Yields `output` once the engine has the request, and then each new piece of output."""
         if output.finish_reason:
-            yield self._acceptance(request)
-            yield piece(output)
+            stats.close(output.finish_reason)
+            yield output
             return
+        router = self.generator.router
+        logprobs = request.sampling.logprobs
+        held_per_token = 0 if self.streamed or logprobs is None else 1 + logprobs
         try:
             with router.submit(request) as stream:
-                yield self._acceptance(request)
-                if output.text:
-                    yield piece(output)
+                yield output
                 while not output.finish_reason:
                     updates = await router.take(stream)
-                    if streamer.owes_scores:
-                        output = await offload(32 * request.prompt_len, streamer.push, updates)
+                    if processor.owes_scores:
+                        output = await offload(32 * request.prompt_len, processor.push, updates)
                     else:
-                        output = streamer.push(updates)
+                        output = processor.push(updates)
                     stats.note(updates, len(output.token_ids))
-                    if self._held_per_token:
-                        self._hold_logprobs(self._held_per_token * len(output.token_ids))
+                    if held_per_token:
+                        self._hold_logprobs(held_per_token * len(output.token_ids))
                     if output.finish_reason:
                         router.withdraw(stream)
+                        stats.close(output.finish_reason)
                     # Within the block, so that a server which is draining waits until it is sent.
-                    yield piece(output)
+                    yield output
+        except SlicewayError:
+            self._grammar = None  # One that has failed stays so, and a retry needs its own.
+            raise
         except EngineStopped as error:
             raise unavailable(str(error)) from None
         except QueueFull as error:
             raise overloaded(str(error)) from None
         except (asyncio.CancelledError, GeneratorExit):
-            stats.close(None)
+            if not output.finish_reason:
+                stats.close(None)
             raise
-
-    def _acceptance(self, request: Request) -> pb.GenerateStreamResponse:
-        accepted = pb.Accepted(
-            prompt=pb.TokenIds(ids=request.token_ids[: request.prompt_len]),
-            seed=request.sampling.seed,
-            model=self._generator.rules.identity(self._adapter),
-            max_tokens=request.max_tokens,
-        )
-        return pb.GenerateStreamResponse(accepted=accepted)
-
-    async def _prepare(
-        self, prompt: pb.Prompt, seed: int | None, resume: pb.Resume | None
-    ) -> tuple[Request, OutputProcessor, pb.Output]:
-        """The last is what a client that resumes is still owed for the tokens that it has."""
-        rules = self._generator.rules
-        ids = await self._encode(prompt)
-        request = rules.make_request(ids, self._options, seed, self._adapter)
-        if resume is not None and resume.token_ids:
-            request.prompt_logprobs = None  # They came with the first token.
-        self._count(request)
-        is_first = self._text is None
-        self._text = self._text or await self._text_options(ids)
-        streamer, output = OutputProcessor(request, self._text), pb.Output()
-        if resume is not None:
-            output = await offload(32 * len(resume.token_ids), streamer.replay, resume)
-        if is_first and not output.finish_reason:
-            self._grammar = await self._open_grammar(self._text.toolbox)
-        if self._grammar is not None:
-            request.guide = await self._grammar.guide(resume.token_ids if resume else ())
-        return request, streamer, output
-
-    async def _encode(self, prompt: pb.Prompt) -> list[int]:
-        if prompt.HasField("text") and not prompt.text:
-            return []  # It would otherwise pass as a lone BOS.
-        tools = self._toolbox.described if self._toolbox else ()
-        context = self._generator.rules.max_model_len
-        return await self._generator.encode(prompt, tools, max_tokens=context)
-
-    def _count(self, request: Request) -> None:
-        self._prompt_tokens += request.prompt_len
-        limits.check(
-            "the number of prompt tokens times n", self._prompt_tokens, limits.PROMPT_TOKENS
-        )
-        if request.prompt_logprobs is not None:
-            self._hold_logprobs(request.prompt_len * (1 + request.prompt_logprobs))
 
     def _hold_logprobs(self, count: int) -> None:
         """Counts log-probabilities that are kept in memory until a reply is whole."""
@@ -260,9 +233,11 @@ class ParentRequest:
             )
 
     async def _text_options(self, prompt: Sequence[int]) -> TextOptions:
-        given, toolbox, processor = self._options.given, self._toolbox, self._generator.processor
+        given = self.options.given
+        toolbox = self.toolbox
+        processor = self.generator.processor
         if given.stop:
-            processor = self._generator.need_processor("stop strings")
+            processor = self.generator.need_processor("stop strings")
         tokenizer = processor.tokenizer if processor else None
         if toolbox and tokenizer and opens_thought(tokenizer.decode(prompt[-_PROMPT_TAIL:])):
             toolbox = replace(toolbox, thinking=True)
@@ -271,11 +246,11 @@ class ParentRequest:
         return TextOptions(tokenizer, given, toolbox)
 
     async def _open_grammar(self, toolbox: Toolbox | None) -> RequestGrammar | None:
-        """None if any output will do."""
-        given = self._options.given
+        """The compiled grammar, or None if any output will do."""
+        given = self.options.given
         if not given.HasField("structure") and (toolbox is None or toolbox.is_free):
             return None
-        compiler = self._generator.need_processor("structured output").grammars
+        compiler = self.generator.need_processor("structured output").grammars
         if compiler is None:
             raise unsupported("this model's tokenizer does not allow structured output")
         if given.ignore_eos or given.min_tokens:
@@ -284,24 +259,26 @@ class ParentRequest:
                 "calls, which end when they are complete"
             )
         try:
-            return await _compile(compiler, given, toolbox)
+            return await self._compile(compiler, toolbox)
         except SlicewayError as error:
             # Only a strict tool is refused for its schema.
             if error.retry_after or toolbox is None or (looser := toolbox.loosened()) == toolbox:
                 raise
-        grammar = await _compile(compiler, given, looser)
+        grammar = await self._compile(compiler, looser)
         logger.warning("A request's tools are too large to enforce; only strict ones keep a schema")
         return grammar
 
-
-async def _compile(
-    compiler: GrammarCompiler, options: pb.GenerationOptions, toolbox: Toolbox | None
-) -> RequestGrammar:
-    source = await offload(options.ByteSize(), GrammarSource, options, toolbox)
-    return RequestGrammar(compiler, source, (await compiler.compile(source)).first_mask)
+    async def _compile(self, compiler: GrammarCompiler, toolbox: Toolbox | None) -> RequestGrammar:
+        given = self.options.given
+        source = await offload(given.ByteSize(), GrammarSource, given, toolbox)
+        grammar = RequestGrammar(compiler, source, (await compiler.compile(source)).first_mask)
+        self._resources.callback(grammar.close)
+        return grammar
 
 
 class Backend(Protocol):
+    """What a caller sees of the server."""
+
     model_name: str
     metrics: Metrics
 

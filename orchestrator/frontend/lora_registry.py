@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from grpc import StatusCode
 
 from orchestrator.config.lora_modules import check_entry
 from orchestrator.config.settings import Settings, UsageError
+from orchestrator.limits import invalid
 from orchestrator.planning.model import Model
 from orchestrator.tasks import in_daemon_thread
 from sliceway import SlicewayError
@@ -22,34 +24,32 @@ logger = logging.getLogger(__name__)
 _READERS = 4
 
 
+@dataclass
 class AdapterRegistry:
-    """Its methods raise `SlicewayError`.
+    """The adapters by name. Its methods raise `SlicewayError`.
 
     A request holds its adapter itself, so it does not notice what becomes of the name.
     """
 
-    def __init__(self, model_name: str, read: Callable[[str], Adapter], timeout: float) -> None:
-        self._model_name, self._read, self._timeout = model_name, read, timeout
-        self._adapters: dict[str, Adapter] = {}
-        self._loading: set[str] = set()
-        self._readers = asyncio.Semaphore(_READERS)
-
-    @property
-    def by_name(self) -> Mapping[str, Adapter]:
-        return self._adapters
+    _model_name: str
+    _read: Callable[[str], Adapter]
+    _timeout: float
+    by_name: dict[str, Adapter] = field(default_factory=dict)
+    _loading: set[str] = field(default_factory=set)
+    _readers: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, _READERS))
 
     def find(self, name: str) -> Adapter:
-        if name not in self._adapters:
+        if name not in self.by_name:
             raise SlicewayError(
                 StatusCode.NOT_FOUND,
                 f"the adapter {name[:200]!r} does not exist; this server has {self.summary}",
             )
-        return self._adapters[name]
+        return self.by_name[name]
 
     @property
     def summary(self) -> str:
-        """For messages."""
-        names = [*map(repr, self._adapters)]
+        """The first few names, for an error message."""
+        names = [*map(repr, self.by_name)]
         more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         return f"the adapters {', '.join(names[:5])}{more}" if names else "no adapters"
 
@@ -58,7 +58,7 @@ class AdapterRegistry:
         return pb.AdapterStatus(name=name, digest=own.digest, rank=own.rank, bytes=own.nbytes)
 
     async def load(self, name: str, path: str, replace: bool = False) -> None:
-        """If it fails or is cancelled, nothing has changed."""
+        """Reads and registers an adapter. If it fails or is cancelled, nothing has changed."""
         self._check(name, path, replace)
         self._loading.add(name)
         try:
@@ -71,27 +71,27 @@ class AdapterRegistry:
                 "(--startup-timeout)",
             ) from None
         except (CheckpointError, OSError) as error:
-            raise _invalid(f"the adapter {name!r}: {error}") from None
+            raise invalid(f"the adapter {name!r}: {error}") from None
         finally:
             self._loading.remove(name)
-        self._adapters[name] = adapter
+        self.by_name[name] = adapter
         logger.info("Loaded the adapter %s: rank %d, digest %s", name, adapter.rank, adapter.digest)
 
     def unload(self, name: str) -> None:
         self._check_idle(name)
         self.find(name)
-        del self._adapters[name]
+        del self.by_name[name]
         logger.info("Unloaded the adapter %s", name)
 
     def _check(self, name: str, path: str, replace: bool) -> None:
         try:
             check_entry(name, path)
         except ValueError as error:
-            raise _invalid(str(error)) from None
+            raise invalid(str(error)) from None
         if name == self._model_name:
-            raise _invalid(f"{name!r} is the served model's name; give the adapter another")
+            raise invalid(f"{name!r} is the served model's name; give the adapter another")
         self._check_idle(name)
-        if name in self._adapters and not replace:
+        if name in self.by_name and not replace:
             raise SlicewayError(
                 StatusCode.ALREADY_EXISTS,
                 f"there is an adapter {name!r} already; unload it, or ask to replace it",
@@ -104,7 +104,7 @@ class AdapterRegistry:
             )
 
     async def _read_aside(self, path: str) -> Adapter:
-        """A read that was given up on keeps its place among the readers until it returns."""
+        """Reads on a thread, which counts as a reader until it returns, even if given up on."""
         loop = asyncio.get_running_loop()
 
         def work() -> Adapter:
@@ -119,12 +119,13 @@ class AdapterRegistry:
 
 
 async def open_registry(model_name: str, model: Model, settings: Settings) -> AdapterRegistry:
-    """With all of --lora-modules in it. Raises `UsageError` or `CheckpointError`."""
+    """A registry with all of --lora-modules. Raises `UsageError` or `CheckpointError`."""
     if model_name in settings.adapter_paths:
         raise UsageError(
             f"--lora-modules: {model_name!r} is the served model's name; give the adapter another"
         )
-    dtype, rank = model.dtype(settings), settings.max_lora_rank
+    dtype = model.dtype(settings)
+    rank = settings.max_lora_rank
     base = None if model.factory else model.checkpoint
     read = partial(read_adapter, config=model.config, dtype=dtype, max_rank=rank, base=base)
     registry = AdapterRegistry(model_name, read, settings.startup_timeout)
@@ -134,7 +135,3 @@ async def open_registry(model_name: str, model: Model, settings: Settings) -> Ad
     except SlicewayError as error:
         raise CheckpointError(error.message) from None
     return registry
-
-
-def _invalid(message: str) -> SlicewayError:
-    return SlicewayError(StatusCode.INVALID_ARGUMENT, message)

@@ -57,7 +57,8 @@ class OutputProcessor:
     def push(self, updates: Sequence[Update]) -> pb.Output:
         """The next piece. One with a finish reason is the last; tokens after a stop are dropped."""
         output = pb.Output(seed=self._request.sampling.seed)
-        reason, texts = None, list[str]()
+        reason = None
+        texts: list[str] = []
         for update in updates:
             if reason := self._add(update, output, texts):
                 break
@@ -77,7 +78,8 @@ class OutputProcessor:
 
     def replay(self, resume: pb.Resume) -> pb.Output:
         """Goes over what a client has already. Returns what it lacks of that, often nothing."""
-        request, updates = self._request, []
+        request = self._request
+        updates = []
         for token in resume.token_ids:
             updates.append(Update(request, [token], [], request.append(token)))
             if updates[-1].finish_reason:
@@ -98,8 +100,9 @@ class OutputProcessor:
         return output
 
     def _add(self, update: Update, output: pb.Output, texts: list[str]) -> str | None:
-        """Returns the finish reason, if this is the end."""
-        request, stops = update.request, self._stops
+        """Adds an update's tokens and text. Returns the finish reason, if this is the end."""
+        request = update.request
+        stops = self._stops
         self.cached_tokens = min(request.num_cached_tokens or 0, request.prompt_len)
         if update.error:
             raise SlicewayError(StatusCode.INTERNAL, update.error)

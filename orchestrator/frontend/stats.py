@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 import traceback
+from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
@@ -17,12 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 def choose_request_id(offered: str | None) -> str:
-    """The client's own, if it is safe to put in a log and a header."""
+    """The client's id if it is safe to put in a log and a header, or else a random one."""
     return offered if offered and is_request_id(offered) else secrets.token_hex(8)
 
 
 def note_failure(metrics: Metrics, request_id: str, failure: Exception) -> SlicewayError:
-    """What to tell the client. No exception's message is logged, since it may quote a prompt."""
+    """Returns the error for the client. Its message is not logged, since it may quote a prompt."""
     if isinstance(failure, SlicewayError):
         error = failure
     else:
@@ -36,19 +37,24 @@ def note_failure(metrics: Metrics, request_id: str, failure: Exception) -> Slice
     return error
 
 
+@dataclass(slots=True)
 class RequestStats:
-    """One generation, from its arrival on."""
+    """The times and token counts of one choice, from its arrival on."""
 
-    def __init__(self, metrics: Metrics, request_id: str) -> None:
-        self._metrics, self._id = metrics, request_id
-        self._arrived_at = time.monotonic()
-        self._admitted_at = self._first_at = self._last_at = 0.0
-        self._prompt_tokens = self._cached_tokens = self._new_tokens = 0
-        self._closed = False
+    _metrics: Metrics
+    _id: str
+    _arrived_at: float = field(default_factory=time.monotonic)
+    _admitted_at: float = 0.0
+    _first_at: float = 0.0
+    _last_at: float = 0.0
+    _prompt_tokens: int = 0
+    _cached_tokens: int = 0
+    _new_tokens: int = 0
 
     def note(self, updates: list[Update], sent: int) -> None:
-        """Only the first `sent` of their tokens count. Any others came after a stop string."""
-        metrics, before = self._metrics, self._new_tokens
+        """Counts the first `sent` of their tokens. Any others came after a stop string."""
+        metrics = self._metrics
+        before = self._new_tokens
         for update in updates:
             if not update.token_ids:
                 continue
@@ -61,11 +67,9 @@ class RequestStats:
         metrics.generation_tokens.inc(self._new_tokens - before)
 
     def close(self, reason: "pb.FinishReason.ValueType | None") -> None:
-        """Without a reason, the client has left. Only the first call counts."""
-        if self._closed:
-            return
-        self._closed = True
-        metrics, seconds = self._metrics, time.monotonic() - self._arrived_at
+        """Records the end. Without a reason, the client has left."""
+        metrics = self._metrics
+        seconds = time.monotonic() - self._arrived_at
         ending = (
             "abort" if reason is None else "length" if reason == pb.FINISH_REASON_LENGTH else "stop"
         )
@@ -95,7 +99,8 @@ class RequestStats:
         self._new_tokens += count
 
     def _note_first(self, update: Update) -> None:
-        metrics, request = self._metrics, update.request
+        metrics = self._metrics
+        request = update.request
         self._first_at = self._last_at = update.at
         self._admitted_at = request.admitted_at or update.at
         self._prompt_tokens = request.prompt_len

@@ -27,6 +27,8 @@ _RANGES = {
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
 }
+# The sampling settings for which a model may have defaults of its own.
+_WITH_DEFAULTS = {*GenerationDefaults.__struct_fields__} & {*Sampling.__struct_fields__}
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,18 @@ class CheckedOptions:
     sampling: Sampling
     stop_ids: frozenset[int]
     cache_scope: bytes
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True)
 class RequestRules:
+    """What the served model allows in a request, and its defaults."""
+
     vocab_size: int
     max_model_len: int
     eos_ids: frozenset[int]
     defaults: GenerationDefaults
     model: pb.ModelIdentity
-
-    def identity(self, adapter: Adapter | None) -> pb.ModelIdentity:
-        identity = pb.ModelIdentity(adapter=adapter.digest if adapter else "")
-        identity.MergeFrom(self.model)
-        return identity
 
     def check_ids(self, name: str, token_ids: Sequence[int]) -> None:
         for token in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -64,24 +64,28 @@ class RequestRules:
         if prompt_len + reserved > self.max_model_len:
             raise too_long(f"it has {prompt_len} tokens", self.max_model_len)
 
-    def check_options(self, options: pb.GenerationOptions) -> CheckedOptions:
-        _check_stop_strings(options.stop)
+    def check_options(
+        self, options: pb.GenerationOptions, adapter: Adapter | None
+    ) -> CheckedOptions:
+        limits.check("the number of stop strings", len(options.stop), limits.STOP_STRINGS)
+        for stop in options.stop:
+            if not stop:
+                raise invalid("a stop string must have at least one character")
+            limits.check("the length of a stop string", len(stop), limits.STOP_STRING_LENGTH)
         limits.check("the length of cache_salt", len(options.cache_salt), limits.CACHE_SALT_LENGTH)
         # Hashed, or a salt could be made to look like a page of somebody else's prompt.
         scope = hashlib.sha256(options.cache_salt.encode()).digest()
-        return CheckedOptions(options, self._sampling(options), self._stop_ids(options), scope)
+        sampling = self._sampling(options)
+        return CheckedOptions(options, sampling, self._stop_ids(options), scope, adapter)
 
     def make_request(
-        self,
-        prompt: Sequence[int],
-        options: CheckedOptions,
-        seed: int | None,
-        adapter: Adapter | None,
+        self, prompt: Sequence[int], options: CheckedOptions, seed: int | None
     ) -> Request:
-        """Without `seed`, it has that of the options, or else a random one."""
+        """Checks a prompt. Without `seed`, its request has that of the options, or a random one."""
         given = options.given
         if seed is None:  # 53 bits survive any JSON parser.
             seed = given.seed if given.HasField("seed") else secrets.randbits(53)
+        seed = (seed + 2**63) % 2**64 - 2**63  # Consecutive seeds wrap around as an int64 does.
         max_tokens = self._max_tokens(len(prompt), given)
         if not 0 <= given.min_tokens <= max_tokens:
             raise invalid(
@@ -97,26 +101,26 @@ class RequestRules:
             options.cache_scope,
             min_tokens=given.min_tokens,
             prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
-            adapter=adapter,
+            adapter=options.adapter,
         )
 
-    def check_resume(self, request: pb.GenerateStreamRequest, adapter: Adapter | None) -> None:
+    def check_resume(self, request: pb.GenerateStreamRequest, model: pb.ModelIdentity) -> None:
         if not (request.prompt.HasField("token_ids") and request.options.HasField("seed")):
             raise invalid("to resume, send the prompt ids and the seed that were accepted")
-        identity = self.identity(adapter)
-        for field in identity.DESCRIPTOR.fields:
-            ours, theirs = getattr(identity, field.name), getattr(request.resume.model, field.name)
+        resume = request.resume
+        for field in model.DESCRIPTOR.fields:
+            ours = getattr(model, field.name)
+            theirs = getattr(resume.model, field.name)
             if ours != theirs:
                 raise unsupported(
                     f"cannot resume on a different model: the stream began with {field.name} "
                     f"{theirs[:64]!r}, and this server has {ours!r}"
                 )
-        limits.check(
-            "the number of tokens to resume from", len(request.resume.token_ids), self.max_model_len
-        )
-        if request.resume.cached_tokens < 0:
+        count = len(resume.token_ids)
+        limits.check("the number of tokens to resume from", count, self.max_model_len)
+        if resume.cached_tokens < 0:
             raise invalid("cannot resume: cached_tokens is negative")
-        self.check_ids("the tokens to resume from", request.resume.token_ids)
+        self.check_ids("the tokens to resume from", resume.token_ids)
 
     def _stop_ids(self, options: pb.GenerationOptions) -> frozenset[int]:
         given = options.stop_token_ids
@@ -161,20 +165,12 @@ class RequestRules:
             given.setdefault("presence_penalty", 0.0)
         if options.no_frequency_penalty:
             given.setdefault("frequency_penalty", 0.0)
-
-        def chosen(name: str) -> Any:
-            return given.get(name, getattr(self.defaults, name))
-
+        chosen = {name: given.get(name, getattr(self.defaults, name)) for name in _WITH_DEFAULTS}
+        chosen["top_k"] = max(chosen["top_k"], 0)
+        if chosen["temperature"] < _COLDEST:
+            chosen["temperature"] = 0.0
         return Sampling(
-            temperature=chosen("temperature") if chosen("temperature") >= _COLDEST else 0.0,
-            top_k=max(chosen("top_k"), 0),
-            top_p=chosen("top_p"),
-            min_p=chosen("min_p"),
-            repetition_penalty=chosen("repetition_penalty"),
-            presence_penalty=chosen("presence_penalty"),
-            frequency_penalty=chosen("frequency_penalty"),
-            logprobs=given.get("logprobs"),
-            logit_bias=self._logit_bias(options),
+            **chosen, logprobs=given.get("logprobs"), logit_bias=self._logit_bias(options)
         )
 
     def _logit_bias(self, options: pb.GenerationOptions) -> tuple[tuple[int, float], ...]:
@@ -184,11 +180,3 @@ class RequestRules:
             if not -100 <= bias <= 100:
                 raise invalid(f"a bias in logit_bias must be from -100 to 100, not {bias}")
         return tuple(options.logit_bias.items())
-
-
-def _check_stop_strings(stops: Sequence[str]) -> None:
-    limits.check("the number of stop strings", len(stops), limits.STOP_STRINGS)
-    for stop in stops:
-        if not stop:
-            raise invalid("a stop string must have at least one character")
-        limits.check("the length of a stop string", len(stop), limits.STOP_STRING_LENGTH)

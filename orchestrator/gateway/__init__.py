@@ -1,1 +1,1 @@
-"""The front door: gRPC, and everything that handles text."""
+"""The gRPC and HTTP servers, and who may use them."""

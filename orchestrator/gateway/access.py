@@ -1,9 +1,11 @@
-"""Who may use the gateway: keys, TLS and client certificates. Both ports share them."""
+"""What both ports share: how they listen, and their keys, TLS and client certificates."""
 
+import errno
 import hashlib
 import hmac
 import logging
 import os
+import socket
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,11 +15,29 @@ from typing import NoReturn
 import grpc
 
 from orchestrator.config.settings import Settings, UsageError
+from sliceway import SlicewayError
 from sliceway.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, is_api_key
+from workers.errors import ServingError
+from workers.runtime.links import join_address
 
 logger = logging.getLogger(__name__)
 
+GRACE_S = 2  # For the last replies to get out when a port closes.
 _VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        families = {entry[0] for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)}
+        family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise ServingError(
+                f"port {port} on {host} is already in use; choose another with {flag}"
+            ) from error
+        raise ServingError(f"cannot listen on {join_address(host, port)}: {error}") from error
 
 
 class ApiKeys:
@@ -28,11 +48,16 @@ class ApiKeys:
         return bool(self._digests)
 
     def admit(self, authorization: str) -> bool:
-        """Takes the header's value. The time taken says nothing of any key, not even its length."""
+        """Checks the header's value, in a time that says nothing of a key, not even its length."""
         scheme, _, key = authorization.strip().partition(" ")
         digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
         return not self or (matches > 0 and scheme.lower() == "bearer")
+
+    def require(self, authorization: str, kind: str = "API") -> None:
+        if not self.admit(authorization):
+            message = f"the {kind} key is missing or wrong; send it as a bearer token"
+            raise SlicewayError(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
 @dataclass(frozen=True)
@@ -48,10 +73,6 @@ class Access:
     admin_keys: ApiKeys  # Without any, nobody is an admin.
     tls: Tls | None
 
-    @property
-    def is_open(self) -> bool:
-        return not (self.keys or (self.tls and self.tls.is_mutual))
-
 
 def load_access(settings: Settings) -> Access:
     keys = _read_keys("--api-key", settings.api_key, API_KEY_VARIABLE, settings.api_key_file)
@@ -66,7 +87,7 @@ def load_access(settings: Settings) -> Access:
 
 
 def _read_keys(flag: str, given: Iterable[str], variable: str, file: str | None) -> list[str]:
-    """A source that is given but empty is an error, so that a slip never opens the server."""
+    """The keys of all three sources. An empty source is an error, so no slip opens the server."""
     found = [(flag, key) for key in given]
     if variable in os.environ:
         found.append((variable, os.environ[variable]))
@@ -117,7 +138,8 @@ def _load_tls(settings: Settings) -> Tls | None:
     if settings.ssl_certfile is None:
         return None
     key_file = settings.ssl_keyfile or settings.ssl_certfile
-    chain, key = _read("--ssl-certfile", settings.ssl_certfile), _read("--ssl-keyfile", key_file)
+    chain = _read("--ssl-certfile", settings.ssl_certfile)
+    key = _read("--ssl-keyfile", key_file)
 
     def no_password() -> NoReturn:
         raise UsageError(f"the key in {key_file} is encrypted; give one without a password")

@@ -1,8 +1,10 @@
 """Opens both of the gateway's ports, under the same rules of access."""
 
+import ipaddress
 import logging
+import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
@@ -10,7 +12,6 @@ from orchestrator.frontend.generation import Backend
 from orchestrator.gateway.access import load_access
 from orchestrator.gateway.grpc.server import open_grpc
 from orchestrator.gateway.http.server import open_http
-from orchestrator.gateway.ports import is_loopback
 from sliceway.credentials import API_KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -26,11 +27,13 @@ class Gateway:
 @asynccontextmanager
 async def open_gateway(settings: Settings, backend: Backend) -> AsyncIterator[Gateway]:
     """Listens at once, and reports itself unhealthy until the backend is healthy."""
-    access, host = load_access(settings), settings.host.strip("[]")
-    async with AsyncExitStack() as stack:
-        port = await stack.enter_async_context(open_grpc(host, settings.grpc_port, access, backend))
-        url = await stack.enter_async_context(open_http(host, settings.http_port, access, backend))
-        if not is_loopback(host) and access.is_open:
+    access = load_access(settings)
+    host = settings.host.strip("[]")
+    async with (
+        open_grpc(host, settings.grpc_port, access, backend) as port,
+        open_http(host, settings.http_port, access, backend) as url,
+    ):
+        if not (_is_loopback(host) or access.keys or (access.tls and access.tls.is_mutual)):
             logger.warning(
                 "Listening on %s without an API key, so anyone who can reach this host can use "
                 "the model. Set --api-key, --api-key-file or %s.",
@@ -39,3 +42,8 @@ async def open_gateway(settings: Settings, backend: Backend) -> AsyncIterator[Ga
         if settings.random_weights:
             logger.warning(RANDOM_WEIGHTS)
         yield Gateway(port.address, url, port.refresh_health)
+
+
+def _is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

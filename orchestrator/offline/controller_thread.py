@@ -36,11 +36,8 @@ class ControllerThread:
 
     def __init__(self, model: str, settings: Settings, weights: WeightsFactory | None) -> None:
         is_borrowed = ray.is_initialized() and not _owns_ray.locked()
-        if is_borrowed and settings.ray_address not in (
-            None,
-            "auto",
-            ray.get_runtime_context().gcs_address,
-        ):
+        address = settings.ray_address
+        if is_borrowed and address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise UsageError("this program is connected to another Ray; leave out ray_address")
         if not (is_borrowed or _owns_ray.acquire(blocking=False)):
             raise UsageError(
@@ -86,7 +83,7 @@ class ControllerThread:
                 running.cancel()
 
     def wait(self, awaited: Future[_T], on_wait: Callable[[], None] = lambda: None) -> _T:
-        """Its result; or why the controller has ended, which has deadlines of its own."""
+        """Returns its result, or raises why the controller ended. That has its own deadlines."""
         either: list[Future[Any]] = [awaited, self._ended]
         while not (awaited.done() and not awaited.cancelled()):
             if self._ended.done():

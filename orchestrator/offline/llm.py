@@ -8,7 +8,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, Unpack
 
 import msgspec
@@ -18,26 +20,21 @@ from orchestrator.cli.serving import prepare_process
 from orchestrator.cli.terminal import JobDisplay
 from orchestrator.config.keywords import settings_from_keywords
 from orchestrator.config.settings import UsageError
-from orchestrator.frontend.generation import Generator
-from orchestrator.limits import invalid
+from orchestrator.frontend.generation import ParentRequest
+from orchestrator.limits import invalid, retry_overloaded
 from orchestrator.offline.controller_thread import ControllerThread
-from orchestrator.offline.shapes import (
-    RequestOutput,
-    SamplingParams,
-    read_completion,
-    read_logprobs,
-)
+from orchestrator.offline.shapes import RequestOutput, SamplingParams, add_sample
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.chats import Messages
-from sliceway.requests import ChatOptions, chat_message, prompt_message, tokenize_message
+from sliceway.requests import ChatOptions, prompt_message, tokenize_message
 from sliceway.results import WholeOutput
-from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
 from workers.messages.startup import WeightsFactory
 
 Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": ids}.
 Params = SamplingParams | Sequence[SamplingParams] | None
+Encoded = tuple[str | None, list[int]]  # A prompt's text, if it has one, and its token ids.
 
 _RETRIES = 30
 _OF_PORTS = re.compile(r"host|(grpc|http)_port|(api|admin)_key.*|ssl_.*")
@@ -78,11 +75,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. `lora_request` names one of `lora_modules`.
 
-        All prompts are checked before any runs; a bad one raises `ValueError`. If the engine has
-        stopped, it raises `ServingError`. A lost worker only costs time.
+        Lengths and ranges are checked before any prompt runs, and a grammar when its turn comes;
+        either raises `ValueError`. If the engine has stopped, it raises `ServingError`.
         """
         given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(given, self._encode, sampling_params, use_tqdm, lora_request)
+        return self._run(given, _encode, sampling_params, use_tqdm, lora_request)
 
     def chat(
         self,
@@ -95,14 +92,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """Like `generate`, for one chat or a list of them. Tool calls are left in the text."""
 
-        async def encode(chat: Messages) -> tuple[str | None, list[int]]:
-            asked = tokenize_message([], False, {"tools": template.get("tools")})
-            asked.prompt.CopyFrom(chat_message(chat, template))
-            token_ids = await self._generator.tokenize(asked)
-            return await self._generator.detokenize(token_ids, False), token_ids
+        async def encode(chat: Messages, parent: ParentRequest) -> Encoded:
+            asked = tokenize_message(chat, False, template)
+            if not asked.prompt.HasField("chat"):
+                raise invalid("give messages like [{'role': 'user', 'content': 'Hi'}]")
+            token_ids = await parent.generator.tokenize(asked)
+            return await parent.generator.detokenize(token_ids, False), token_ids
 
-        if unknown := template.keys() - ChatOptions.__annotations__.keys():
-            raise TypeError(f"chat() has no option {min(unknown)!r}")
         is_one = isinstance(messages, str | Mapping) or (
             messages and isinstance(messages[0], Mapping)
         )
@@ -119,119 +115,99 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        match prompt:
-            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
-                message, context = prompt_message(text, {}), self._generator.rules.max_model_len
-                return text, await self._generator.encode(
-                    message, max_tokens=context
-                ) if text else []
-            case {"prompt_token_ids": token_ids} if len(prompt) == 1:
-                return None, list(prompt_message(token_ids, {}).token_ids.ids)
-        raise invalid('give text, {"prompt": text} or {"prompt_token_ids": ids}')
-
     def _run(
         self,
         prompts: Sequence[Any],
-        encode: Callable[[Any], Awaitable[tuple[str | None, list[int]]]],
+        encode: Callable[[Any, ParentRequest], Awaitable[Encoded]],
         params: Params,
         shows_progress: bool,
         lora: str | None,
     ) -> list[RequestOutput]:
         if params is None:  # As in vLLM, the model's own defaults count only without any.
             defaults = msgspec.structs.asdict(self._generator.rules.defaults)
-            most = defaults.pop("max_new_tokens")
             del defaults["eos_token_id"]
-            params = (
-                SamplingParams(**defaults)
-                if most is None
-                else SamplingParams(max_tokens=None, **defaults)
-            )
+            most = None if defaults.pop("max_new_tokens") else SamplingParams.max_tokens
+            params = SamplingParams(max_tokens=most, **defaults)
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else list(params)
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(each)} sampling_params for {len(prompts)} prompts")
-        job = _Job(self._generator, self._controller.room, lora)
+        queue = SampleQueue(self._controller.room)
 
         async def work() -> list[RequestOutput]:
-            for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-                with _blamed_on(number):
-                    job.add(str(next(self._request_ids)), *await encode(prompt), own)
-                await asyncio.sleep(0)
-            return await job.run(self._controller.settings.max_queued_requests)
+            async with AsyncExitStack() as stack:
+                for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+                    with _blamed_on(number):
+                        parent = await self._generator.open(own.options(lora), streamed=True)
+                        stack.push_async_callback(parent.aclose)
+                        encoded = await encode(prompt, parent)
+                        queue.add(parent, str(next(self._request_ids)), encoded, own.n)
+                    await asyncio.sleep(0)
+                return await queue.run(self._controller.settings.max_queued_requests)
 
         if not shows_progress:
             return self._controller.call(work)
         with closing(JobDisplay(0, sum(own.n for own in each), "samples")) as display:
-            return self._controller.call(work, lambda: display.show(job.done, 0, job.tokens))
+            return self._controller.call(work, lambda: display.show(queue.done, 0, queue.tokens))
 
 
-class _Job:
-    """The samples of one call."""
+async def _encode(prompt: Prompt, parent: ParentRequest) -> Encoded:
+    match prompt:
+        case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
+            return text, await parent.encode(prompt_message(text, {}))
+        case {"prompt_token_ids": token_ids} if len(prompt) == 1:
+            return None, list(prompt_message(token_ids, {}).token_ids.ids)
+    raise invalid('give text, {"prompt": text} or {"prompt_token_ids": ids}')
 
-    def __init__(self, generator: Generator, room: asyncio.Semaphore, lora: str | None) -> None:
-        self._generator = generator
-        self._room = room
-        self._lora = lora or ""
-        self._tokenizer = generator.processor.tokenizer if generator.processor else None
-        self._results: list[RequestOutput] = []
-        self._samples: deque[tuple[int, int, pb.GenerationOptions]] = deque()
-        self.done = 0
-        self.tokens = 0
 
-    def add(
-        self, request_id: str, text: str | None, token_ids: list[int], params: SamplingParams
-    ) -> None:
+@dataclass
+class SampleQueue:
+    """The samples of one call, which run in order as the engine's queue has room."""
+
+    _room: asyncio.Semaphore  # All calls share it.
+    _results: list[RequestOutput] = field(default_factory=list)
+    # The prompt's number, its request and its `n`, and the sample's index.
+    _waiting: deque[tuple[int, ParentRequest, int, int]] = field(default_factory=deque)
+    done: int = 0
+    tokens: int = 0
+
+    def add(self, parent: ParentRequest, request_id: str, prompt: Encoded, n: int) -> None:
         """Checks a prompt, and queues its samples."""
-        options, rules = params.options(), self._generator.rules
-        options.lora = self._lora
-        rules.make_request(token_ids, rules.check_options(options), None, None)
-        self._samples += ((len(self._results), index, options) for index in range(params.n))
+        text, token_ids = prompt
+        parent.generator.rules.make_request(token_ids, parent.options, None)
+        self._waiting += ((len(self._results), parent, n, index) for index in range(n))
         self._results.append(RequestOutput(request_id, text, token_ids, None, []))
 
     async def run(self, at_once: int) -> list[RequestOutput]:
-        async def take_samples() -> None:
-            while self._samples:
-                number, index, options = self._samples.popleft()
-                async with self._room:
-                    with _blamed_on(number):
-                        await self._sample_patiently(self._results[number], index, options)
-
-        if self._samples:
-            await all_of(*(take_samples() for _ in range(min(at_once, len(self._samples)))))
-        for result in self._results:
-            result.outputs.sort(key=lambda output: output.index)
+        if self._waiting:
+            await all_of(*(self._take_samples() for _ in range(min(at_once, len(self._waiting)))))
         return self._results
 
-    async def _sample_patiently(self, *sample: Any) -> None:
-        """Waits out an overload, such as a queue of grammars, while other samples get done."""
-        for patience in itertools.count():
-            done = self.done
-            try:
-                return await self._sample(*sample)
-            except SlicewayError as error:
-                if error.retry_after is None or (done == self.done and patience >= _RETRIES):
-                    raise
-                await asyncio.sleep(error.retry_after)
+    async def _take_samples(self) -> None:
+        while self._waiting:
+            number, parent, n, index = self._waiting.popleft()
+            result = self._results[number]
+            async with self._room:
+                with _blamed_on(number):  # An overload, as of grammars, passes as others get done.
+                    sample = partial(self._sample, parent, result, index)
+                    await retry_overloaded(sample, _RETRIES, lambda: self.done)
+            self.done += 1
+            if len(result.outputs) == n:
+                result.outputs.sort(key=lambda output: output.index)
+                await parent.aclose()
 
-    async def _sample(
-        self, result: RequestOutput, index: int, options: pb.GenerationOptions
-    ) -> None:
-        prompt = pb.Prompt(token_ids=pb.TokenIds(ids=result.prompt_token_ids))
-        asked, whole = pb.GenerateStreamRequest(prompt=prompt, options=options), WholeOutput()
-        if index:
-            asked.options.ClearField("prompt_logprobs")
-        if options.HasField("seed"):
-            asked.options.seed = (options.seed + index + 2**63) % 2**64 - 2**63
-        async with aclosing(self._generator.generate(asked, result.request_id)) as pieces:
-            async for piece in pieces:
-                whole.add(piece.output)
-                self.tokens += len(piece.output.token_ids)
-        output = whole.joined()
-        result.outputs.append(read_completion(index, output, options, self._tokenizer))
-        if asked.options.HasField("prompt_logprobs"):
-            scores = (read_logprobs(entry, self._tokenizer) for entry in output.prompt_logprobs)
-            result.prompt_logprobs = [None, *scores]
-        self.done += 1
+    async def _sample(self, parent: ParentRequest, result: RequestOutput, index: int) -> None:
+        options = parent.options.given
+        seed = options.seed + index if options.HasField("seed") else None
+        choice = await parent.start(
+            result.prompt_token_ids, result.request_id, seed, scores_prompt=not index
+        )
+        whole = WholeOutput()
+        async for output in choice.outputs:
+            whole.add(output)
+            self.tokens += len(output.token_ids)
+        processor = parent.generator.processor
+        tokenizer = processor.tokenizer if processor else None
+        add_sample(result, index, whole.joined(), options, tokenizer)
 
 
 @contextmanager

@@ -35,8 +35,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     structured_outputs: Mapping[str, Any] | None = None  # One of "json", "regex" and "choice".
 
-    def options(self) -> pb.GenerationOptions:
-        given: Any = dict(vars(self))
+    def options(self, lora: str | None) -> pb.GenerationOptions:
+        given: Any = vars(self) | {"lora": lora}
         if not (isinstance(count := given.pop("n"), int) and count >= 1):
             raise invalid(f"n must be at least 1, not {count!r}")
         for kind, value in (given.pop("structured_outputs") or {}).items():
@@ -78,25 +78,34 @@ class RequestOutput:
     finished: bool = True
 
 
-def read_completion(
-    index: int, output: pb.Output, options: pb.GenerationOptions, tokenizer: Tokenizer | None
-) -> CompletionOutput:
-    token_ids, reason = list(output.token_ids), FINISH_REASONS[output.finish_reason]
+def add_sample(
+    result: RequestOutput,
+    index: int,
+    output: pb.Output,
+    options: pb.GenerationOptions,
+    tokenizer: Tokenizer | None,
+) -> None:
+    """Adds a sample's output. The first sample also brings the prompt's log-probabilities."""
+    token_ids = list(output.token_ids)
+    reason = FINISH_REASONS[output.finish_reason]
     stop_reason: int | str | None = None
     if reason == "stop" and token_ids[-1] in options.stop_token_ids:
         stop_reason = token_ids[-1]
     elif reason == "stop" and tokenizer:
         uncut = tokenizer.decode(token_ids)
         stop_reason = max((s for s in options.stop if s in uncut), key=uncut.rfind, default=None)
-    total, logprobs = None, None
+    sample = CompletionOutput(index, output.text, token_ids, reason, stop_reason, None, None)
     if options.HasField("logprobs"):
-        total = sum(entry.logprob for entry in output.logprobs)
-        logprobs = [read_logprobs(entry, tokenizer) for entry in output.logprobs]
-    return CompletionOutput(index, output.text, token_ids, reason, stop_reason, total, logprobs)
+        sample.cumulative_logprob = sum(entry.logprob for entry in output.logprobs)
+        sample.logprobs = [_read_logprobs(entry, tokenizer) for entry in output.logprobs]
+    result.outputs.append(sample)
+    if index == 0 and options.HasField("prompt_logprobs"):
+        scores = (_read_logprobs(entry, tokenizer) for entry in output.prompt_logprobs)
+        result.prompt_logprobs = [None, *scores]
 
 
-def read_logprobs(entry: pb.TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
-    """The token itself, and then the likeliest ones."""
+def _read_logprobs(entry: pb.TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    """A position's entries: the token itself, and then the likeliest ones."""
     ranks = {candidate.token_id: rank for rank, candidate in enumerate(entry.top, 1)}
     candidates: list[Any] = [entry, *entry.top]
     return {

@@ -1,30 +1,46 @@
-"""The routes, and what every request passes through on its way to them."""
+"""The routes, what each request passes on its way to them, and how a reply is sent."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator import limits
 from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import ApiKeys
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
-from orchestrator.gateway.http.endpoint import Json
 from orchestrator.gateway.http.errors import BadRequest, error_body, error_headers, error_status
-from orchestrator.gateway.http.exchange import find_model
-from orchestrator.gateway.http.replies import Generating, JsonReply
-from orchestrator.limits import unauthenticated
+from orchestrator.gateway.http.exchange import Endpoint, Exchange, Json, adapter_name, open_exchange
+from orchestrator.offloading import collected_afterwards
+from orchestrator.tasks import background, first_of
 from sliceway.requests import REQUEST_ID
 
 _OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.
+_PING_S = 15  # So that no proxy gives up on a stream while it is queued or its pipeline recovers.
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
 
 
 def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
@@ -32,7 +48,7 @@ def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
 
     def model_card(name: str) -> Json:
         context = backend.generator().rules.max_model_len
-        parent = None if find_model(backend, name) is None else backend.model_name
+        parent = backend.model_name if adapter_name(backend, name) else None
         card = {"id": name, "object": "model", "created": created, "parent": parent}
         return card | {"owned_by": "sliceway", "max_model_len": context}
 
@@ -59,8 +75,8 @@ def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
         return JsonReply(error_body(BadRequest(message)), error.status_code, error.headers)
 
     routes = [
-        Route("/v1/completions", Generating(backend, COMPLETIONS), methods=["POST"]),
-        Route("/v1/chat/completions", Generating(backend, CHAT), methods=["POST"]),
+        Route("/v1/completions", _Generating(backend, COMPLETIONS), methods=["POST"]),
+        Route("/v1/chat/completions", _Generating(backend, CHAT), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -75,11 +91,13 @@ def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
     return app
 
 
+@dataclass
 class _Guard:
     """Names the request, checks its key, and turns a refusal into a reply."""
 
-    def __init__(self, app: ASGIApp, backend: Backend, keys: ApiKeys) -> None:
-        self._app, self._backend, self._keys = app, backend, keys
+    _app: ASGIApp
+    _backend: Backend
+    _keys: ApiKeys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -91,11 +109,71 @@ class _Guard:
             await send(message)
 
         try:
-            authorization = headers.get("authorization", "")
-            if not (scope["path"] in _OPEN_PATHS or self._keys.admit(authorization)):
-                raise unauthenticated()
+            if scope["path"] not in _OPEN_PATHS:
+                self._keys.require(headers.get("authorization", ""))
             await self._app(scope, receive, send_named)
         except Exception as failure:
             error = note_failure(self._backend.metrics, request_id, failure)
             reply = JsonReply(error_body(error), error_status(error), error_headers(error))
             await reply(scope, receive, send_named)
+
+
+@dataclass
+class _Generating:
+    """Answers at an endpoint, whole or in server-sent events. A disconnect cancels the work."""
+
+    _backend: Backend
+    _endpoint: Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = scope["request_id"]
+        try:
+            data = await _read_body(Request(scope, receive))
+        except ClientDisconnect:
+            return
+
+        async def answer() -> None:
+            async with open_exchange(self._backend, self._endpoint, data, request_id) as exchange:
+                if exchange.delivery.stream:
+                    await self._stream(exchange, request_id, send)
+                else:
+                    reply = JsonReply(await exchange.whole())
+            if exchange.delivery.stream:
+                await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            else:
+                await reply(scope, receive, send)
+
+        # After the body, the only thing left to receive is the disconnection.
+        with collected_afterwards(len(data)):
+            await first_of(answer(), receive())
+
+    async def _stream(self, exchange: Exchange, request_id: str, send: Send) -> None:
+        def write(data: bytes) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": data, "more_body": True})
+
+        def event(content: Json) -> Awaitable[None]:
+            return write(b"data: %s\n\n" % msgspec.json.encode(content))
+
+        async def ping() -> None:
+            while True:
+                await asyncio.sleep(_PING_S)
+                await write(b":\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        with background(ping()):
+            try:
+                await exchange.stream(event)
+            except Exception as failure:
+                await event(error_body(note_failure(self._backend.metrics, request_id, failure)))
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = BadRequest(f"the body is over the limit of {limits.MESSAGE_BYTES} bytes", None, 413)
+    if int(request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limits.MESSAGE_BYTES:
+            raise too_large
+    return bytes(body)

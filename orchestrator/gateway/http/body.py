@@ -39,7 +39,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 
 class Body:
-    """Parameters are taken out one by one. Any that is left in the end is refused."""
+    """A request's parameters. They are taken out one by one, and any that is left is refused."""
 
     def __init__(self, data: bytes) -> None:
         # Commas in text count too, but no context holds that many.
@@ -59,7 +59,7 @@ class Body:
         self._known: list[str] = []
 
     def has(self, name: str) -> bool:
-        """Even as null, which is otherwise the same as leaving it out."""
+        """Whether it is given, even as null, which is otherwise the same as leaving it out."""
         return name in self._left
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:

@@ -5,17 +5,17 @@ from typing import Any
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import (
+from orchestrator.gateway.http.errors import BadRequest
+from orchestrator.gateway.http.exchange import (
+    ChoiceWriter,
     Endpoint,
     Job,
     Json,
     encoded,
     finite,
-    token_bytes,
     token_name,
 )
-from orchestrator.gateway.http.errors import BadRequest
-from orchestrator.gateway.http.parameters import read_delivery, read_options
+from orchestrator.gateway.http.parameters import Delivery, read_options
 from orchestrator.text.chat_messages import VALUES_PER_PART, ValueCounter, check_length
 from sliceway.requests import chat_message, options_message
 from sliceway.results import call_as_json
@@ -23,7 +23,8 @@ from sliceway.v1 import inference_pb2 as pb
 
 
 def _read(body: Body, generator: Generator) -> Job:
-    delivery, options = read_delivery(body), read_options(body)
+    delivery = Delivery(body)
+    options = read_options(body)
     messages = body.need("messages", list[Any])
     limits.check("the number of messages", len(messages), limits.CHAT_MESSAGES)
     _check_size(messages)
@@ -44,11 +45,7 @@ def _read(body: Body, generator: Generator) -> Job:
         raise BadRequest("a chat's template adds its own special tokens", "add_special_tokens")
     body.finish()
     asked = options_message(options)
-
-    def begin_choice(*_: object) -> Any:
-        return _Choice(generator, asked.HasField("logprobs"), delivery.stream).write
-
-    return Job(delivery, [chat_message(messages, options)], asked, begin_choice)
+    return Job(delivery, [chat_message(messages, options)], asked)
 
 
 def _check_size(messages: list[Any]) -> None:
@@ -61,20 +58,18 @@ def _check_size(messages: list[Any]) -> None:
     ValueCounter("the messages").add(VALUES_PER_PART * count)
 
 
-class _Choice:
-    def __init__(self, generator: Generator, logprobs: bool, stream: bool) -> None:
-        self._generator, self._logprobs, self._stream = generator, logprobs, stream
-        self._begun = False
+class _Writer(ChoiceWriter):
+    _begun = False
 
-    def write(self, output: pb.Output) -> Json:
+    def own_fields(self, output: pb.Output) -> Json:
         logprobs = None
-        if self._logprobs:
+        if self.job.options.HasField("logprobs"):
             content = [
                 encoded(self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))})
                 for entry in output.logprobs
             ]
             logprobs = {"content": content, "refusal": None}
-        if self._stream:
+        if self.job.delivery.stream:
             return {"delta": self._delta(output), "logprobs": logprobs}
         message: Json = {"role": "assistant", "content": output.text, "refusal": None}
         if output.tool_calls:
@@ -96,8 +91,8 @@ class _Choice:
         return delta
 
     def _token(self, entry: pb.TokenLogprobs | pb.Candidate) -> Json:
-        data = token_bytes(self._generator, entry.token_id)
+        data = self.generator.token_bytes(entry.token_id)
         return {"token": token_name(data), "logprob": finite(entry.logprob), "bytes": list(data)}
 
 
-CHAT = Endpoint("chatcmpl", "chat.completion", "chat.completion.chunk", _read)
+CHAT = Endpoint("chatcmpl", "chat.completion", "chat.completion.chunk", _read, _Writer)

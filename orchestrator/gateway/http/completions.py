@@ -1,37 +1,44 @@
 """/v1/completions"""
 
 import codecs
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import (
+from orchestrator.gateway.http.errors import BadRequest
+from orchestrator.gateway.http.exchange import (
+    ChoiceWriter,
     Endpoint,
     Job,
     Json,
     encoded,
     finite,
-    token_bytes,
     token_name,
 )
-from orchestrator.gateway.http.errors import BadRequest
-from orchestrator.gateway.http.parameters import read_delivery, read_options
+from orchestrator.gateway.http.parameters import Delivery, read_options
 from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's. The model's own comes first, and an explicit null lifts it.
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def _read(body: Body, generator: Generator) -> Job:
-    delivery, options = read_delivery(body), read_options(body)
+    delivery = Delivery(body)
+    options = read_options(body)
     prompts = body.need("prompt", str | list[Any])
     if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
         prompts = [prompts]
     limits.check("the number of prompts times n", len(prompts) * delivery.n, limits.CHOICES)
     for prompt in prompts:
-        _check_prompt(prompt, generator)
+        if isinstance(prompt, list):
+            generator.rules.check_length(len(prompt))  # Before going through millions.
+        is_ids = isinstance(prompt, list) and {*map(type, prompt)} <= {int}
+        if not (is_ids or isinstance(prompt, str)):
+            message = "prompt must be text, a list of token ids, or a list of those"
+            raise BadRequest(message, "prompt")
     has_default = body.has("max_tokens") or generator.rules.defaults.max_new_tokens is not None
     default = None if has_default else _DEFAULT_MAX_TOKENS
     options["max_tokens"] = body.take(
@@ -47,47 +54,27 @@ def _read(body: Body, generator: Generator) -> Job:
     special = body.take("add_special_tokens", bool, True)
     body.finish()
     asked = options_message(options)
-
-    def begin_choice(prompt: pb.Prompt, ids: Sequence[int]) -> Any:
-        return _Choice(generator, asked, (prompt, ids) if echo else None).write
-
-    messages = [prompt_message(prompt, {}) for prompt in prompts]
-    return Job(delivery, messages, asked, begin_choice, special, echo)
+    return Job(delivery, [prompt_message(prompt, {}) for prompt in prompts], asked, special, echo)
 
 
-def _check_prompt(prompt: Any, generator: Generator) -> None:
-    if isinstance(prompt, list):
-        generator.rules.check_length(len(prompt))  # Before going through millions.
-    if not (
-        isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} <= {int})
-    ):
-        raise BadRequest("prompt must be text, a list of token ids, or a list of those", "prompt")
+@dataclass
+class _Writer(ChoiceWriter):
+    _characters: codecs.IncrementalDecoder = field(default_factory=lambda: _Utf8Decoder("replace"))
+    _offset: int = 0
+    _echoed: bool = False
 
-
-class _Choice:
-    def __init__(
-        self,
-        generator: Generator,
-        options: pb.GenerationOptions,
-        echo: tuple[pb.Prompt, Sequence[int]] | None,
-    ) -> None:
-        self._generator, self._options, self._echo = generator, options, echo
-        self._processor = generator.processor
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
-
-    def write(self, output: pb.Output) -> Json:
+    def own_fields(self, output: pb.Output) -> Json:
         text = ""
         logprobs: Json | None = None
-        if self._options.HasField("logprobs"):
+        if self.job.options.HasField("logprobs"):
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if self._echo is not None:
-            (prompt, ids), self._echo = self._echo, None
-            text = prompt.text
-            if self._processor and not text:
-                text = self._processor.tokenizer.decode(list(ids))
+        if self.job.echo and not self._echoed:
+            self._echoed = True
+            text = self.job.prompts[self.index // self.job.delivery.n].text
+            if self.generator.processor and not text:
+                text = self.generator.processor.tokenizer.decode(list(self.prompt_ids))
             if logprobs is not None:
-                self._add_prompt(logprobs, text, ids, output)
+                self._add_prompt(logprobs, text, output)
             self._offset = len(text)
             self._characters.reset()
         if logprobs is not None:
@@ -95,16 +82,16 @@ class _Choice:
                 self._add(logprobs, entry.token_id, entry)
         return {"text": text + output.text, "logprobs": logprobs}
 
-    def _add_prompt(self, logprobs: Json, text: str, ids: Sequence[int], output: pb.Output) -> None:
+    def _add_prompt(self, logprobs: Json, text: str, output: pb.Output) -> None:
         # The tokenizer may have put a BOS or a space before the text.
-        spelt = b"".join(token_bytes(self._generator, token) for token in ids[:2])
+        spelt = b"".join(self.generator.token_bytes(token) for token in self.prompt_ids[:2])
         added = [n for n in range(len(spelt)) if text[:999].encode().startswith(spelt[n:])]
         self._offset = -len(spelt[: added[0]].decode(errors="replace")) if added else 0
-        for token, entry in zip(ids, [None, *output.prompt_logprobs], strict=True):
+        for token, entry in zip(self.prompt_ids, [None, *output.prompt_logprobs], strict=True):
             self._add(logprobs, token, entry)
 
     def _add(self, logprobs: Json, token: int, entry: pb.TokenLogprobs | None) -> None:
-        data = token_bytes(self._generator, token)
+        data = self.generator.token_bytes(token)
         logprobs["tokens"].append(token_name(data))
         logprobs["text_offset"].append(max(self._offset, 0))
         self._offset += len(self._characters.decode(data))
@@ -113,10 +100,10 @@ class _Choice:
             top = {}
             candidates: list[Any] = [*entry.top, entry]
             for each in candidates:
-                name = token_name(token_bytes(self._generator, each.token_id))
+                name = token_name(self.generator.token_bytes(each.token_id))
                 top.setdefault(name, finite(each.logprob))
         logprobs["token_logprobs"].append(None if entry is None else finite(entry.logprob))
         logprobs["top_logprobs"].append(encoded(top))
 
 
-COMPLETIONS = Endpoint("cmpl", "text_completion", "text_completion", _read)
+COMPLETIONS = Endpoint("cmpl", "text_completion", "text_completion", _read, _Writer)

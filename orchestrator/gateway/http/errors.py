@@ -25,7 +25,8 @@ class BadRequest(SlicewayError):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(StatusCode.INVALID_ARGUMENT, message)
-        self.param, self.status = param, status
+        self.param = param
+        self.status = status
 
 
 def error_status(error: SlicewayError) -> int:

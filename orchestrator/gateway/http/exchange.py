@@ -1,98 +1,129 @@
-"""One OpenAI request from its JSON to its reply: a generation for each of its choices."""
+"""One OpenAI request from its JSON to its reply, for HTTP and for the batch job."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from grpc import StatusCode
 
-from orchestrator.frontend.generation import Backend, Generator, Pieces
+from orchestrator import limits
+from orchestrator.frontend.generation import Backend, Choice, Generator, ParentRequest
 from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.endpoint import Endpoint, Job, Json, WriteChoice, encoded
+from orchestrator.gateway.http.parameters import Delivery
 from orchestrator.offloading import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
-from sliceway.results import FINISH_REASONS, WholeOutput
+from sliceway.results import FINISH_REASONS
 from sliceway.v1 import inference_pb2 as pb
-from workers.loading.adapters import Adapter
+
+Json = dict[str, Any]
 
 _SMALL_BODY = 1 << 14  # Bytes. Reading this takes less than handing it to a thread.
-_QUICK_WRITE = 1 << 11  # Likewise for writing a choice, in the measure of `offload`.
+_QUICK_WRITE = 1 << 11  # The same for writing a choice, in the measure of `offload`.
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request as its endpoint has read it."""
+
+    delivery: Delivery
+    prompts: Sequence[pb.Prompt]
+    options: pb.GenerationOptions
+    add_special_tokens: bool = True
+    echo: bool = False
 
 
 @dataclass
-class _Choice:
+class ChoiceWriter(ABC):
+    """Writes one choice as JSON: each of its pieces in turn, or its whole output."""
+
+    generator: Generator
+    job: Job
     index: int
-    pieces: Pieces
-    prompt_ids: Sequence[int]
-    prompt_ids_json: msgspec.Raw | None  # A prompt's samples share it.
-    write: WriteChoice
+    choice: Choice
+    prompt_ids: Sequence[int]  # A prompt's samples share this and the next.
+    prompt_ids_json: msgspec.Raw | None
     new_tokens: int = 0
-    cached_tokens: int = 0
+
+    @abstractmethod
+    def own_fields(self, output: pb.Output) -> Json:
+        """The fields that only this endpoint has."""
+
+    async def write(self, output: pb.Output) -> Json:
+        first = not self.new_tokens
+        entries = len(output.logprobs) + len(output.prompt_logprobs)
+        echoed = len(self.prompt_ids) if first and self.job.echo else 0
+        if (size := 32 * entries + echoed) > _QUICK_WRITE:
+            fields = await offload(size, self.own_fields, output)
+        else:
+            fields = self.own_fields(output)
+        self.new_tokens += len(output.token_ids)
+        reason = FINISH_REASONS.get(output.finish_reason)
+        fields = {"index": self.index, **fields, "finish_reason": reason}
+        if reason is not None:
+            fields["seed"] = output.seed
+        if self.job.delivery.token_ids:
+            fields["token_ids"] = list(output.token_ids)
+            if first:
+                fields["prompt_token_ids"] = self.prompt_ids_json
+        return fields
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """What sets one of OpenAI's generating endpoints apart from the other."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    read: Callable[[Body, Generator], Job]
+    writer: type[ChoiceWriter]
+
+
+@dataclass(frozen=True)
 class Exchange:
-    """All its choices have been accepted, so what is wrong with a request is known by now."""
+    """A request whose choices have all been accepted, so its reply's status is known."""
 
-    def __init__(self, job: Job, head: Json, choices: Sequence[_Choice]) -> None:
-        self.delivery, self._head, self._choices = job.delivery, head, choices
-        self._echo = job.echo
+    delivery: Delivery
+    _head: Json
+    _writers: Sequence[ChoiceWriter]
 
     async def whole(self) -> Json:
-        async def read(choice: _Choice) -> Json:
-            whole = WholeOutput()
-            async for piece in choice.pieces:
-                whole.add(piece.output)
-            choice.cached_tokens = piece.cached_tokens
-            return await self._write(choice, whole.joined())
+        async def read(writer: ChoiceWriter) -> Json:
+            return await writer.write(await writer.choice.whole())
 
-        choices = await all_of(*map(read, self._choices))
+        choices = await all_of(*map(read, self._writers))
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, send: Callable[[Json], Awaitable[None]]) -> None:
-        async def forward(choice: _Choice) -> None:
-            async for piece in choice.pieces:
-                choice.cached_tokens = piece.cached_tokens
-                chunk = self._head | {"choices": [await self._write(choice, piece.output)]}
-                if self.delivery.final_usage:
-                    chunk["usage"] = self._usage() if self.delivery.running_usage else None
+        usage = self.delivery.usage
+
+        async def forward(writer: ChoiceWriter) -> None:
+            async for output in writer.choice.outputs:
+                chunk = self._head | {"choices": [await writer.write(output)]}
+                if usage.include_usage:
+                    chunk["usage"] = self._usage() if usage.continuous_usage_stats else None
                 await send(chunk)
 
-        await all_of(*map(forward, self._choices))
-        if self.delivery.final_usage:
+        await all_of(*map(forward, self._writers))
+        if usage.include_usage:
             await send(self._head | {"choices": [], "usage": self._usage()})
 
-    async def _write(self, choice: _Choice, output: pb.Output) -> Json:
-        first = not choice.new_tokens
-        entries = len(output.logprobs) + len(output.prompt_logprobs)
-        echoed = len(choice.prompt_ids) if first and self._echo else 0
-        if (size := 32 * entries + echoed) > _QUICK_WRITE:
-            fields = await offload(size, choice.write, output)
-        else:
-            fields = choice.write(output)
-        choice.new_tokens += len(output.token_ids)
-        reason = FINISH_REASONS.get(output.finish_reason)
-        fields = {"index": choice.index, **fields, "finish_reason": reason}
-        if reason is not None:
-            fields["seed"] = output.seed
-        if self.delivery.token_ids:
-            fields["token_ids"] = list(output.token_ids)
-            if first:
-                fields["prompt_token_ids"] = choice.prompt_ids_json
-        return fields
-
     def _usage(self) -> Json:
-        prompts = self._choices[:: self.delivery.n]  # Each counts once.
-        read = sum(len(choice.prompt_ids) for choice in prompts)
-        written = sum(choice.new_tokens for choice in self._choices)
+        prompts = self._writers[:: self.delivery.n]  # Each counts once.
+        read = sum(len(writer.prompt_ids) for writer in prompts)
+        cached = sum(writer.choice.processor.cached_tokens for writer in prompts)
+        written = sum(writer.new_tokens for writer in self._writers)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in prompts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
 
@@ -100,7 +131,7 @@ class Exchange:
 async def open_exchange(
     backend: Backend, endpoint: Endpoint, data: bytes, request_id: str
 ) -> AsyncIterator[Exchange]:
-    """Leaving the block cancels whatever still runs."""
+    """Reads a request and starts its choices. Leaving the block cancels whatever still runs."""
     generator = backend.generator()
 
     def read() -> Job:
@@ -108,61 +139,70 @@ async def open_exchange(
 
     job = read() if len(data) < _SMALL_BODY else await offload(len(data), read)
     name = job.delivery.model or backend.model_name
-    adapter = find_model(backend, name)
-    fingerprint = generator.rules.model.weights_fingerprint
+    job.options.lora = adapter_name(backend, name)
+    model = generator.identity(job.options.lora)
     head = {
         "id": f"{endpoint.id_prefix}-{request_id}",
         "object": endpoint.chunk_object if job.delivery.stream else endpoint.whole_object,
         "created": int(time.time()),
         "model": name,
-        "system_fingerprint": f"{fingerprint}+{adapter.digest}" if adapter else fingerprint,
+        "system_fingerprint": model.weights_fingerprint + (model.adapter and f"+{model.adapter}"),
     }
-    async with AsyncExitStack() as stack:
-        yield Exchange(job, head, await _start(generator, job, adapter, request_id, stack))
+    async with aclosing(await generator.open(job.options, job.delivery.stream)) as parent:
+        yield Exchange(job.delivery, head, await _start(parent, endpoint, job, request_id))
 
 
-def find_model(backend: Backend, name: str) -> Adapter | None:
-    """None for the base model."""
+def adapter_name(backend: Backend, model: str) -> str:
+    """The adapter that a request's `model` names, or "" for the base model."""
     adapters = backend.generator().adapters
-    if name != backend.model_name and name not in adapters.by_name:
-        others = f" and {adapters.summary}" if adapters.by_name else ""
-        raise SlicewayError(
-            StatusCode.NOT_FOUND,
-            f"the model {name[:200]!r} does not exist; this server has {backend.model_name!r}"
-            + others,
-        )
-    return adapters.by_name.get(name)
+    if model == backend.model_name:
+        return ""
+    if model not in adapters.by_name:
+        served = repr(backend.model_name) + (f" and {adapters.summary}" if adapters.by_name else "")
+        message = f"the model {model[:200]!r} does not exist; this server has {served}"
+        raise SlicewayError(StatusCode.NOT_FOUND, message)
+    return model
 
 
 async def _start(
-    generator: Generator, job: Job, adapter: Adapter | None, request_id: str, stack: AsyncExitStack
-) -> list[_Choice]:
-    """A prompt's samples have consecutive seeds, and it is tokenized only for the first."""
-    opening = generator.open(job.options, adapter, job.delivery.stream)
-    parent = await stack.enter_async_context(opening)
-    choices: list[_Choice] = []
+    parent: ParentRequest, endpoint: Endpoint, job: Job, request_id: str
+) -> list[ChoiceWriter]:
+    """Starts all choices. A prompt is tokenized once, and its samples have consecutive seeds."""
+    writers: list[ChoiceWriter] = []
     several = len(job.prompts) * job.delivery.n > 1
-
-    async def begin(prompt: pb.Prompt, seed: int | None) -> tuple[Pieces, pb.Accepted]:
-        name = f"{request_id}/{len(choices)}" if several else request_id
-        pieces = await stack.enter_async_context(aclosing(parent.generate(prompt, name, seed)))
-        return pieces, (await anext(pieces)).accepted
-
+    prompt_tokens = 0
     for prompt in job.prompts:
-        asked = prompt
-        if prompt.HasField("text") and not job.add_special_tokens:
-            plain = await generator.encode(prompt, (), False, generator.rules.max_model_len)
-            asked = pb.Prompt(token_ids=pb.TokenIds(ids=plain))
-        pieces, first = await begin(asked, None)
-        ids = first.prompt.ids
+        asked = prompt if job.add_special_tokens else await parent.encode(prompt, False)
+        name = f"{request_id}/{len(writers)}" if several else request_id
+        choice = await parent.start(asked, name)
+        ids = choice.prompt_ids
         ids_json = encoded(list(ids)) if job.delivery.token_ids else None
         for sample in range(job.delivery.n):
-            if sample == 1:
-                asked = pb.Prompt(token_ids=first.prompt)
+            index = len(writers)
+            prompt_tokens += len(ids)
+            limits.check("the number of prompt tokens times n", prompt_tokens, limits.PROMPT_TOKENS)
             if sample:
-                pieces, _ = await begin(asked, (first.seed + sample + 2**63) % 2**64 - 2**63)
-            write = job.begin_choice(prompt, ids)
-            choices.append(_Choice(len(choices), pieces, ids, ids_json, write))
+                seed = choice.request.sampling.seed + 1
+                choice = await parent.start(ids, f"{request_id}/{index}", seed)
+            writers.append(endpoint.writer(parent.generator, job, index, choice, ids, ids_json))
             if several:
                 await asyncio.sleep(0)
-    return choices
+    return writers
+
+
+def token_name(data: bytes) -> str:
+    """A token as text. Part of a character is spelt as by OpenAI, so that no two look the same."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def finite(logprob: float) -> float:
+    """The log-probability with a floor, since JSON has no infinity."""
+    return max(logprob, -9999.0)
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """The value as JSON, for a long reply to hold. As objects it takes several times the memory."""
+    return msgspec.Raw(msgspec.json.encode(value))

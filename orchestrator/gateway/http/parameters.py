@@ -1,6 +1,5 @@
 """The parameters that completions and chat completions share."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import msgspec
@@ -57,57 +56,40 @@ class _StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     json_object: bool | None = None
 
 
-@dataclass(frozen=True)
 class Delivery:
     """What is asked of the reply, as opposed to the model."""
 
-    model: str | None
-    n: int
-    stream: bool
-    final_usage: bool
-    running_usage: bool
-    token_ids: bool
-
-
-def read_delivery(body: Body) -> Delivery:
-    n = body.take("n", int, 1)
-    if n < 1:
-        raise BadRequest(f"n must be at least 1, not {n}", "n")
-    limits.check("n", n, limits.SAMPLES)
-    if body.take("best_of", int, n) != n:
-        raise BadRequest("best_of is not supported, unless it equals n", "best_of")
-    usage = body.take("stream_options", _StreamOptions, _StreamOptions())
-    return Delivery(
-        model=body.take("model", str),
-        n=n,
-        stream=body.take("stream", bool, False),
-        final_usage=bool(usage.include_usage),
-        running_usage=bool(usage.include_usage and usage.continuous_usage_stats),
-        token_ids=body.take("return_token_ids", bool, False),
-    )
+    def __init__(self, body: Body) -> None:
+        self.n: int = body.take("n", int, 1)
+        if self.n < 1:
+            raise BadRequest(f"n must be at least 1, not {self.n}", "n")
+        limits.check("n", self.n, limits.SAMPLES)
+        if body.take("best_of", int, self.n) != self.n:
+            raise BadRequest("best_of is not supported, unless it equals n", "best_of")
+        self.usage: _StreamOptions = body.take("stream_options", _StreamOptions, _StreamOptions())
+        self.model: str | None = body.take("model", str)
+        self.stream: bool = body.take("stream", bool, False)
+        self.token_ids: bool = body.take("return_token_ids", bool, False)
 
 
 def read_options(body: Body) -> Options:
     options = {name: body.take(name, kind) for name, kind in _OPTIONS.items()}
     # OpenAI takes these two, for the likeliest token and for no stop string.
     if options["top_p"] == 0:
-        options["top_p"], options["top_k"] = None, 1
+        options |= {"top_p": None, "top_k": 1}
     options["stop"] = options["stop"] or None
     return cast(Options, options | _read_structure(body))
 
 
 def _read_structure(body: Body) -> dict[str, Any]:
-    """OpenAI's way to ask for it, and vLLM's new and old ones."""
+    """The structured output, asked for in OpenAI's way, or in vLLM's new or old one."""
     form = body.take("response_format", _ResponseFormat, _ResponseFormat("text"))
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise BadRequest("the type json_schema and a json_schema go together", "response_format")
     outputs = body.take("structured_outputs", _StructuredOutputs, _StructuredOutputs())
-    strict = form.json_schema is not None and form.json_schema.strict
+    named = form.json_schema
     ways = [
-        (
-            "strict_json_schema" if strict else "json_schema",
-            form.json_schema and form.json_schema.schema,
-        ),
+        ("strict_json_schema" if named and named.strict else "json_schema", named and named.schema),
         ("json_schema", _ANY_OBJECT if form.type == "json_object" else None),
         ("json_schema", _ANY_OBJECT if outputs.json_object else None),
         ("json_schema", outputs.json),

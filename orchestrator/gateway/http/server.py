@@ -10,9 +10,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from orchestrator import limits
 from orchestrator.faults import start_vital
 from orchestrator.frontend.generation import Backend
-from orchestrator.gateway.access import Access
+from orchestrator.gateway.access import GRACE_S, Access, listen
 from orchestrator.gateway.http.app import make_app
-from orchestrator.gateway.ports import GRACE_S, listen
 from workers.runtime.links import join_address
 
 # Longer than load balancers keep an idle connection, so that none is closed as it is being reused.
@@ -26,7 +25,7 @@ class _Server(uvicorn.Server):
 
 
 class _BoundedProtocol(HttpToolsProtocol):
-    """uvicorn would wait for a request for ever, and keep headers of any size."""
+    """Limits the time that a request may take to arrive, and the size of its headers."""
 
     _deadline: asyncio.TimerHandle | None = None
     _head_bytes: int | None = 0  # None while the body arrives.
@@ -77,7 +76,7 @@ class _BoundedProtocol(HttpToolsProtocol):
 
 @asynccontextmanager
 async def open_http(host: str, port: int, access: Access, backend: Backend) -> AsyncIterator[str]:
-    """Gives the URL."""
+    """Serves HTTP during the block, and gives the URL."""
     tls = access.tls
     config = uvicorn.Config(
         make_app(backend, access.keys),
@@ -94,7 +93,8 @@ async def open_http(host: str, port: int, access: Access, backend: Backend) -> A
         ssl_context_factory=(lambda *_: tls.for_http) if tls else None,
     )
     with closing(listen(host, port, "--http-port")) as listener:
-        server, port = _Server(config), listener.getsockname()[1]
+        server = _Server(config)
+        port = listener.getsockname()[1]
         serving = start_vital(server.serve([listener]), "the HTTP server")
         try:
             yield f"{'https' if tls else 'http'}://{join_address(host, port)}"

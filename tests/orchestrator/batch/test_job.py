@@ -6,16 +6,15 @@ import pytest
 
 from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import open_job
-from orchestrator.batch.lines import BadLine
-from orchestrator.batch.records import Reply, reply_record
 from orchestrator.batch.runner import Runner
+from orchestrator.batch.source import BadLine
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.state import ServerState
 from tests.orchestrator.batch.samples import jsonl, records, request
 from tests.support.processes import run
 
 TEXT = jsonl(request("a", model="m", prompt="Hi", n=3), "", "oops", request("b", prompt="Ho"))
-ANSWER = Reply(200, {"model": "m", "system_fingerprint": "f00d", "text": "é\n\u2028"})
+ANSWER = {"model": "m", "system_fingerprint": "f00d", "text": "é\n\u2028"}
 
 
 @pytest.fixture
@@ -35,9 +34,9 @@ def opened(source, out):
 
 def record(job, line):
     if isinstance(line, BadLine):
-        job.reject(line)
+        job.record(line)
     else:
-        job.ledger.append(reply_record(job.survey.digest, line, ANSWER))
+        job.record(line, 200, ANSWER)
 
 
 def finish(source, out):
@@ -52,7 +51,7 @@ def test_a_job_keeps_its_model_though_a_line_that_was_refused_names_another(sour
     lines = [request("a", "/completions", model="azure"), *(request(n, model="m") for n in "bc")]
     source.write_text(jsonl(*lines))
     with opened(source, out) as job:
-        job.reject(BadLine(1, "a", "invalid_url", "url must be /v1/completions"))
+        job.record(BadLine(1, "a", "invalid_url", "url must be /v1/completions"))
         record(job, next(job.lines_left()))
     with opened(source, out) as job:
         assert job.choose_model(None, Settings()) == "m"
@@ -219,8 +218,8 @@ def test_answers_of_an_adapter_hold_the_job_to_its_content(source, out):
     with opened(source, out) as job:
         with pytest.raises(UsageError, match="names a base model; give --model"):
             job.choose_model(None, settings)
-        reply = Reply(200, {"model": "sql", "system_fingerprint": "f00d+beef"})
-        job.ledger.append(reply_record(job.survey.digest, next(job.lines_left()), reply))
+        reply = {"model": "sql", "system_fingerprint": "f00d+beef"}
+        job.record(next(job.lines_left()), 200, reply)
     with opened(source, out) as job:
         assert job.choose_model("m", settings) == "m"
         job.check_weights("f00d")

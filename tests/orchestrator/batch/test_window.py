@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.batch.lines import COMPLETIONS_URL, RequestLine
-from orchestrator.batch.window import Window
+from orchestrator.batch.runner import Window
+from orchestrator.batch.source import COMPLETIONS_URL, RequestLine
 from orchestrator.config.settings import Settings
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import aclosing
 
 import pytest
 
@@ -14,7 +15,6 @@ from orchestrator.metrics import Metrics
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.tasks import background
 from orchestrator.text.processor import load_processor
-from sliceway.results import WholeOutput
 from sliceway.v1 import inference_pb2 as pb
 from tests.support.checkpoints import with_tokenizer
 from tests.support.local import LocalPipeline
@@ -42,22 +42,19 @@ def answer(pipeline):
         metrics = Metrics("model", pb.GetStatusResponse)
         generator = Generator(router, processor, rules, AdapterRegistry("model", None, 1), metrics)
         router.attach(core)
-        asked, whole = (
-            pb.GenerateStreamRequest(prompt={"text": "Hi"}, options=options),
-            WholeOutput(),
-        )
+        parent = await generator.open(pb.GenerationOptions(**options), streamed=True)
         with background(core.run(router.deliver)):
-            async for piece in generator.generate(asked, "id"):
-                whole.add(piece.output)
+            async with aclosing(parent):
+                output = await (await parent.start(pb.Prompt(text="Hi"), "id")).whole()
         name = "vllm:spec_decode_num_accepted_tokens_total"
-        return whole.joined(), metrics.registry.get_sample_value(name, {"model_name": "model"})
+        return output, metrics.registry.get_sample_value(name, {"model_name": "model"})
 
     return lambda speculating, **options: asyncio.run(generate(speculating, options))
 
 
 @pytest.mark.parametrize("pattern", [r"([a-z ]{9,30}\d\.){6}", r"[^e]{150}"])
 @pytest.mark.parametrize("temperature", [0, 0.3])
-def test_a_grammar_holds_at_every_guess(answer, pattern, temperature):
+def test_a_grammar_holds_at_every_draft_token(answer, pattern, temperature):
     options = {"regex": pattern, "temperature": temperature, "seed": 5, "logprobs": 2}
     options |= {"frequency_penalty": 0.5}
     output, accepted = answer(True, **options)

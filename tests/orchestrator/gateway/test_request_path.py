@@ -2,12 +2,14 @@
 
 import asyncio
 import collections
+import gc
 import itertools
 import json
 import re
 import signal
 import threading
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack, aclosing, contextmanager
 from types import SimpleNamespace
 
 import grpc
@@ -17,6 +19,8 @@ import pytest
 
 from benchmarks.heavy_requests import grammar_processes
 from orchestrator import limits
+from orchestrator.batch.job import open_job
+from orchestrator.batch.runner import Runner
 from orchestrator.config.settings import Settings
 from orchestrator.engine.core import EngineCore
 from orchestrator.engine.router import Router
@@ -24,6 +28,9 @@ from orchestrator.frontend.generation import Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry
 from orchestrator.frontend.validation import RequestRules
 from orchestrator.gateway.servers import open_gateway
+from orchestrator.offline import llm
+from orchestrator.offline.shapes import SamplingParams
+from orchestrator.offloading import collected_afterwards
 from orchestrator.planning.inspection import inspect_model
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background
@@ -32,14 +39,17 @@ from sliceway import Client, SlicewayError
 from sliceway.errors import RETRY_HINT
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.orchestrator.batch.samples import jsonl, records, request
 from tests.support import web
 from tests.support.checkpoints import with_tokenizer
 from tests.support.local import LocalPipeline
 from tests.support.processes import wait_until
 from tests.support.schemas import TOOLS
+from workers.errors import ServingError
 
 CONTEXT = 256
-DEFAULTS = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "max_new_tokens": 20}
+PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.5}
+DEFAULTS = PENALTIES | {"max_new_tokens": 20}
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -56,6 +66,7 @@ def on_a_thread(folder, pipeline, queue=64):
         adapters = AdapterRegistry("model", None, 1)
         generator = Generator(router, processor, rules, adapters, state.metrics)
         state.serving = Serving(None, router, generator)
+        served.state = state
         served.loop, served.stop = asyncio.get_running_loop(), asyncio.Event()
         with ExitStack() as stack:
             if pipeline:
@@ -263,6 +274,89 @@ def test_a_request_whose_grammar_outgrows_its_budget_fails_alone(served, monkeyp
     assert "could not be followed to the end: the limit is 1 MiB" in reply.json["error"]["message"]
     monkeypatch.undo()
     assert served.client.chat(HI, tools=TOOLS, tool_choice="required").token_ids
+
+
+def run_samples(served, params):
+    """One prompt's samples, as `LLM` runs them."""
+
+    async def work():
+        parent = await served.state.generator().open(params.options(None), streamed=True)
+        queue = llm.SampleQueue(asyncio.Semaphore(8))
+        queue.add(parent, "id", (None, [5, 6]), params.n)
+        async with aclosing(parent):
+            return await queue.run(8)
+
+    (result,) = asyncio.run_coroutine_threadsafe(work(), served.loop).result(120)
+    return result
+
+
+def overload(served, monkeypatch, method, times):
+    """Makes the grammar compiler too busy for its first calls. Returns a list of all calls."""
+    compiler, calls = served.state.generator().processor.grammars, []
+    real = getattr(compiler, method)
+
+    async def busy(source):
+        calls.append(source)
+        if len(calls) <= times:
+            raise SlicewayError(grpc.StatusCode.RESOURCE_EXHAUSTED, "too busy", retry_after=0.01)
+        return await real(source)
+
+    monkeypatch.setattr(compiler, method, busy)
+    return calls
+
+
+@pytest.mark.parametrize("method", ["compile", "fork"], ids=["at the start", "after a token"])
+def test_llm_waits_out_an_overload(served, monkeypatch, method):
+    params = SamplingParams(n=3, seed=1, prompt_logprobs=0, structured_outputs={"regex": r"\d{6}"})
+    calm = run_samples(served, params)
+    calls = overload(served, monkeypatch, method, times=2)
+    assert run_samples(served, params) == calm
+    assert len(calls) > 2
+    assert [bool(re.fullmatch(r"\d{6}", each.text)) for each in calm.outputs] == [True] * 3
+
+
+def test_llm_gives_up_on_an_overload_in_which_nothing_gets_done(served, monkeypatch):
+    calls = overload(served, monkeypatch, "compile", times=1000)
+    with pytest.raises(ServingError, match="prompt 0: too busy"):
+        run_samples(served, SamplingParams(structured_outputs={"regex": "a"}))
+    assert len(calls) == 31
+
+
+def test_a_batch_line_is_retried_and_then_left_for_the_next_run(served, monkeypatch, tmp_path):
+    line = request("a", "/v1/completions", prompt="Hi", guided_regex="ab")
+    (tmp_path / "in").write_text(jsonl(line))
+    overload(served, monkeypatch, "compile", times=12)
+    with open_job(str(tmp_path / "in"), str(tmp_path / "out")) as job:
+        for left in (1, 0):
+            running = Runner(job, served.state, Settings()).run(asyncio.Event(), lambda *_: None)
+            asyncio.run_coroutine_threadsafe(running, served.loop).result(120)
+            assert job.num_left == left
+    assert records(tmp_path / "out")[1]["response"]["body"]["choices"][0]["text"] == "ab"
+
+
+def test_samples_have_consecutive_seeds_which_wrap_around(served):
+    choices = complete(served, n=3, seed=2**63 - 2, max_tokens=4).json["choices"]
+    assert [choice["seed"] for choice in choices] == [2**63 - 2, 2**63 - 1, -(2**63)]
+    params = SamplingParams(n=3, seed=2**63 - 2, max_tokens=4, **PENALTIES)
+    texts = [output.text for output in run_samples(served, params).outputs]
+    assert texts == [choice["text"] for choice in choices]
+
+
+def test_large_requests_that_fail_together_share_a_collection(monkeypatch):
+    collections_at = []
+    monkeypatch.setattr(gc, "collect", lambda: collections_at.append(time.monotonic()))
+
+    async def fail_often():
+        await asyncio.sleep(0.3)  # Until any collection that is due has passed.
+        for _ in range(50):
+            with pytest.raises(KeyError), collected_afterwards(1 << 20):
+                raise KeyError
+        failed_at = time.monotonic()
+        await asyncio.sleep(0.5)
+        return failed_at
+
+    assert asyncio.run(fail_often()) < collections_at[-1]
+    assert len(collections_at) < 5
 
 
 def test_thousands_of_calls_at_once_are_queued_or_told_when_to_retry(folder):
