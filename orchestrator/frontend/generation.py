@@ -81,7 +81,8 @@ class Generator:
                 self.rules.check_length(len(prompt.token_ids.ids))
                 return list(prompt.token_ids.ids)
             case "text":
-                processor, text = self.need_processor("text"), prompt.text
+                processor = self.need_processor("text")
+                text = prompt.text
             case "chat":
                 processor = self.need_processor("chat")
                 text = await offload(

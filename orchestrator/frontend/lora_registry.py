@@ -33,7 +33,7 @@ class AdapterRegistry:
 
     _model_name: str
     _read: Callable[[str], Adapter]
-    _timeout: float
+    timeout: float
     by_name: dict[str, Adapter] = field(default_factory=dict)
     _loading: set[str] = field(default_factory=set)
     _readers: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, _READERS))
@@ -62,12 +62,12 @@ class AdapterRegistry:
         self._check(name, path, replace)
         self._loading.add(name)
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self.timeout):
                 adapter = await self._read_aside(path)
         except TimeoutError:
             raise SlicewayError(
                 StatusCode.DEADLINE_EXCEEDED,
-                f"reading the adapter {name!r} took more than {self._timeout:g} s "
+                f"reading the adapter {name!r} took more than {self.timeout:g} s "
                 "(--startup-timeout)",
             ) from None
         except (CheckpointError, OSError) as error:

@@ -335,7 +335,7 @@ def test_a_batch_line_is_retried_and_then_left_for_the_next_run(served, monkeypa
 
 
 def test_samples_have_consecutive_seeds_which_wrap_around(served):
-    choices = complete(served, n=3, seed=2**63 - 2, max_tokens=4).json["choices"]
+    choices = complete(served, prompt=[5, 6], n=3, seed=2**63 - 2, max_tokens=4).json["choices"]
     assert [choice["seed"] for choice in choices] == [2**63 - 2, 2**63 - 1, -(2**63)]
     params = SamplingParams(n=3, seed=2**63 - 2, max_tokens=4, **PENALTIES)
     texts = [output.text for output in run_samples(served, params).outputs]
