@@ -28,12 +28,9 @@ def report_fault(what: str, error: BaseException) -> str:
     The exception's own message is left out of both, since it may quote a prompt.
     """
     cause = f"{what} failed with an unexpected {type(error).__name__}"
-    logger.error("In the controller, %s at\n%s", cause, _format_frames(error))
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("In the controller, %s at\n%s", cause, frames)
     return f"{cause}; see the server's log"
-
-
-def _format_frames(error: BaseException) -> str:
-    return "".join(traceback.format_tb(error.__traceback__)).rstrip()
 
 
 class Alarm:
@@ -61,7 +58,7 @@ class Alarm:
         an exception that nobody takes.
         """
         try:
-            with _loop_faults(self._loop, self.sound), _thread_faults(self.sound):
+            with _unhandled_faults(self.sound):
                 async with asyncio.timeout(None) as self._scope:
                     yield
         except TimeoutError:
@@ -89,38 +86,32 @@ def start_vital(work: Awaitable[None], what: str) -> asyncio.Future[None]:
 
 
 @contextmanager
-def _loop_faults(loop: asyncio.AbstractEventLoop, sound: Callable[[str], None]) -> Iterator[None]:
-    def handle(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        error = context.get("exception")
-        if error is not None and "vital" in context:
-            sound(report_fault(context["vital"], error))
-        elif error is not None and (what := _our_failed_work(error)):
-            sound(report_fault(what, error))
-        else:
+def _unhandled_faults(sound: Callable[[str], None]) -> Iterator[None]:
+    """Reports the exceptions that end our callbacks, tasks and threads, and passes others on."""
+
+    def reported(error: BaseException | None, what: str | None = None) -> bool:
+        if error is None or not (what := what or _our_failed_work(error)):
+            return False
+        sound(report_fault(what, error))
+        return True
+
+    def in_loop(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not reported(context.get("exception"), context.get("vital")):
             loop.default_exception_handler(context)
 
-    previous = loop.get_exception_handler()
-    loop.set_exception_handler(handle)
+    def in_thread(ending: threading.ExceptHookArgs) -> None:
+        if not reported(ending.exc_value):
+            thread_hook(ending)
+
+    loop = asyncio.get_running_loop()
+    loop_handler, thread_hook = loop.get_exception_handler(), threading.excepthook
+    loop.set_exception_handler(in_loop)
+    threading.excepthook = in_thread
     try:
         yield
     finally:
-        loop.set_exception_handler(previous)
-
-
-@contextmanager
-def _thread_faults(sound: Callable[[str], None]) -> Iterator[None]:
-    def handle(ending: threading.ExceptHookArgs) -> None:
-        error = ending.exc_value
-        if error is not None and (what := _our_failed_work(error)):
-            sound(report_fault(what, error))
-        else:
-            previous(ending)
-
-    previous, threading.excepthook = threading.excepthook, handle
-    try:
-        yield
-    finally:
-        threading.excepthook = previous
+        loop.set_exception_handler(loop_handler)
+        threading.excepthook = thread_hook
 
 
 def _our_failed_work(error: BaseException) -> str | None:

@@ -31,7 +31,7 @@ class AdapterLoad(NamedTuple):
     waiting: Sequence[str]
 
 
-class Metrics:
+class Metrics(Collector):
     """Requests are counted here as they go. The rest is asked for at each scrape."""
 
     def __init__(
@@ -41,9 +41,11 @@ class Metrics:
         adapter_load: Callable[[], AdapterLoad | None] = lambda: None,
     ) -> None:
         disable_created_metrics()  # They would double the series, and nothing reads them.
-        self.registry, self._model = CollectorRegistry(), model_name
-        self.registry.register(_StatusCollector(status))
-        self.registry.register(_AdapterCollector(adapter_load))
+        self._model = model_name
+        self._status = status
+        self._adapter_load = adapter_load
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str) -> Counter:
@@ -58,9 +60,9 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self.drafts = counter("spec_decode_num_drafts", "Runs of guesses that were checked.")
-        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
-        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
+        self.drafts = counter("spec_decode_num_drafts", "Drafts that were checked.")
+        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Draft tokens checked.")
+        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Draft tokens kept.")
         self._by_position = self._counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in the draft.", "position"
         )
@@ -86,6 +88,11 @@ class Metrics:
         for reason in ("stop", "length", "abort"):
             self.finished(reason)
 
+    def collect(self) -> Iterator[Metric]:
+        yield from _status_metrics(self._status())
+        if load := self._adapter_load():
+            yield _adapter_metric(load)
+
     def note_draft(self, num_drafted: int, accepted: int) -> None:
         self.drafts.inc()
         self.draft_tokens.inc(num_drafted)
@@ -110,75 +117,60 @@ def total(counter: Counter) -> int:
     return int(family.samples[0].value)
 
 
-class _AdapterCollector(Collector):
-    """What endpoint pickers route adapters' requests by.
+def _adapter_metric(load: AdapterLoad) -> Metric:
+    """The gauge by which endpoint pickers route adapters' requests.
 
     They split the labels at commas, which no adapter's name has, and take the series with the
     latest time as its value. vLLM keeps every series that it has had; here there is only one.
     """
-
-    def __init__(self, adapter_load: Callable[[], AdapterLoad | None]) -> None:
-        self._adapter_load = adapter_load
-
-    def collect(self) -> Iterator[Metric]:
-        if (load := self._adapter_load()) is None:
-            return
-        labels = {
-            "max_lora": str(load.slots),
-            "running_lora_adapters": ",".join(sorted(load.running)),
-            "waiting_lora_adapters": ",".join(sorted(load.waiting)),
-        }
-        info = GaugeMetricFamily(
-            "vllm:lora_requests_info", "The adapters of open requests.", labels=list(labels)
-        )
-        info.add_metric(list(labels.values()), time.time())
-        yield info
+    labels = {
+        "max_lora": str(load.slots),
+        "running_lora_adapters": ",".join(sorted(load.running)),
+        "waiting_lora_adapters": ",".join(sorted(load.waiting)),
+    }
+    info = GaugeMetricFamily("vllm:lora_requests_info", "The adapters of open requests.")
+    info.add_sample(info.name, labels, time.time())
+    return info
 
 
-class _StatusCollector(Collector):
-    def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
-        self._status = status
+def _status_metrics(status: pb.GetStatusResponse) -> Iterator[Metric]:
+    kv, requests, model = status.kv, status.requests, status.model
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    usage, late = kv.used_pages / max(kv.total_pages, 1), status.compilations_since_ready
+    for kind, name, meaning, value in (
+        (gauge, "vllm:num_requests_running", "Requests with pages.", requests.running),
+        (gauge, "vllm:num_requests_waiting", "Requests in the queue.", requests.waiting),
+        (gauge, "vllm:kv_cache_usage_perc", "The share of pages in use, up to 1.", usage),
+        (counter, "vllm:num_preemptions", "Requests preempted.", requests.preemptions),
+        (counter, "sliceway:recoveries", "Pipelines formed again.", status.recoveries),
+        (gauge, "sliceway:ready_replicas", "Replicas serving.", status.ready_replicas),
+        (gauge, "sliceway:kv_cached_pages", "Pages kept for a prefix.", kv.cached_pages),
+        (gauge, "sliceway:compilations_since_ready", "It should stay 0.", late),
+    ):
+        family = kind(name, meaning, labels=["model_name"])
+        family.add_metric([model], value)
+        yield family
 
-    def collect(self) -> Iterator[Metric]:
-        status = self._status()
-        kv, requests, model = status.kv, status.requests, status.model
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        usage, late = kv.used_pages / max(kv.total_pages, 1), status.compilations_since_ready
-        for kind, name, meaning, value in (
-            (gauge, "vllm:num_requests_running", "Requests with pages.", requests.running),
-            (gauge, "vllm:num_requests_waiting", "Requests in the queue.", requests.waiting),
-            (gauge, "vllm:kv_cache_usage_perc", "The share of pages in use, up to 1.", usage),
-            (counter, "vllm:num_preemptions", "Requests preempted.", requests.preemptions),
-            (counter, "sliceway:recoveries", "Pipelines formed again.", status.recoveries),
-            (gauge, "sliceway:ready_replicas", "Replicas serving.", status.ready_replicas),
-            (gauge, "sliceway:kv_cached_pages", "Pages kept for a prefix.", kv.cached_pages),
-            (gauge, "sliceway:compilations_since_ready", "It should stay 0.", late),
-        ):
-            family = kind(name, meaning, labels=["model_name"])
-            family.add_metric([model], value)
-            yield family
-
-        shape = gauge(
-            "vllm:cache_config_info", "The KV cache.", labels=["block_size", "num_gpu_blocks"]
-        )
-        if kv.total_pages:
-            shape.add_metric([str(kv.page_size), str(kv.total_pages)], 1)
-        place = ["model_name", "replica", "stage"]
-        steps = counter("sliceway:stage_steps", "Steps that a stage has run.", labels=place)
-        times = counter(
-            "sliceway:stage_seconds", "Where a stage's time goes.", labels=[*place, "activity"]
-        )
-        host = [*place, "rank"]
-        rows = counter("sliceway:table_rows_read", "Rows read from tables on disk.", labels=host)
-        waits = counter("sliceway:table_wait_seconds", "Steps' waits for lookups.", labels=host)
-        for worker in status.workers:
-            if worker.table_wait_seconds:
-                labels = [model, str(worker.replica), str(worker.stage), str(worker.rank)]
-                rows.add_metric(labels, worker.table_rows_read)
-                waits.add_metric(labels, worker.table_wait_seconds)
-            if worker.rank == 0:  # A stage's hosts move in step.
-                labels = [model, str(worker.replica), str(worker.stage)]
-                steps.add_metric(labels, worker.steps)
-                for activity in ("compute", "transfer", "idle"):
-                    times.add_metric([*labels, activity], getattr(worker, f"{activity}_seconds"))
-        yield from (shape, steps, times, rows, waits)
+    shape = gauge(
+        "vllm:cache_config_info", "The KV cache.", labels=["block_size", "num_gpu_blocks"]
+    )
+    if kv.total_pages:
+        shape.add_metric([str(kv.page_size), str(kv.total_pages)], 1)
+    place = ["model_name", "replica", "stage"]
+    steps = counter("sliceway:stage_steps", "Steps that a stage has run.", labels=place)
+    times = counter(
+        "sliceway:stage_seconds", "Where a stage's time goes.", labels=[*place, "activity"]
+    )
+    host = [*place, "rank"]
+    rows = counter("sliceway:table_rows_read", "Rows read from tables on disk.", labels=host)
+    waits = counter("sliceway:table_wait_seconds", "Steps' waits for lookups.", labels=host)
+    for worker in status.workers:
+        labels = [model, str(worker.replica), str(worker.stage)]
+        if worker.table_wait_seconds:
+            rows.add_metric([*labels, str(worker.rank)], worker.table_rows_read)
+            waits.add_metric([*labels, str(worker.rank)], worker.table_wait_seconds)
+        if worker.rank == 0:  # A stage's hosts move in step.
+            steps.add_metric(labels, worker.steps)
+            for activity in ("compute", "transfer", "idle"):
+                times.add_metric([*labels, activity], getattr(worker, f"{activity}_seconds"))
+    yield from (shape, steps, times, rows, waits)

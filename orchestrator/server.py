@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, nullcontext
 from typing import NamedTuple
 
-from orchestrator.cluster.connection import ray_session
-from orchestrator.cluster.deployment import Deployment
-from orchestrator.cluster.eviction import until_evicted, warn_of_short_stop, watch_own_node
+from orchestrator.cluster.connection import ray_session, warn_of_short_stop
+from orchestrator.cluster.nodes import until_evicted, watch_own_node
 from orchestrator.cluster.pipeline import Pipeline
 from orchestrator.cluster.placement import open_pool
+from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
 from orchestrator.cluster.survey import survey
 from orchestrator.cluster.worker_group import ShowProgress
 from orchestrator.config.settings import Settings
@@ -43,7 +43,7 @@ _STOPPING = "the server is shutting down"
 
 
 class Evicted(ServingError):
-    """An error, because a job that ends well is never started again."""
+    """The controller's node is going. It is an error, or the job would not be started again."""
 
 
 class Ready(NamedTuple):
@@ -76,7 +76,7 @@ async def run_server(
 
     def release(pipeline: Pipeline) -> None:
         if not ray_lost.is_set():  # Or the calls would never return.
-            pipeline.close()
+            pipeline.vacate(range(settings.stages))
 
     opening = (
         open_gateway(settings, state) if has_ports else nullcontext(Gateway("", "", lambda: None))
@@ -95,19 +95,18 @@ async def run_server(
         for number in range(settings.data_parallel_size):
             pipeline = Pipeline(number, deployment, show)
             stack.callback(release, pipeline)
-            await pipeline.spawn(settings.placement_timeout)
-            replicas.append(
-                Replica(pipeline, deployment, router, gateway.refresh_health, all_given_up)
-            )
+            # All are placed before any starts, since workers on one machine share its memory.
+            await pipeline.place(settings.placement_timeout)
+            replicas.append(Replica(pipeline, router, gateway.refresh_health, all_given_up))
         state.replicas = replicas
 
         async def serve() -> None:
             for replica in replicas:
                 await replica.has_served.wait()
-            rules = _rules(deployment, processor)
+            rules = _rules(model, replicas[0].pipeline.plan, processor)
             generator = Generator(router, processor, rules, adapters, state.metrics)
             gc.freeze()  # What exists now lives on, so no collection needs to walk it again.
-            state.serving = Serving(deployment, router, generator)
+            state.serving = Serving(settings, router, generator)
             gateway.refresh_health()
             ports = f"; gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}" * has_ports
             logger.info("Ready in %.1f s%s", time.monotonic() - began, ports)
@@ -148,7 +147,7 @@ async def run_server(
 async def _read(
     model_name: str, settings: Settings, weights: WeightsFactory | None, state: ServerState
 ) -> tuple[Model, AdapterRegistry]:
-    """What cannot work is refused here, before Ray is joined."""
+    """Reads the model's headers and adapters, and refuses what cannot work, before joining Ray."""
     hardware = named_hardware(settings)
     reading = f"reading {public_name(model_name)}"
     state.enter_phase(reading)
@@ -182,26 +181,26 @@ async def _open(
 
 
 def _lay_out(model: Model, settings: Settings, hardware: Hardware) -> Settings:
-    """The hosts' own figures give the final plan, but a TPU's are known before it is reserved."""
+    """The settings with a layout chosen. A TPU's memory is known, so the fit is checked at once."""
     layout = choose_layout(model, settings, hardware)
     if hardware.tpu is not None:
         plan_on(model, layout, hardware).require_fit()
     return layout
 
 
-def _rules(deployment: Deployment, processor: TextProcessor | None) -> RequestRules:
-    model, plan = deployment.model, deployment.plans[0]
+def _rules(model: Model, plan: ReplicaPlan, processor: TextProcessor | None) -> RequestRules:
+    first = plan.stages[0]
     return RequestRules(
         vocab_size=model.config.vocab_size,
-        max_model_len=plan.limits.max_model_len,
+        max_model_len=first.limits.max_model_len,
         eos_ids=processor.eos_ids if processor else frozenset(model.eos_ids),
         defaults=model.defaults,
         model=pb.ModelIdentity(
-            weights_fingerprint=deployment.fingerprint,
-            dtype=plan.layout.dtype,
+            weights_fingerprint=plan.fingerprint,
+            dtype=first.layout.dtype,
             tokenizer=processor.tokenizer.digest if processor else "",
             config=model.config_digest,
             quantization=model.config.quantization.label,
-            kv_cache_dtype=plan.layout.kv_label,
+            kv_cache_dtype=first.layout.kv_label,
         ),
     )

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from orchestrator import limits
-from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.replica_plan import ReplicaPlan
 from orchestrator.cluster.worker_group import take_heartbeats, trace_hosts
+from orchestrator.config.settings import Settings
 from orchestrator.engine.router import Router
 from orchestrator.frontend.generation import Generator
 from orchestrator.limits import invalid, unavailable, unsupported
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Serving:
-    deployment: Deployment
+    settings: Settings
     router: Router
     generator: Generator
 
@@ -63,7 +64,7 @@ class ServerState:
 
     async def status(self) -> pb.GetStatusResponse:
         if self.serving is not None and self.stop_reason is None:
-            working = [m for r in self.replicas if r.core for m in r.pipeline.workers]
+            working = [w for r in self.replicas if r.core for w in r.pipeline.workers]
             for handle, heartbeat in (await take_heartbeats(working)).items():
                 handle.note(heartbeat)
         return self._snapshot()
@@ -77,9 +78,9 @@ class ServerState:
         if self._profiling:
             raise unsupported("another trace is being recorded")
         hosts = {
-            f"replica{r.pipeline.replica}-stage{m.stage}-host{m.rank}": m
+            f"replica{r.pipeline.replica}-stage{w.stage}-host{w.rank}": w
             for r in self.replicas
-            for m in r.pipeline.workers
+            for w in r.pipeline.workers
         }
         logger.info("Recording a trace of %g s on %d host(s)", seconds, len(hosts))
         self._profiling = True
@@ -92,7 +93,7 @@ class ServerState:
             self._profiling = False
 
     def _snapshot(self) -> pb.GetStatusResponse:
-        """From what the workers last said, which is a fraction of a second old."""
+        """The status, from the workers' last heartbeats, which are a fraction of a second old."""
         status = pb.GetStatusResponse(model=self.model_name)
         if self.serving is not None:
             status.requests.prompt_tokens = total(self.metrics.prompt_tokens)
@@ -102,12 +103,13 @@ class ServerState:
             status.speculation.accepted_tokens = total(self.metrics.accepted_tokens)
             adapters = self.serving.generator.adapters
             status.adapters.extend(map(adapters.describe, adapters.by_name))
-            _describe_model(self.serving.deployment, status)
-            _describe_load(self.serving, len(self.replicas), status)
+            plan = self.replicas[0].pipeline.plan
+            _describe_model(plan, status)
+            _describe_load(plan, self.serving.router, len(self.replicas), status)
             status.recoveries = sum(replica.recoveries for replica in self.replicas)
             status.last_failure = max(self.replicas, key=lambda r: r.failed_at).failure
-        status.random_weights = any(r.deployment.settings.random_weights for r in self.replicas)
         for replica in self.replicas:
+            status.random_weights = replica.pipeline.deployment.settings.random_weights
             _describe_workers(replica, status)
         if self.healthy:
             status.ready_replicas = sum(replica.takes_requests for replica in self.replicas)
@@ -115,9 +117,9 @@ class ServerState:
         return status
 
     def _adapter_load(self) -> AdapterLoad | None:
-        """None without adapter slots. An adapter that has lost its name is left out."""
+        """The named adapters that are in use; None if there are no adapter slots."""
         serving = self.serving
-        if serving is None or not (slots := serving.deployment.settings.adapter_slots):
+        if serving is None or not (slots := serving.settings.adapter_slots):
             return None
         # A request holds its adapter's slot for as long as it holds pages.
         requests = serving.router.open_requests
@@ -135,32 +137,31 @@ class ServerState:
             return pb.STATE_DRAINING
         if self.serving is None:
             return pb.STATE_STARTING
-        return (
-            pb.STATE_READY if all(r.takes_requests for r in self.replicas) else pb.STATE_RECOVERING
-        )
+        all_serve = all(replica.takes_requests for replica in self.replicas)
+        return pb.STATE_READY if all_serve else pb.STATE_RECOVERING
 
 
-def _describe_model(deployment: Deployment, status: pb.GetStatusResponse) -> None:
-    plan = deployment.plans[0]
-    status.dtype = plan.layout.dtype
-    status.quantization = plan.layout.config.quantization.label
-    status.kv_cache_dtype = plan.layout.kv_label
-    status.vocab_size = plan.layout.config.vocab_size
-    status.max_model_len = plan.limits.max_model_len
-    status.weights_fingerprint = deployment.fingerprint
+def _describe_model(plan: ReplicaPlan, status: pb.GetStatusResponse) -> None:
+    layout = plan.stages[0].layout
+    status.dtype = layout.dtype
+    status.quantization = layout.config.quantization.label
+    status.kv_cache_dtype = layout.kv_label
+    status.vocab_size = layout.config.vocab_size
+    status.max_model_len = plan.stages[0].limits.max_model_len
+    status.weights_fingerprint = plan.fingerprint
 
 
 def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
     for handle in replica.pipeline.workers:
-        if handle.facts is None or not replica.deployment.plans:
+        if handle.facts is None or not replica.pipeline.plan.stages:
             continue
-        layers = replica.deployment.plans[handle.stage].layers
+        layers = replica.pipeline.plan.stages[handle.stage].layers
         worker = status.workers.add(
             replica=replica.pipeline.replica,
             stage=handle.stage,
             rank=handle.rank,
             pid=handle.facts.pid,
-            node=handle.host.node_id,
+            node=handle.host.node.id,
             address=handle.host.address,
             first_layer=layers.start,
             end_layer=layers.stop,
@@ -180,9 +181,11 @@ def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
             worker.table_rows_read, worker.table_wait_seconds, _ = heartbeat.tables
 
 
-def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse) -> None:
-    pool, kv = serving.deployment.plans[0].limits, status.kv
-    schedulers = [core.scheduler for core in serving.router.cores]
+def _describe_load(
+    plan: ReplicaPlan, router: Router, replicas: int, status: pb.GetStatusResponse
+) -> None:
+    pool, kv = plan.stages[0].limits, status.kv
+    schedulers = [core.scheduler for core in router.cores]
     kv.page_size, kv.total_pages = pool.page_size, pool.num_pages * replicas
     kv.cached_pages = sum(scheduler.pages.num_cached for scheduler in schedulers)
     kv.used_pages = sum(scheduler.pages.num_used for scheduler in schedulers)
@@ -190,5 +193,5 @@ def _describe_load(serving: Serving, replicas: int, status: pb.GetStatusResponse
     idle_pages = pool.num_pages * (replicas - len(schedulers))
     kv.free_pages = idle_pages + sum(scheduler.pages.num_free for scheduler in schedulers)
     status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
-    status.requests.waiting = serving.router.num_waiting
-    status.requests.preemptions = serving.router.preemptions
+    status.requests.waiting = router.num_waiting
+    status.requests.preemptions = router.preemptions

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -25,28 +26,35 @@ def background(work: Awaitable[_T]) -> Iterator[asyncio.Future[_T]]:
 
 async def first_of(*works: Awaitable[object]) -> None:
     """Ends as the first of them does, once the others have been cancelled and have cleaned up."""
-    tasks: list[asyncio.Future[object]] = []
-    try:
-        with ExitStack() as stack:
-            tasks += (stack.enter_context(background(work)) for work in works)
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            next(task for task in tasks if task in done).result()
-    finally:
-        await asyncio.wait(tasks)
+    ended = await _run_until(asyncio.FIRST_COMPLETED, works)
+    ended[0].result()
 
 
 async def all_of(*works: Awaitable[_T]) -> list[_T]:
     """Their results. If one fails, it raises once the others are cancelled and cleaned up."""
     if len(works) == 1:
         return [await works[0]]
+    return [task.result() for task in await _run_until(asyncio.FIRST_EXCEPTION, works)]
+
+
+async def _run_until(when: str, works: Iterable[Awaitable[_T]]) -> list[asyncio.Future[_T]]:
+    """The tasks that had ended by then, in order."""
     tasks: list[asyncio.Future[_T]] = []
     try:
         with ExitStack() as stack:
             tasks += (stack.enter_context(background(work)) for work in works)
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-            return [task.result() for task in tasks if task in done]
+            done, _ = await asyncio.wait(tasks, return_when=when)
+            return [task for task in tasks if task in done]
     finally:
         await asyncio.wait(tasks)
+
+
+async def poll(look: Callable[[], _T], timeout_s: float, every_s: float = 0.05) -> _T:
+    """The first true result of `look`, or its last one if the time runs out."""
+    deadline = time.monotonic() + timeout_s
+    while not (found := look()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(every_s)
+    return found
 
 
 def in_daemon_thread(work: Callable[[], _T], name: str) -> asyncio.Future[_T]:

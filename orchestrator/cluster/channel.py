@@ -3,22 +3,28 @@
 import asyncio
 import secrets
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
 
 import ray
 
 from orchestrator.cluster.worker_group import PipelineFailure, WorkerGroup, WorkerHandle
-from orchestrator.config.settings import Settings
 from workers.loading.adapters import Adapter, Factors
 from workers.messages.startup import StagePlan, Wiring
 from workers.messages.steps import Hello, LoadLoRA, Step, StepResult, TensorHeader
 from workers.runtime.links import AsyncInbox, Link, encode
 
+CONTROLLER = "the controller"
+
 
 class LoraCacheIndex:
+    """Which adapters are in the workers' LoRA CPU cache, and so need not be sent again."""
+
     def __init__(self, plans: Sequence[StagePlan], count: int) -> None:
-        self._plans, self._count = plans, count
+        self._plans = plans
+        self._count = count
         self._entry_of: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
 
     def fill(self, slot: int, adapter: Adapter) -> list[tuple[LoadLoRA, Factors]]:
@@ -34,27 +40,19 @@ class LoraCacheIndex:
         return [(LoadLoRA(slot, entry, TensorHeader.of(part)), part) for part in parts]
 
 
-CONTROLLER = "the controller"
-
-
+@dataclass
 class Channel:
     """Sends steps to every host, and takes results from the first host of the last stage."""
 
-    def __init__(
-        self,
-        stages: Sequence[Mapping[str, Link]],
-        inbox: AsyncInbox,
-        names: Mapping[str, str],
-        lora_cache: LoraCacheIndex,
-    ) -> None:
-        self._links = {address: link for stage in stages for address, link in stage.items()}
-        self._stages, self._inbox, self._lora_cache = stages, inbox, lora_cache
-        self.names = names  # Who listens at each address.
-        self.sent = 0
-        self.received = 0
+    stages: Sequence[Mapping[str, Link]]  # The link to each host, by its address.
+    inbox: AsyncInbox
+    names: Mapping[str, str]  # Who listens at each address.
+    lora_cache: LoraCacheIndex
+    sent: int = 0
+    received: int = 0
 
     def send(self, step: Step) -> None:
-        *earlier, last = self._stages
+        *earlier, last = self.stages
         if earlier:
             chunks = [chunk.for_earlier_stages() for chunk in step.chunks]
             message = encode(Step(step.number, chunks, step.oldest))
@@ -66,41 +64,41 @@ class Channel:
         self.sent += 1
 
     def fill(self, slot: int, adapter: Adapter) -> None:
-        for stage, message in zip(self._stages, self._lora_cache.fill(slot, adapter), strict=True):
+        for stage, message in zip(self.stages, self.lora_cache.fill(slot, adapter), strict=True):
             for link in stage.values():
                 link.send_tensors(*message)
 
     async def receive(self) -> StepResult:
         while True:
-            message, _ = await self._inbox.receive()
+            message, _ = await self.inbox.receive()
             if isinstance(message, StepResult):
                 self.received += 1
                 return message
 
     def cut_links(self) -> list[str]:
-        return [address for address, link in self._links.items() if link.was_cut()]
+        return [to for stage in self.stages for to, link in stage.items() if link.was_cut()]
 
 
 @asynccontextmanager
-async def open_channel(
-    stages: Sequence[Sequence[WorkerHandle]],
-    group: WorkerGroup,
-    settings: Settings,
-    lora_cache: LoraCacheIndex,
-) -> AsyncIterator[Channel]:
-    """Opens every link under a new epoch, and fails with both ends of each that stays silent."""
+async def open_links(
+    stages: Sequence[Sequence[WorkerHandle]], group: WorkerGroup
+) -> AsyncIterator[Callable[[LoraCacheIndex], Channel]]:
+    """Opens every link under a new epoch, and fails with both ends of each that stays silent.
+
+    What it yields makes the channel, for which the layers of each stage must be known.
+    """
     epoch, host = secrets.token_bytes(16), ray.util.get_node_ip_address()
     controller, reporter = f"{CONTROLLER} ({host})", stages[-1][0]
-    timeout_s, patience_s = settings.link_timeout, settings.link_silence_timeout
+    timeout_s, patience_s = group.settings.link_timeout, group.settings.link_silence_timeout
     with ExitStack() as stack:
         inbox = stack.enter_context(closing(AsyncInbox(host, epoch)))
         addresses: dict[WorkerHandle, str] = await group.call(
-            "listening", lambda m: m.actor.listen.remote(m.host.address, epoch)
+            "listening", lambda w: w.actor.listen.remote(w.host.address, epoch)
         )
-        links = {
-            address: stack.enter_context(closing(Link(address, epoch, controller, patience_s)))
-            for address in addresses.values()
-        }
+        links: list[dict[str, Link]] = [{} for _ in stages]
+        for worker, address in addresses.items():
+            link = Link(address, epoch, controller, patience_s)
+            links[worker.stage][address] = stack.enter_context(closing(link))
 
         def wiring(worker: WorkerHandle) -> Wiring:
             # A stage's hosts all hold the same activations, so each feeds its counterpart.
@@ -108,17 +106,17 @@ async def open_channel(
             # The line is a ring, in which the last stage's tokens go back to the first.
             before = [line[worker.stage - 1]] if len(line) > 1 else []
             after = line[worker.stage + 1 :][:1]
-            receivers = [inbox.address] if worker is reporter else [addresses[m] for m in after]
+            receivers = [inbox.address] if worker is reporter else [addresses[w] for w in after]
             back = (addresses[line[0]],) if before and not after else ()
             leader, *followers = stages[worker.stage]
             peers = () if worker is leader else (addresses[leader],)
-            senders = [m.name for m in before + (followers if worker is leader else [])]
+            senders = [w.name for w in before + (followers if worker is leader else [])]
             return Wiring(
                 worker.name, (controller, *senders), tuple(receivers), back, peers, patience_s
             )
 
         unheard = await group.call(
-            "linking", lambda m: m.actor.connect.remote(wiring(m), timeout_s)
+            "linking", lambda w: w.actor.connect.remote(wiring(w), timeout_s)
         )
         # A link is blamed on the later of its stages, so that a partition costs only one of them.
         stage_of = {worker.name: worker.stage for worker in addresses}
@@ -140,8 +138,7 @@ async def open_channel(
                 [stage for _, stage in blocked],
             )
         names = {address: worker.name for worker, address in addresses.items()}
-        by_stage = [{addresses[m]: links[addresses[m]] for m in stage} for stage in stages]
-        yield Channel(by_stage, inbox, names | {inbox.address: controller}, lora_cache)
+        yield partial(Channel, links, inbox, names | {inbox.address: controller})
 
 
 async def _greeted(inbox: AsyncInbox, timeout_s: float) -> bool:

@@ -1,35 +1,47 @@
-"""Forms one replica's pipeline, and forms it again around the stages that survive a failure."""
+"""One replica's workers: moves them from one plan to the next, and notices when they fail."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 import ray
 
-from orchestrator.cluster.channel import Channel, LoraCacheIndex, open_channel
-from orchestrator.cluster.deployment import Deployment
+from orchestrator.cluster.channel import CONTROLLER, Channel, LoraCacheIndex, open_links
+from orchestrator.cluster.nodes import until_draining
 from orchestrator.cluster.ray_internals import await_chips
+from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
 from orchestrator.cluster.worker_group import (
+    HEARTBEAT_S,
+    NodeDraining,
     PipelineFailure,
     ShowProgress,
     WorkerGroup,
     WorkerHandle,
-    spawn_worker,
+    explained,
+    monitor_heartbeat,
+    spawn_stage,
 )
-from workers.messages.startup import HostSetup
+from orchestrator.tasks import first_of
+from workers.messages.startup import Heartbeat, HostSetup
 
 logger = logging.getLogger(__name__)
 
+# A dying worker's links close a moment before Ray reports it, which is the better account.
+_CUT_GRACE_S = 0.5
+
 
 class Pipeline:
-    """A stage's hosts share a JAX process group, so they fail together, as do a TPU slice's."""
+    """The workers of a replica's plan. A stage's hosts share a process group, and go together."""
 
     def __init__(self, replica: int, deployment: Deployment, show: ShowProgress) -> None:
-        self.replica, self._deployment, self._show = replica, deployment, show
+        self.replica = replica
+        self.deployment = deployment
+        self._show = show
         self._settings = deployment.settings
         self.label = f"replica {replica} " if self._settings.data_parallel_size > 1 else ""
-        self.stages: list[list[WorkerHandle]] = [[] for _ in range(self._settings.stages)]
+        self.plan = ReplicaPlan(hosts=((),) * self._settings.stages)
+        self.stages: list[list[WorkerHandle]] = []
         self._doubtful_nodes: set[str] = set()
         self._steps_sent = 0
 
@@ -37,52 +49,57 @@ class Pipeline:
     def workers(self) -> list[WorkerHandle]:
         return [worker for stage in self.stages for worker in stage]
 
-    async def spawn(self, timeout_s: float) -> None:
-        """Starts workers for the stages that have none."""
-        empty = [number for number, stage in enumerate(self.stages) if not stage]
-        each = self._settings.hosts_per_stage
-        pool = self._deployment.hosts
-        hosts = iter(await pool.reserve(len(empty) * each, timeout_s, self._doubtful_nodes))
-        self._doubtful_nodes.clear()
-        for stage in empty:
-            self.stages[stage] = [
-                spawn_worker(self.label, stage, n, next(hosts)) for n in range(each)
-            ]
+    def reconfigure(self, target: ReplicaPlan) -> None:
+        """Moves to `target`: keeps the workers that both plans share, and replaces the others.
 
-    def kill(self, stages: Iterable[int]) -> None:
-        """Kills these stages' workers, any that were only half prepared, and their slices'."""
+        The next epoch loads the new ones.
+        """
+        kept = self.plan.shared_stages(target)
+        logger.debug("Moving to %splan %d, keeping stages %s", self.label, target.version, kept)
+        leaving = [worker for worker in self.workers if worker.stage not in kept]
+        self.stages = [
+            self.stages[n] if n in kept else spawn_stage(self.label, n, hosts)
+            for n, hosts in enumerate(target.hosts)
+        ]
+        self.plan = target
+        for worker in leaving:
+            ray.kill(worker.actor)
+            if not any(worker.host in hosts for hosts in target.hosts):
+                self.deployment.pool.release(worker.host)
+                self._doubtful_nodes.add(worker.host.node.id)
+
+    async def place(self, timeout_s: float) -> None:
+        """Moves to a plan in which the vacant stages have hosts."""
+        if count := self.plan.hosts.count(()) * self._settings.hosts_per_stage:
+            hosts = await self.deployment.pool.reserve(count, timeout_s, self._doubtful_nodes)
+            self._doubtful_nodes.clear()
+            self.reconfigure(self.plan.filled(hosts))
+
+    def vacate(self, stages: Iterable[int]) -> None:
+        """Moves to a plan without these stages' hosts, or any that were only half prepared."""
         half = (worker.stage for worker in self.workers if worker.warm is None)
-        lost = {*stages, *half}
-        slices = {m.host.tpu_slice for m in self.workers if m.stage in lost} - {None}
-        for number in lost | {m.stage for m in self.workers if m.host.tpu_slice in slices}:
-            workers, self.stages[number] = self.stages[number], []
-            for worker in workers:
-                ray.kill(worker.actor)
-                self._deployment.hosts.release(worker.host)
-                self._doubtful_nodes.add(worker.host.node_id)
-
-    def close(self) -> None:
-        self.kill(range(len(self.stages)))
-
-    async def settle(self) -> bool:
-        """Waits until the survivors are done with their old steps. False if one had to go."""
-        survivors = [stage for stage in self.stages if stage and stage[0].warm]
-        return all(await asyncio.gather(*map(self._settle_stage, survivors)))
+        self.reconfigure(self.plan.without({*stages, *half}))
 
     @asynccontextmanager
-    async def formed(self, enter: Callable[[str], None]) -> AsyncIterator[Channel]:
-        """Begins an epoch: opens the links, prepares new workers, and sets all running.
+    async def epoch(self, enter: Callable[[str], None]) -> AsyncIterator[Channel]:
+        """Gets the whole plan running, both at start-up and after a failure.
 
         `enter` is told the name of each phase as it begins.
         """
+        while True:
+            await self.place(self._settings.recovery_timeout)
+            survivors = [stage for stage in self.stages if stage[0].warm]
+            if all(await asyncio.gather(*map(self._settle, survivors))):
+                break
+        enter("starting workers")
         everyone = self._group(self.workers)
-        lora_cache = LoraCacheIndex(self._deployment.plans, self._settings.cpu_loras)
         # The links come first, so that a firewall costs seconds, and not a load or JAX's patience.
-        async with open_channel(self.stages, everyone, self._settings, lora_cache) as channel:
+        async with open_links(self.stages, everyone) as make_channel:
             if new := [worker for worker in self.workers if worker.warm is None]:
                 await self._prepare(self._group(new), enter)
+            channel = make_channel(LoraCacheIndex(self.plan.stages, self._settings.cpu_loras))
             try:
-                await everyone.call("getting ready", lambda m: m.actor.begin.remote())
+                await everyone.call("getting ready", lambda w: w.actor.begin.remote())
                 yield channel
             finally:
                 self._steps_sent = channel.sent
@@ -90,37 +107,43 @@ class Pipeline:
     def _group(self, workers: Sequence[WorkerHandle]) -> WorkerGroup:
         return WorkerGroup(workers, self._settings, self._show)
 
-    async def _settle_stage(self, stage: list[WorkerHandle]) -> bool:
+    async def _settle(self, stage: list[WorkerHandle]) -> bool:
+        """Waits until a surviving stage is done with its old steps. False if it had to go."""
         # A lone host drops its old steps. Several must all run them, and may be stuck in them.
         steps, patience_s = 0, self._settings.step_timeout
         if len(stage) > 1:
             steps, patience_s = self._steps_sent, self._settings.failure_timeout
         try:
             group = self._group(stage)
-            await group.call("ending old steps", lambda m: m.actor.settle.remote(steps), patience_s)
+            await group.call("ending old steps", lambda w: w.actor.settle.remote(steps), patience_s)
         except PipelineFailure as failure:
             logger.warning("%s", failure)
-            self.kill(failure.stages)
+            self.vacate(failure.stages)
             return False
         return True
 
     async def _prepare(self, group: WorkerGroup, enter: Callable[[str], None]) -> None:
         await self._start_jax(group)
-        plans = self._deployment.plan_for(self.stages)
+        if not self.plan.stages:
+            facts = [[w.facts for w in stage if w.facts] for stage in self.stages]
+            self.reconfigure(self.plan.revised(stages=self.deployment.split(facts)))
+        plans = self.plan.stages
 
         enter("loading weights")
-        loads = await group.call("loading", lambda m: m.actor.load.remote(plans[m.stage]))
+        loads = await group.call("loading", lambda w: w.actor.load.remote(plans[w.stage]))
         for worker, load in loads.items():
             worker.load = load
-        await self._deployment.check_weights(self.stages)
+        loaded = [{w.name: w.load for w in stage if w.load} for stage in self.stages]
+        fingerprint = await self.deployment.verify(self.plan, loaded)
+        self.reconfigure(self.plan.revised(fingerprint=fingerprint))
 
         enter("allocating the KV cache")
-        await group.call("allocating", lambda m: m.actor.allocate.remote())
+        await group.call("allocating", lambda w: w.actor.allocate.remote())
 
         enter("warming up")
         # All compile before any runs, or the first to finish would time out in a collective.
-        await group.call("compiling", lambda m: m.actor.compile.remote())
-        reports = await group.call("running the largest step", lambda m: m.actor.warm_up.remote())
+        await group.call("compiling", lambda w: w.actor.compile.remote())
+        reports = await group.call("running the largest step", lambda w: w.actor.warm_up.remote())
         for worker, warm in reports.items():
             worker.warm = warm
             logger.info(
@@ -129,9 +152,9 @@ class Pipeline:
             )
 
     async def _start_jax(self, group: WorkerGroup) -> None:
-        settings, pool = self._settings, self._deployment.hosts
+        settings, pool = self._settings, self.deployment.pool
         proposals = await group.call(
-            "starting", lambda m: m.actor.propose_coordinator.remote(m.host.address)
+            "starting", lambda w: w.actor.propose_coordinator.remote(w.host.address)
         )
 
         def setup(worker: WorkerHandle) -> HostSetup:
@@ -146,17 +169,84 @@ class Pipeline:
                 neighbours=pool.workers_at(worker.host.address),
                 compile_cache_dir=settings.compile_cache_dir,
                 timeout_s=settings.startup_timeout,
-                environment=pool.environment(
-                    [m.host for m in self.stages[worker.stage]], worker.rank
-                ),
+                environment=pool.environment(self.plan.hosts[worker.stage], worker.rank),
             )
 
         if pool.platform == "tpu":
-            await group.call("waiting for the chips", lambda m: await_chips(m.actor))
-        found = await group.call("starting JAX", lambda m: m.actor.start.remote(setup(m)))
+            await group.call("waiting for the chips", lambda w: await_chips(w.actor))
+        found = await group.call("starting JAX", lambda w: w.actor.start.remote(setup(w)))
         for worker, facts in found.items():
             worker.facts = facts
             if facts.overridden:
                 logger.info(
                     "%s had these variables replaced: %s", worker.name, " ".join(facts.overridden)
                 )
+
+
+class Watch:
+    """Notices when a serving pipeline breaks, busy or idle, and says where and how."""
+
+    def __init__(self, pipeline: Pipeline, channel: Channel) -> None:
+        self._stages = pipeline.stages
+        self._workers = pipeline.workers
+        self._settings = pipeline.deployment.settings
+        self._channel = channel
+        self._heartbeats: dict[WorkerHandle, Heartbeat] = {}
+
+    async def run(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
+        """Raises `PipelineFailure`. A draining node counts as one after `wind_down(cause)`."""
+        heard = self._heartbeats.__setitem__
+        await first_of(
+            *(explained(w, "serving", w.actor.watch.remote()) for w in self._workers),
+            *(monitor_heartbeat(w, "serving", self._settings, heard) for w in self._workers),
+            self._watch_links(),
+            self._watch_steps(),
+            self._watch_nodes(wind_down),
+        )
+        raise PipelineFailure("a worker stopped running steps")
+
+    async def _watch_links(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            cut = [(CONTROLLER, address) for address in self._channel.cut_links()]
+            for worker, heartbeat in self._heartbeats.items():
+                cut += [(worker.name, address) for address in heartbeat.cut_links]
+            if cut:
+                await asyncio.sleep(_CUT_GRACE_S)
+                sender, address = cut[0]
+                receiver = self._channel.names[address]
+                raise PipelineFailure(f"the link from {sender} to {receiver} is cut")
+
+    async def _watch_steps(self) -> None:
+        """Raises when steps stall. One may be slow while all hosts of some stage work on it."""
+        channel, settings = self._channel, self._settings
+        last: object = None
+        still_s = 0.0
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            counts = {w: (beat.started, beat.finished) for w, beat in self._heartbeats.items()}
+            now = (channel.received, counts)
+            is_still = now == last and channel.sent > channel.received
+            still_s = still_s + HEARTBEAT_S if is_still else 0
+            last = now
+            busy = [w for w, (started, finished) in counts.items() if started > finished]
+            working = any(all(worker in busy for worker in stage) for stage in self._stages)
+            if still_s < (settings.step_timeout if working else settings.stall_timeout):
+                continue
+            names = ", ".join(worker.name for worker in busy)
+            if working:
+                cause = f"{names} spent over {still_s:g} s on one step (--step-timeout)"
+            elif busy:
+                cause = (
+                    f"{names} is stuck in a collective that the stage's other hosts never joined"
+                )
+            else:
+                cause = f"step {channel.received} was lost between the hosts"
+            raise PipelineFailure(cause, [worker.stage for worker in busy])
+
+    async def _watch_nodes(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
+        nodes = await until_draining({worker.host.node.id for worker in self._workers})
+        leaving = [worker for worker in self._workers if worker.host.node.id in nodes]
+        cause = f"the node of {leaving[0].name} is draining"
+        await wind_down(cause)
+        raise NodeDraining(cause, [worker.stage for worker in leaving])

@@ -50,21 +50,21 @@ def await_chips(actor: Any) -> Awaitable[None]:
 
 
 def stay_on_loopback() -> None:
-    """Ray read its switch for that when it was imported."""
+    """Turns off the switch for other addresses, which Ray read when it was imported."""
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def forget_token() -> None:
-    """Ray keeps the first token that it reads, though a process may start several clusters."""
+    """Clears the token that Ray has cached, since a process may start several clusters."""
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()
 
 
 def leave_signals_alone() -> None:
-    """Ray would answer SIGTERM, which for us is an orderly stop, with a stack trace."""
+    """Keeps Ray from answering SIGTERM, which for us is an orderly stop, with a stack trace."""
     from ray._private import ray_constants
 
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True

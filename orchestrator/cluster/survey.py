@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 import logging
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,34 +12,41 @@ from ray.exceptions import RayError
 
 from _sliceway.remote import measure_capacity
 from orchestrator.cluster.connection import cluster_address
-from orchestrator.cluster.given_group import find_group, nodes_of
-from orchestrator.cluster.nodes import NODE_ID_LABEL, Node, all_nodes, describe_nodes, live_nodes
-from orchestrator.cluster.ray_internals import draining_nodes
+from orchestrator.cluster.nodes import (
+    NODE_ID_LABEL,
+    Node,
+    all_nodes,
+    describe_nodes,
+    find_group,
+    live_nodes,
+    placed_nodes,
+)
 from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.tpus import SliceShape
+from orchestrator.tasks import poll
 from workers.errors import LayoutError
 from workers.machine import Capacity
 from workers.messages.startup import Platform
 
 logger = logging.getLogger(__name__)
 
-_LOOK_S = 0.25
-
 
 async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
-    """Nodes are asked for their memory only if it must be known, or decides the layout."""
+    """The cluster's hardware. Its memory is measured only if asked, or if it decides the layout."""
     offers: list[tuple[Node, Mapping[str, float]]]
+    timeout_s = settings.placement_timeout
     if settings.placement_group is not None:
         group = find_group(settings.placement_group)
-        nodes = await nodes_of(group, settings.placement_timeout)
+        if not (nodes := await poll(lambda: placed_nodes(group), timeout_s)):
+            raise LayoutError(f"Ray did not place the given placement group in {timeout_s:g} s")
         platform = _choose_platform(settings, nodes)
         offers = list(zip(nodes, group.bundle_specs, strict=True))
     else:
         platform = _choose_platform(settings, all_nodes())
-        if platform == "gpu" and not must_measure:
-            await _await_gpus(settings.placement_timeout)
+        if platform == "gpu" and not must_measure:  # The layout depends on how many a node has.
+            await _await_gpus(timeout_s)
         nodes = all_nodes()
         offers = [(node, node.resources) for node in nodes if node.alive]
     if platform == "tpu":
@@ -73,7 +79,7 @@ async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
 
 
 def _choose_platform(settings: Settings, nodes: Sequence[Node]) -> Platform:
-    """Nodes that have died count too: their replacements may be on their way."""
+    """The nodes' best kind of device. Dead ones count: their replacements may be on their way."""
     if settings.device != "auto":
         return settings.device
     if any(node.amount("TPU") or shape_of(node) for node in nodes):
@@ -87,19 +93,15 @@ def _choose_platform(settings: Settings, nodes: Sequence[Node]) -> Platform:
 
 
 async def _await_gpus(timeout_s: float) -> None:
-    """The layout depends on how many a node has."""
-    deadline = time.monotonic() + timeout_s
-    while not any(node.amount("GPU") for node in live_nodes()):
-        if time.monotonic() > deadline:
-            raise LayoutError(
-                f"no node with a GPU joined in {timeout_s:g} s (--placement-timeout). The cluster "
-                f"has {describe_nodes(live_nodes(), 'GPU')}"
-            )
-        await asyncio.sleep(_LOOK_S)
+    if not await poll(lambda: any(node.amount("GPU") for node in live_nodes()), timeout_s, 0.25):
+        raise LayoutError(
+            f"no node with a GPU joined in {timeout_s:g} s (--placement-timeout). The cluster "
+            f"has {describe_nodes(live_nodes(), 'GPU')}"
+        )
 
 
 def _tpu_hardware(nodes: Sequence[Node]) -> Hardware:
-    slices = find_slices(nodes, draining_nodes())
+    slices = find_slices(nodes)
     shapes: Counter[SliceShape] = Counter(each.shape for each in slices if not each.fault)
     kinds = (
         set(shapes) or {each.shape for each in slices} or set(filter(None, map(shape_of, nodes)))

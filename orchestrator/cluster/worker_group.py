@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from _sliceway.remote import Worker
 from orchestrator.cluster.nodes import live_nodes
-from orchestrator.cluster.placement.pool import Reservation
+from orchestrator.cluster.placement import Reservation
 from orchestrator.config.settings import Settings
 from orchestrator.tasks import all_of, background
 from workers.errors import ServingError
@@ -29,8 +29,12 @@ from workers.messages.startup import (
 
 logger = logging.getLogger(__name__)
 
-
 HEARTBEAT_S = 0.25
+_ANSWER_TIMEOUT_S = 1
+_WITH_PROGRESS = ("loading", "compiling")
+_PIECE_BYTES = 1 << 20
+_WRITING_S = 300  # A long trace takes a while to write out.
+_READING_S = 30
 
 _RemoteWorker: Any = ray.remote(Worker)
 
@@ -49,13 +53,13 @@ class WorkerHandle:
     heartbeat: Heartbeat | None = None  # The latest.
 
     def note(self, heartbeat: Heartbeat) -> None:
-        """Heartbeats may overtake each other, and a counter that fell would look like a restart."""
+        """Keeps the newest heartbeat. They may overtake each other, and counters must not fall."""
         if self.heartbeat is None or heartbeat.number > self.heartbeat.number:
             self.heartbeat = heartbeat
 
 
 class PipelineFailure(ServingError):
-    """`stages` are those that have to be replaced. For a cut link there may be none."""
+    """A broken pipeline, with the `stages` to replace. For a cut link there may be none."""
 
     def __init__(self, message: str, stages: Collection[int] = ()) -> None:
         super().__init__(message)
@@ -67,21 +71,23 @@ class HostLost(PipelineFailure):
 
 
 class NodeDraining(PipelineFailure):
-    """Nothing has broken yet."""
+    """A worker's node is about to go. Nothing has broken yet."""
 
 
-def spawn_worker(label: str, stage: int, rank: int, host: Reservation) -> WorkerHandle:
-    resources = dict(host.resources)
-    actor = _RemoteWorker.options(
-        num_cpus=resources.pop("CPU", 0),
-        num_gpus=resources.pop("GPU", 0),
-        resources=resources,
-        max_concurrency=8,
-        scheduling_strategy=PlacementGroupSchedulingStrategy(host.group, host.bundle),
-    ).remote()
-    return WorkerHandle(
-        f"{label}stage {stage} host {rank} ({host.address})", stage, rank, host, actor
-    )
+def spawn_stage(label: str, stage: int, hosts: Sequence[Reservation]) -> list[WorkerHandle]:
+    workers = []
+    for rank, host in enumerate(hosts):
+        resources = dict(host.resources)
+        actor = _RemoteWorker.options(
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            resources=resources,
+            max_concurrency=8,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(host.group, host.bundle),
+        ).remote()
+        name = f"{label}stage {stage} host {rank} ({host.address})"
+        workers.append(WorkerHandle(name, stage, rank, host, actor))
+    return workers
 
 
 async def explained(worker: WorkerHandle, doing: str, call: Awaitable[Any]) -> Any:
@@ -121,9 +127,8 @@ async def monitor_heartbeat(
                 if answer.done():
                     break
                 # Ray would keep an actor waiting for its bundle to be placed again.
-                if worker.heartbeat is None and worker.host.node_id not in {
-                    n.id for n in live_nodes()
-                }:
+                node = worker.host.node
+                if worker.heartbeat is None and node.id not in {n.id for n in live_nodes()}:
                     raise HostLost(f"the node of {worker.name} is lost", [worker.stage])
             else:
                 raise HostLost(
@@ -136,40 +141,38 @@ async def monitor_heartbeat(
         await asyncio.sleep(HEARTBEAT_S)
 
 
-_ANSWER_TIMEOUT_S = 1
-_WITH_PROGRESS = ("loading", "compiling")
-
 ShowProgress = Callable[[str, Progress], None]  # Takes a worker's name.
 Call = Callable[[WorkerHandle], Awaitable[Any]]
 
 
+@dataclass
 class WorkerGroup:
-    def __init__(
-        self, workers: Sequence[WorkerHandle], settings: Settings, show: ShowProgress
-    ) -> None:
-        self.workers = workers
-        self._settings, self._show = settings, show
-        self._heartbeats: dict[WorkerHandle, Heartbeat] = {}
-        self._last_progress = 0.0
+    """Workers that are called together, while their heartbeats and progress are watched."""
+
+    workers: Sequence[WorkerHandle]
+    settings: Settings
+    show: ShowProgress
+    _heartbeats: dict[WorkerHandle, Heartbeat] = field(default_factory=dict)
+    _last_progress: float = 0.0
 
     async def call(
         self, doing: str, call: Call, patience_s: float | None = None
     ) -> dict[WorkerHandle, Any]:
         """Each worker's answer. Fails when one does, or when none gets on for `patience_s`."""
-        patience_s = patience_s or self._settings.startup_timeout
+        patience_s = patience_s or self.settings.startup_timeout
         self._last_progress = time.monotonic()
         with ExitStack() as stack:
             tasks, heartbeats = {}, []
-            for m in self.workers:
-                tasks[m] = stack.enter_context(background(explained(m, doing, call(m))))
-                heartbeat = monitor_heartbeat(m, doing, self._settings, self._heard)
+            for w in self.workers:
+                tasks[w] = stack.enter_context(background(explained(w, doing, call(w))))
+                heartbeat = monitor_heartbeat(w, doing, self.settings, self._heard)
                 heartbeats.append(stack.enter_context(background(heartbeat)))
-            while busy := {m: task for m, task in tasks.items() if not task.done()}:
+            while busy := {w: task for w, task in tasks.items() if not task.done()}:
                 if time.monotonic() - self._last_progress > patience_s:
                     raise PipelineFailure(
-                        f"{', '.join(m.name for m in busy)} made no progress in {patience_s:g} s "
+                        f"{', '.join(w.name for w in busy)} made no progress in {patience_s:g} s "
                         f"while {doing}",
-                        [m.stage for m in busy],
+                        [w.stage for w in busy],
                     )
                 done, _ = await asyncio.wait(
                     [*busy.values(), *heartbeats],
@@ -178,42 +181,37 @@ class WorkerGroup:
                 )
                 for task in [*done, *(task for task in tasks.values() if task.done())]:
                     task.result()
-            answers = {m: task.result() for m, task in tasks.items()}
+            answers = {w: task.result() for w, task in tasks.items()}
         # Progress that was shown is shown to its end.
-        shown = [m for m in self.workers if m.warm is None and doing in _WITH_PROGRESS]
+        shown = [w for w in self.workers if w.warm is None and doing in _WITH_PROGRESS]
         for worker, last in (await take_heartbeats(shown)).items():
             self._heard(worker, last)
         return answers
 
     def _heard(self, worker: WorkerHandle, heartbeat: Heartbeat) -> None:
-        heartbeat = heartbeat._replace(
-            number=0, time_spent=TimeSpent()
-        )  # These change without progress.
+        # These two change without progress.
+        heartbeat = heartbeat._replace(number=0, time_spent=TimeSpent())
         if heartbeat != self._heartbeats.get(worker):
-            self._heartbeats[worker], self._last_progress = heartbeat, time.monotonic()
+            self._heartbeats[worker] = heartbeat
+            self._last_progress = time.monotonic()
             if heartbeat.progress.total and worker.warm is None:
-                self._show(worker.name, heartbeat.progress)
+                self.show(worker.name, heartbeat.progress)
 
 
 async def take_heartbeats(workers: Sequence[WorkerHandle]) -> dict[WorkerHandle, Heartbeat]:
-    """Of those workers that answer promptly."""
+    """A fresh heartbeat from each of the workers that answer promptly."""
     if not workers:
         return {}
     with ExitStack() as stack:
-        tasks = {m: stack.enter_context(background(m.actor.heartbeat.remote())) for m in workers}
+        tasks = {w: stack.enter_context(background(w.actor.heartbeat.remote())) for w in workers}
         done, _ = await asyncio.wait(tasks.values(), timeout=_ANSWER_TIMEOUT_S)
-        return {m: t.result() for m, t in tasks.items() if t in done and not t.exception()}
-
-
-_PIECE_BYTES = 1 << 20
-_WRITING_S = 300  # A long trace takes a while to write out.
-_READING_S = 30
+        return {w: t.result() for w, t in tasks.items() if t in done and not t.exception()}
 
 
 async def trace_hosts(
     hosts: Mapping[str, WorkerHandle], seconds: float
 ) -> AsyncGenerator[tuple[str, bytes], None]:
-    """Pieces of files, which are named after the keys of `hosts`. Raises `ServingError`."""
+    """Records traces, and yields pieces of files named after the keys. Raises `ServingError`."""
     patience_s = seconds + _WRITING_S
     traces = await all_of(
         *(_ask(worker, worker.actor.trace.remote(seconds), patience_s) for worker in hosts.values())

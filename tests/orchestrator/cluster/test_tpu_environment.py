@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.cluster.tpu_environment import tpu_environment
+from orchestrator.cluster.slices import tpu_environment
 from orchestrator.planning.tpus import parse_slice
 from workers.runtime.actor import apply_environment
 
