@@ -137,7 +137,6 @@ def _check_reachable(address: str) -> None:
 @contextmanager
 def _embedded(settings: Settings, on_loss: Callable[[str], None]) -> Iterator[None]:
     logger.info("Starting embedded Ray")
-    ray_internals.stay_on_loopback()
     with tempfile.TemporaryDirectory(prefix="sliceway-") as name, ExitStack() as stack:
         folder = Path(name)
         processes = stack.enter_context(closing(RayProcesses(folder)))

@@ -49,13 +49,6 @@ def await_chips(actor: Any) -> Awaitable[None]:
     return call
 
 
-def stay_on_loopback() -> None:
-    """Turns off the switch for other addresses, which Ray read when it was imported."""
-    from ray._private import ray_constants
-
-    ray_constants.ENABLE_RAY_CLUSTER = False
-
-
 def forget_token() -> None:
     """Clears the token that Ray has cached, since a process may start several clusters."""
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -72,12 +65,14 @@ def leave_signals_alone() -> None:
 
 @contextmanager
 def bare_head() -> Iterator[None]:
-    """Makes `ray.init` leave out the autoscaler, the dashboard's server and the log forwarder.
+    """Keeps `ray.init` on loopback, without the autoscaler, dashboard server and log forwarder.
 
     Nothing here uses these processes, and they cost seconds at the start and at the end.
     """
+    from ray._private import ray_constants
     from ray._private.node import Node
 
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
     starters = {name: getattr(Node, name) for name in _UNUSED_STARTERS}
     for name in starters:
         setattr(Node, name, lambda *_, **__: None)

@@ -16,7 +16,7 @@ from _sliceway.remote import Worker
 from orchestrator.cluster.nodes import live_nodes
 from orchestrator.cluster.placement import Reservation
 from orchestrator.config.settings import Settings
-from orchestrator.tasks import all_of, background
+from orchestrator.tasks import all_of, background, first_of
 from workers.errors import ServingError
 from workers.messages.startup import (
     Heartbeat,
@@ -161,32 +161,28 @@ class WorkerGroup:
         """Each worker's answer. Fails when one does, or when none gets on for `patience_s`."""
         patience_s = patience_s or self.settings.startup_timeout
         self._last_progress = time.monotonic()
-        with ExitStack() as stack:
-            tasks, heartbeats = {}, []
-            for w in self.workers:
-                tasks[w] = stack.enter_context(background(explained(w, doing, call(w))))
-                heartbeat = monitor_heartbeat(w, doing, self.settings, self._heard)
-                heartbeats.append(stack.enter_context(background(heartbeat)))
-            while busy := {w: task for w, task in tasks.items() if not task.done()}:
+        answers: dict[WorkerHandle, Any] = {}
+
+        async def ask(worker: WorkerHandle) -> None:
+            answers[worker] = await explained(worker, doing, call(worker))
+
+        async def watch_progress() -> None:
+            while busy := [w for w in self.workers if w not in answers]:
                 if time.monotonic() - self._last_progress > patience_s:
                     raise PipelineFailure(
                         f"{', '.join(w.name for w in busy)} made no progress in {patience_s:g} s "
                         f"while {doing}",
                         [w.stage for w in busy],
                     )
-                done, _ = await asyncio.wait(
-                    [*busy.values(), *heartbeats],
-                    timeout=HEARTBEAT_S,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-                for task in [*done, *(task for task in tasks.values() if task.done())]:
-                    task.result()
-            answers = {w: task.result() for w, task in tasks.items()}
+                await asyncio.sleep(HEARTBEAT_S)
+
+        monitors = (monitor_heartbeat(w, doing, self.settings, self._heard) for w in self.workers)
+        await first_of(all_of(*map(ask, self.workers)), *monitors, watch_progress())
         # Progress that was shown is shown to its end.
         shown = [w for w in self.workers if w.warm is None and doing in _WITH_PROGRESS]
         for worker, last in (await take_heartbeats(shown)).items():
             self._heard(worker, last)
-        return answers
+        return {worker: answers[worker] for worker in self.workers}
 
     def _heard(self, worker: WorkerHandle, heartbeat: Heartbeat) -> None:
         # These two change without progress.
