@@ -22,11 +22,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.messages.startup import HostFacts
 from workers.specs.architectures import translate_config
-from workers.specs.weights import stage_tensors
+from workers.specs.layout import stage_tensors
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16", "head_dim": 128}
 LLAMA |= {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -67,7 +67,7 @@ def memory(field: str) -> int:
 def excess(model: str, way: str) -> int:
     import jax
 
-    from workers.loading.global_arrays import stage_mesh
+    from workers.loading.device_arrays import stage_mesh
     from workers.loading.loader import load_stage
 
     if way == "Run:ai streamer":

@@ -30,7 +30,7 @@ from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
 from workers.messages.startup import StepLimits
 from workers.messages.steps import Outcome, Sampling, StepResult
-from workers.runtime.links import encode
+from workers.runtime.transport.links import encode
 
 STREAMS, STEP_S = 256, 0.02
 Stream = Callable[[int], Awaitable[int]]  # Takes the tokens to ask for; gives the messages read.

@@ -8,8 +8,8 @@ import numpy as np
 from workloads import Workload
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
-from workers.specs.weights import stage_parameters
+from orchestrator.planning.model import inspect_model
+from workers.specs.layout import stage_parameters
 
 
 class Machine(NamedTuple):

@@ -20,18 +20,18 @@ import numpy as np
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import plan_on
+from orchestrator.planning.model import inspect_model
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.kernels.batch import Samples
-from workers.loading.global_arrays import stage_mesh
+from workers.loading.device_arrays import stage_mesh
 from workers.messages.startup import StagePlan
 from workers.messages.steps import Sampling, Step, StepResult
-from workers.runtime.links import encode
 from workers.runtime.runner import StageRunner
 from workers.runtime.stage import Stage
+from workers.runtime.transport.links import encode
 
 REQUESTS, VOCABULARY, CONTEXTS, STEPS, TARGET = 256, 49_152, (512, 8000), 320, 1.2
 CONFIG = {"architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": 2}

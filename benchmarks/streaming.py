@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.servers import SMOLLM
 from tests.support import plans
 from tests.support.range_server import RangeServer
-from workers.checkpoint.remote.spans import Window
+from workers.checkpoint.remote.source import Window
 from workers.loading.loader import load_stage
 from workers.messages.startup import StagePlan
 

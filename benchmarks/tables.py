@@ -26,7 +26,7 @@ from servers import Server, serving
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextNGramEmbedding
 from workloads import Workload, tokens_per_second
 
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from workers.specs.tables import table_shards
 from workers.tables.row_store import RowStore, Segment
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.hardware import SliceShape, parse_slice
+from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
-from orchestrator.planning.tpus import SliceShape, parse_slice
 from workers.messages.startup import CompileJob, HostFacts
 
 LLAMA_3_70B = {

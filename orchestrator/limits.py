@@ -11,6 +11,7 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from sliceway import SlicewayError
+from sliceway.errors import invalid as invalid
 
 _T = TypeVar("_T")
 
@@ -58,10 +59,6 @@ def check(what: str, amount: int, limit: int) -> None:
 
 
 TOO_LONG = "the prompt is too long"
-
-
-def invalid(message: str) -> SlicewayError:
-    return SlicewayError(StatusCode.INVALID_ARGUMENT, message)
 
 
 def too_long(how: str, context: int) -> SlicewayError:

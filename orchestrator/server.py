@@ -18,19 +18,17 @@ from orchestrator.cluster.survey import survey
 from orchestrator.cluster.worker_group import ShowProgress
 from orchestrator.config.settings import Settings
 from orchestrator.engine.router import Router
-from orchestrator.faults import Alarm
 from orchestrator.frontend.generation import Backend, Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry, open_registry
 from orchestrator.frontend.validation import RequestRules
 from orchestrator.gateway.servers import Gateway, open_gateway
 from orchestrator.planning.hardware import Hardware, named_hardware
-from orchestrator.planning.inspection import inspect_model
 from orchestrator.planning.layouts import choose_layout, plan_on
-from orchestrator.planning.model import Model
+from orchestrator.planning.model import Model, inspect_model
 from orchestrator.planning.planner import check_layout
 from orchestrator.replica import Replica
 from orchestrator.state import ServerState, Serving
-from orchestrator.tasks import background, first_of, within
+from orchestrator.tasks import Alarm, background, first_of, within
 from orchestrator.text.processor import TextProcessor, load_processor
 from sliceway.v1 import inference_pb2 as pb
 from workers.checkpoint.remote.opening import public_name

@@ -10,9 +10,10 @@ from orchestrator.cluster.worker_group import take_heartbeats, trace_hosts
 from orchestrator.config.settings import Settings
 from orchestrator.engine.router import Router
 from orchestrator.frontend.generation import Generator
-from orchestrator.limits import invalid, unavailable, unsupported
+from orchestrator.limits import unavailable, unsupported
 from orchestrator.metrics import AdapterLoad, Metrics, total
 from orchestrator.replica import Replica
+from sliceway.errors import invalid as invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
 

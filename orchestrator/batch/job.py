@@ -6,9 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.batch.files import BatchError
 from orchestrator.batch.ledger import Ledger, format_record
-from orchestrator.batch.source import BadLine, Line, Source, Survey
+from orchestrator.batch.source import BadLine, BatchError, Line, Source, Survey
 from orchestrator.config.settings import Settings, UsageError
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from orchestrator.batch.files import BatchError, explained, open_regular
-from orchestrator.batch.source import BadLine, Line, Source, Survey
+from orchestrator.batch.source import (
+    BadLine,
+    BatchError,
+    Line,
+    Source,
+    Survey,
+    explained,
+    open_regular,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import note_failure
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
-from orchestrator.gateway.http.errors import error_body, error_status
 from orchestrator.gateway.http.exchange import Json, open_exchange
+from orchestrator.gateway.http.protocol import error_body, error_status
 from orchestrator.limits import retry_overloaded
 from orchestrator.tasks import first_of
 from sliceway import SlicewayError

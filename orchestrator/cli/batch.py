@@ -5,8 +5,8 @@ import logging
 import sys
 from contextlib import closing
 
-from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import BatchJob, open_job
+from orchestrator.batch.source import BatchError
 from orchestrator.cli.terminal import JobDisplay, start_logging
 from orchestrator.config.settings import Settings
 

@@ -9,7 +9,7 @@ from workers.checkpoint.reader import Region
 from workers.errors import ServingError
 from workers.loading.digests import MODULUS, order_digest
 from workers.messages.startup import LoadReport, StagePlan
-from workers.specs.weights import stage_parameters, stage_tensors
+from workers.specs.layout import stage_parameters, stage_tensors
 
 
 def agree(plans: Sequence[StagePlan], reports: Sequence[Mapping[str, LoadReport]]) -> str:

@@ -14,7 +14,7 @@ from orchestrator.cluster.worker_group import PipelineFailure, WorkerGroup, Work
 from workers.loading.adapters import Adapter, Factors
 from workers.messages.startup import StagePlan, Wiring
 from workers.messages.steps import Hello, LoadLoRA, Step, StepResult, TensorHeader
-from workers.runtime.links import AsyncInbox, Link, encode
+from workers.runtime.transport.links import AsyncInbox, Link, encode
 
 CONTROLLER = "the controller"
 

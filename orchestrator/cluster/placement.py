@@ -15,15 +15,19 @@ from orchestrator.cluster.connection import cluster_address
 from orchestrator.cluster.nodes import (
     NODE_ID_LABEL,
     SLICE_LABEL,
+    UNLABELLED,
     Node,
+    Slice,
     bundle_nodes,
     describe_nodes,
     find_group,
+    find_slices,
     live_nodes,
     placed_nodes,
+    shape_of,
+    tpu_environment,
 )
 from orchestrator.cluster.ray_internals import draining_nodes, free_resources
-from orchestrator.cluster.slices import UNLABELLED, Slice, find_slices, shape_of, tpu_environment
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from orchestrator.tasks import poll

@@ -14,17 +14,18 @@ from _sliceway.remote import measure_capacity
 from orchestrator.cluster.connection import cluster_address
 from orchestrator.cluster.nodes import (
     NODE_ID_LABEL,
+    UNLABELLED,
     Node,
     all_nodes,
     describe_nodes,
     find_group,
+    find_slices,
     live_nodes,
     placed_nodes,
+    shape_of,
 )
-from orchestrator.cluster.slices import UNLABELLED, find_slices, shape_of
 from orchestrator.config.settings import Settings
-from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.tpus import SliceShape
+from orchestrator.planning.hardware import Hardware, SliceShape
 from orchestrator.tasks import poll
 from workers.errors import LayoutError
 from workers.machine import Capacity

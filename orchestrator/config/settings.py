@@ -6,8 +6,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from orchestrator.config.lora_modules import parse_lora_modules
-from orchestrator.config.speculative_config import SpeculativeConfig, parse_speculative_config
+from orchestrator.config.features import (
+    SpeculativeConfig,
+    parse_lora_modules,
+    parse_speculative_config,
+)
 from workers.messages.startup import KernelChoice
 from workers.specs.layout import KvDType
 

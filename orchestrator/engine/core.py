@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
-from orchestrator.faults import report_fault
 from orchestrator.scheduling.request import Guide, Request, Update
 from orchestrator.scheduling.scheduler import Scheduler
-from orchestrator.tasks import first_of
+from orchestrator.tasks import first_of, report_fault
 from workers.errors import ServingError
 from workers.loading.adapters import Adapter
 from workers.messages.steps import Sampling, Step, StepResult

@@ -9,12 +9,12 @@ from functools import partial
 
 from grpc import StatusCode
 
-from orchestrator.config.lora_modules import check_entry
+from orchestrator.config.features import check_entry
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.limits import invalid
 from orchestrator.planning.model import Model
 from orchestrator.tasks import in_daemon_thread
 from sliceway import SlicewayError
+from sliceway.errors import invalid as invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import CheckpointError
 from workers.loading.adapters import Adapter, read_adapter

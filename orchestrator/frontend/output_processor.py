@@ -4,15 +4,12 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
-from orchestrator.limits import invalid
 from orchestrator.scheduling.request import Request, Update
-from orchestrator.text.detokenizer import Detokenizer
-from orchestrator.text.stop_strings import StopMatcher, StopStrings
+from orchestrator.text.detokenizer import Detokenizer, StopMatcher, StopStrings
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools.formats import END_THINK, THINK
-from orchestrator.text.tools.parser import CallParser
-from orchestrator.text.tools.toolbox import Toolbox
+from orchestrator.text.tools import END_THINK, THINK, CallParser, Toolbox
 from sliceway import SlicewayError
+from sliceway.errors import invalid as invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.messages.steps import TokenLogprobs
 

@@ -18,7 +18,7 @@ from orchestrator.config.settings import Settings, UsageError
 from sliceway import SlicewayError
 from sliceway.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, is_api_key
 from workers.errors import ServingError
-from workers.runtime.links import join_address
+from workers.runtime.transport.links import join_address
 
 logger = logging.getLogger(__name__)
 

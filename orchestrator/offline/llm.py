@@ -21,12 +21,13 @@ from orchestrator.cli.terminal import JobDisplay
 from orchestrator.config.keywords import settings_from_keywords
 from orchestrator.config.settings import UsageError
 from orchestrator.frontend.generation import ParentRequest
-from orchestrator.limits import invalid, retry_overloaded
+from orchestrator.limits import retry_overloaded
 from orchestrator.offline.controller_thread import ControllerThread
 from orchestrator.offline.shapes import RequestOutput, SamplingParams, add_sample
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.chats import Messages
+from sliceway.errors import invalid as invalid
 from sliceway.requests import ChatOptions, prompt_message, tokenize_message
 from sliceway.results import WholeOutput
 from workers.errors import ServingError

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from _sliceway import python_command
 from orchestrator.config.settings import Settings
-from orchestrator.planning.tpus import SliceShape
+from orchestrator.planning.hardware import SliceShape
 from workers.errors import ServingError
 from workers.messages.startup import CompiledMemory, CompileJob, StagePlan
 

@@ -5,18 +5,23 @@ from dataclasses import dataclass
 from itertools import chain
 
 from orchestrator.config.settings import Settings
+from orchestrator.planning.hardware import Generation
 from orchestrator.planning.planner import Plan
-from orchestrator.planning.tpus import Generation
 from orchestrator.scheduling.speculation import Method, Speculation
 from workers.checkpoint.headers import STORED_DTYPES
 from workers.loading.targets import host_region
 from workers.messages.startup import Platform, StagePlan
 from workers.specs.layers import ExpertsSpec
-from workers.specs.layout import Layout
+from workers.specs.layout import (
+    Layout,
+    end_parameters,
+    layer_parameters,
+    stage_parameters,
+    stage_tensors,
+)
 from workers.specs.parameters import Parameter
 from workers.specs.tables import stage_tables, table_bytes, table_shards
 from workers.specs.tensors import STORED_FP8, Tensor
-from workers.specs.weights import end_parameters, layer_parameters, stage_parameters, stage_tensors
 
 
 def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:

@@ -1,11 +1,110 @@
-"""What there is to run on, be it a live cluster or TPUs that have not been paid for yet."""
+"""What there is to run on: the TPU generations and slice shapes, or a live cluster."""
 
+import math
+import re
 from dataclasses import dataclass
+from itertools import product
 
-from orchestrator.config.settings import Settings
-from orchestrator.planning.tpus import SliceShape, parse_slice
+from orchestrator.config.settings import Settings, UsageError
 from workers.messages.startup import HostFacts, Platform
 from workers.specs.backends import ceil_div
+
+_GIB = 2**30
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+
+
+def _solid(*largest: int) -> tuple[str, ...]:
+    cubes = product(*(range(4, size + 1, 4) for size in largest))
+    larger = ("x".join(map(str, sizes)) for sizes in sorted(cubes, key=math.prod))
+    return ("2x2x1", "2x2x2", "2x2x4", "2x4x4", *larger)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Memory is what the TPU compiler allows. Speeds are the peaks that JAX lists for a chip."""
+
+    name: str
+    ray_name: str
+    devices_per_chip: int
+    device_bytes: int
+    chip_bytes_per_s: float
+    chip_flops: float  # In bf16.
+    topologies: tuple[str, ...]  # Smallest first.
+
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v5e", "v5litepod", 1, int(15.75 * _GIB), 0.82e12, 197e12, _FLAT),
+        Generation("v5p", "v5p", 1, int(95.74 * _GIB), 2.46e12, 459e12, _solid(16, 16, 24)),
+        Generation("v6e", "v6e", 1, int(31.25 * _GIB), 1.64e12, 920e12, _FLAT),
+        Generation("tpu7x", "v7x", 2, int(94.75 * _GIB), 7.40e12, 2310e12, _solid(16, 24, 24)),
+    )
+}
+
+
+@dataclass(frozen=True)
+class SliceShape:
+    generation: Generation
+    topology: str
+    one_host: bool = False  # 2x4 is sold as one host and as two.
+
+    def __str__(self) -> str:
+        return f"{self.generation.name}:{self.topology}"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(int, self.topology.split("x")))
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips if self.one_host else min(self.chips, 4)
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // self.chips_per_host
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.generation.devices_per_chip
+
+    @property
+    def host_devices(self) -> int:
+        return self.devices // self.hosts
+
+    @property
+    def host_sizes(self) -> tuple[int, int, int]:
+        """How one host's chips lie."""
+        return {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}[self.chips_per_host]
+
+    def one_of_its_hosts(self) -> "SliceShape":
+        topology = "x".join(map(str, self.host_sizes[: len(self.sizes)]))
+        return SliceShape(self.generation, topology, self.one_host)
+
+
+def slice_shape(generation: Generation, topology: str, host_devices: int | None) -> SliceShape:
+    return SliceShape(generation, topology, topology == "2x4" and host_devices == 8)
+
+
+def parse_slice(text: str, host_devices: int | None = None) -> SliceShape:
+    name, topology = re.split(r"[:-]|$", text.strip().lower(), maxsplit=1)
+    known = GENERATIONS | {generation.ray_name: generation for generation in GENERATIONS.values()}
+    if (generation := known.get(name)) is None:
+        raise UsageError(
+            f"--tpu must be GENERATION:TOPOLOGY, such as v6e:4x4, with one of "
+            f"{', '.join(GENERATIONS)}; not {text!r}"
+        )
+    if topology not in generation.topologies:
+        larger = " and larger multiples of 4" if len(generation.topologies) > 8 else ""
+        raise UsageError(
+            f"--tpu {text}: give {generation.name}:TOPOLOGY, with one of "
+            f"{', '.join(generation.topologies[:8])}{larger}"
+        )
+    return slice_shape(generation, topology, host_devices)
 
 
 @dataclass(frozen=True)

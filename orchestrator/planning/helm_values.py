@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 
 from orchestrator.config.settings import ServerSettings, Settings, UsageError
+from orchestrator.planning.hardware import parse_slice
 from orchestrator.planning.memory import format_bytes
 from orchestrator.planning.model import Model
 from orchestrator.planning.report import Report
-from orchestrator.planning.tpus import parse_slice
-from workers.specs.rules import inline
+from workers.specs.quantization_config import inline
 
 # The chart sets these itself, or they are secrets, or they name things on this machine.
 _NOT_CARRIED = {

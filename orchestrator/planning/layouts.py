@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.hardware import Hardware, SliceShape
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import Plan, check_layout, draft_plan
-from orchestrator.planning.tpus import SliceShape
+from orchestrator.planning.planner import Plan, check_layout, plan_for_hosts
 from workers.errors import LayoutError
 
 _MOST_SLICES = 256
@@ -35,7 +34,7 @@ def choose_layout(model: Model, settings: Settings, hardware: Hardware) -> Setti
 
 
 def plan_on(model: Model, layout: Settings, hardware: Hardware) -> Plan:
-    return draft_plan(model, layout, hardware.platform, hardware.facts(layout))
+    return plan_for_hosts(model, layout, hardware.platform, hardware.facts(layout))
 
 
 def _possible(model: Model, settings: Settings, hardware: Hardware) -> list[Settings]:

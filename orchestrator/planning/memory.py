@@ -6,10 +6,10 @@ from functools import partial
 
 from orchestrator.config.settings import Settings
 from workers.messages.startup import Platform, StepLimits
-from workers.specs.adapter_sites import adapter_arrays, adapter_sites, output_places, padded_rank
 from workers.specs.backends import PANEL, ceil_div, total_bytes
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout
+from workers.specs.lora import adapter_arrays, adapter_sites, output_places, padded_rank
 from workers.specs.tables import NgramSpec, table_arrays
 
 # A CPU host's memory is not ours alone. By default its pool gets this much, or this many tokens if

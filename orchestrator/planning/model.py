@@ -1,31 +1,36 @@
-"""Reads what a plan needs from a checkpoint: its configs and tensor headers, but no weights."""
+"""Reads what a plan needs of a model and its draft: configs and tensor headers, but no weights."""
 
 import hashlib
+import importlib.util
+import pickle
+import subprocess
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
+from _sliceway import python_command
+from orchestrator.config.features import SpeculativeConfig
 from orchestrator.config.settings import Settings
 from orchestrator.planning.identity import describe_config
-from orchestrator.planning.vllm_models import INSTALL, ask_vllm, has_vllm
 from workers.checkpoint.headers import StoredTensor
-from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, read_json
+from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, open_source, read_json
+from workers.checkpoint.remote.opening import public_name
 from workers.checkpoint.sources import Source
-from workers.errors import CheckpointError
+from workers.errors import CheckpointError, LayoutError, ServingError
 from workers.loading.runai import RunaiStreamer
 from workers.messages.startup import Checkpoint, WeightsFactory
 from workers.specs.architectures import text_config, translate_config
 from workers.specs.config import ModelConfig
+from workers.specs.eagle import is_eagle, translate_eagle
 from workers.specs.hub_config import UnknownArchitecture
-from workers.specs.matching import match_checkpoint, without_headers
-from workers.specs.naming import is_weight
-from workers.specs.prequantized import read_stored_fp8, said_to_be_fp8
+from workers.specs.matching import is_weight, match_checkpoint, without_headers
 from workers.specs.quantization import Quantization
-from workers.specs.rules import quantized
-from workers.specs.sharding import DType
+from workers.specs.quantization_config import quantized, read_stored_fp8, said_to_be_fp8
 from workers.specs.tables import NgramSpec
+from workers.specs.tensors import DType
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -150,3 +155,80 @@ def _read_defaults(source: Source, config: Mapping[str, Any]) -> GenerationDefau
         return msgspec.convert(merged, GenerationDefaults, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{source.name}/{_GENERATION_CONFIG}: {error}") from error
+
+
+# Models of one family pad their vocabularies to different sizes.
+_VOCABULARY_SLACK = 0.01
+
+
+def inspect_model(
+    name: str, settings: Settings | None = None, factory: WeightsFactory | None = None
+) -> Model:
+    settings = settings or Settings()
+    target = inspect_checkpoint(open_source(name, revision=settings.revision), settings, factory)
+    config = settings.speculation
+    if config is None or config.draft_name is None or target.config.is_recurrent:
+        return target
+    try:
+        draft = _inspect_draft(config.draft_name, config, target, settings)
+    except (CheckpointError, LayoutError) as error:
+        raise CheckpointError(f"the draft {public_name(config.draft_name)}: {error}") from error
+    if (eagle := draft.config.eagle) is None:
+        return replace(target, draft=draft)
+    tapped = replace(target.config, taps=eagle.taps, lends_embedding=not eagle.has_embedding)
+    return replace(target, config=tapped, draft=draft)
+
+
+def _inspect_draft(
+    name: str, config: SpeculativeConfig, target: Model, settings: Settings
+) -> Model:
+    source = open_source(name)
+    raw = read_json(source, "config.json")
+    if config.method == "eagle3" or (config.method is None and is_eagle(raw)):
+        listed = {} if settings.random_weights else list_tensors(source)
+        own, checkpoint = translate_eagle(raw, listed, target.config), None
+        if not settings.random_weights:
+            own, stored = match_checkpoint(own, listed)
+            checkpoint = Checkpoint(source, stored)
+        own = quantized(own, config.quantization) if config.quantization else own
+        return Model(source, own, checkpoint, target.natural_dtype, GenerationDefaults())
+
+    if is_eagle(raw):
+        raise CheckpointError('it is an EAGLE-3 head, so give "method": "eagle3"')
+    draft = inspect_checkpoint(
+        source, replace(settings, quantization=config.quantization, model_impl="auto")
+    )
+    if draft.config.is_recurrent:
+        raise CheckpointError("it has recurrent layers, which cannot take draft tokens back")
+    ours, theirs = draft.config.vocab_size, target.config.vocab_size
+    if abs(ours - theirs) > _VOCABULARY_SLACK * theirs:
+        raise CheckpointError(
+            f"it has {ours} tokens and the model has {theirs}; the two must share a tokenizer"
+        )
+    return draft
+
+
+INSTALL = 'pip install ".[vllm]", for the controller and on every host'
+
+
+def has_vllm() -> bool:
+    return all(importlib.util.find_spec(name) is not None for name in ("vllm", "torchax"))
+
+
+def ask_vllm(
+    raw: dict[str, Any], shapes: Mapping[str, tuple[int, ...]] | None, timeout_s: float
+) -> ModelConfig:
+    with tempfile.NamedTemporaryFile(prefix="sliceway-") as reply:
+        command = python_command("workers.vllm_backend.describing", reply.name)
+        question = pickle.dumps((raw, shapes))
+        try:
+            done = subprocess.run(command, input=question, capture_output=True, timeout=timeout_s)
+        except subprocess.TimeoutExpired:
+            raise ServingError(f"vLLM took over {timeout_s:g} s (--startup-timeout)") from None
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:1000]
+            raise ServingError(f"vLLM failed with exit code {done.returncode}: {cause}")
+        answer: ModelConfig | ServingError = pickle.load(reply)
+    if isinstance(answer, ServingError):
+        raise answer
+    return answer

@@ -14,10 +14,9 @@ from workers.messages.startup import HostFacts, Platform, StagePlan
 from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend, total_bytes
 from workers.specs.config import ModelConfig
 from workers.specs.layers import ExpertsSpec
-from workers.specs.layout import Layout
+from workers.specs.layout import Layout, stage_parameters
 from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
 from workers.specs.tables import table_arrays, table_bytes
-from workers.specs.weights import stage_parameters
 
 _LARGE_TABLE_BYTES = 1 << 30
 _ATTENDING = (AttentionSpec, SparseAttentionSpec)
@@ -103,12 +102,12 @@ def make_plan(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> list[StagePlan]:
     """The stages' plans, given the hosts of each. Raises `LayoutError` if they do not fit."""
-    plan = draft_plan(model, settings, platform, stages)
+    plan = plan_for_hosts(model, settings, platform, stages)
     plan.require_fit()
     return plan.stages
 
 
-def draft_plan(
+def plan_for_hosts(
     model: Model, settings: Settings, platform: Platform, stages: Sequence[Sequence[HostFacts]]
 ) -> Plan:
     """The plan for these hosts, whether or not it fits."""

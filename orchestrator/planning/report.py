@@ -6,16 +6,15 @@ from typing import Any, get_args
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning import estimates
-from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.hardware import GENERATIONS, Generation, Hardware, SliceShape
 from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
 from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, most_devices, switched_off
-from orchestrator.planning.tpus import GENERATIONS, Generation, SliceShape
 from workers.errors import LayoutError
 from workers.messages.startup import CompiledMemory
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import KvDType
-from workers.specs.rules import quantized
+from workers.specs.quantization_config import quantized
 from workers.specs.tables import NgramSpec, table_bytes
 
 _MOST_SLICES = 32

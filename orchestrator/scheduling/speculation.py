@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from orchestrator.config.speculative_config import SpeculativeConfig
+from orchestrator.config.features import SpeculativeConfig
 from orchestrator.scheduling.kv_cache import KVCacheManager
 from orchestrator.scheduling.request import Request, Update
 from workers.messages.startup import StepLimits

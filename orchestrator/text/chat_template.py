@@ -22,14 +22,27 @@ from types import FrameType
 from typing import Any
 
 from orchestrator import limits
-from orchestrator.limits import invalid, unsupported
+from orchestrator.limits import unsupported
 from orchestrator.text import chat_messages
-from orchestrator.text.chat_messages import INSTRUCTING_ROLES, Message, text_of, text_part
-from orchestrator.text.json_objects import read_object
-from orchestrator.text.tools import formats
-from orchestrator.text.tools.formats import FORMATS, HERMES, LLAMA3, detect_format, knows_tools
-from orchestrator.text.tools.toolbox import Tool
+from orchestrator.text.chat_messages import (
+    INSTRUCTING_ROLES,
+    Message,
+    read_object,
+    text_of,
+    text_part,
+)
+from orchestrator.text.tools import (
+    FORMATS,
+    HERMES,
+    LLAMA3,
+    Tool,
+    detect_format,
+    knows_tools,
+    one_call_a_turn,
+    spell_out,
+)
 from sliceway import SlicewayError
+from sliceway.errors import invalid as invalid
 from sliceway.requests import lone_surrogate
 from sliceway.v1 import inference_pb2 as pb
 
@@ -137,10 +150,10 @@ class ChatTemplate:
             if arrangement.instructions is not _Instructions.IN_PLACE:
                 messages = chat_messages.merge_instructions(messages)
             if arrangement.spelled_out:
-                messages = formats.spell_out(messages, tools, self.call_format or HERMES)
+                messages = spell_out(messages, tools, self.call_format or HERMES)
                 tools = []
             elif self.call_format is LLAMA3:
-                messages = formats.one_call_a_turn(messages)  # Its templates refuse more.
+                messages = one_call_a_turn(messages)  # Its templates refuse more.
             if arrangement.instructions is _Instructions.IN_USER_TURN:
                 messages = chat_messages.instruct_as_user(messages)
             messages = [_fit_content(message, traits.content_forms) for message in messages]

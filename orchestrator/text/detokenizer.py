@@ -1,7 +1,11 @@
-"""Turns tokens into text as they arrive, in whole characters."""
+"""Turns tokens into text as they arrive, in whole characters, and ends it at a stop string."""
 
-from collections.abc import Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 
+from orchestrator import limits
 from orchestrator.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # What the start of a character decodes to.
@@ -76,3 +80,86 @@ class Detokenizer:
             return text[len(self._context_text) :]
         # Byte-fallback decoders spoil a whole run of bytes for one bad byte, our context included.
         return self._tokenizer.decode(self._pending)
+
+
+# Halves of surrogate pairs, which are in no text.
+_STAND_INS = range(0xD800, 0xE000)
+
+
+class StopStrings:
+    """A request's stop strings, indexed once for all of its choices.
+
+    `hidden` has the special tokens that they name, by text. The output leaves those out, so for
+    matching each is written as a stand-in character.
+    """
+
+    def __init__(self, stops: Iterable[str], hidden: Mapping[str, int] | None = None) -> None:
+        hidden = hidden or {}
+        limits.check("the number of special tokens in stop strings", len(hidden), len(_STAND_INS))
+        self.stand_ins = {token: chr(_STAND_INS[n]) for n, token in enumerate(hidden.values())}
+        self._without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
+        longest_first = sorted(hidden, key=len, reverse=True)
+        spellings = set(stops)  # A model may also write a special token's text in plain tokens.
+        for stop in tuple(spellings):
+            for text in longest_first:
+                stop = stop.replace(text, self.stand_ins[hidden[text]])
+            spellings.add(stop)
+        self._sorted = sorted(spellings)
+        by_last = groupby(sorted(spellings, key=itemgetter(-1)), itemgetter(-1))
+        self._by_last_character = {last: tuple(own) for last, own in by_last}
+
+    def __bool__(self) -> bool:
+        return bool(self._sorted)
+
+    def first_match(self, text: str, first_new: int) -> int | None:
+        """Where the stop string begins that is complete first, at `first_new` or later."""
+        for end in range(first_new + 1, len(text) + 1):
+            stops = self._by_last_character.get(text[end - 1], ())
+            if text.endswith(stops, 0, end):
+                return end - max(len(stop) for stop in stops if text.endswith(stop, 0, end))
+        return None
+
+    def partial_match(self, text: str) -> int:
+        """Where the longest end of `text` begins that a stop string could go on from."""
+        for start in range(len(text)):
+            rest = text[start:]
+            # The strings that begin with `rest` come right after it, in order.
+            after = bisect_left(self._sorted, rest + "\0")
+            if after < len(self._sorted) and self._sorted[after].startswith(rest):
+                return start
+        return len(text)
+
+    def visible(self, text: str) -> str:
+        return text.translate(self._without_stand_ins) if self.stand_ins else text
+
+
+class StopMatcher:
+    """Ends a choice's text before the stop string that is complete first, however it is split.
+
+    A character is held back once and let go once, so the time for it does not grow with the text.
+    """
+
+    def __init__(self, stops: StopStrings) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched = False
+
+    def push(self, text: str, may_match: bool = True) -> str:
+        """The text that is now safe to send."""
+        stops = self._stops
+        if not stops:
+            return text
+        first_new = len(self._held)
+        text = self._held + text
+        if may_match and (start := stops.first_match(text, first_new)) is not None:
+            self.matched = True
+            self._held = ""
+            return stops.visible(text[:start])
+        safe = stops.partial_match(text)
+        self._held = text[safe:]
+        return stops.visible(text[:safe])
+
+    def flush(self) -> str:
+        """The near-match that was held back, when the output ends for another reason."""
+        held, self._held = self._held, ""
+        return self._stops.visible(held)

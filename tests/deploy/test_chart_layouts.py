@@ -9,10 +9,9 @@ import pytest
 import yaml
 
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.hardware import GENERATIONS, Hardware, SliceShape
 from orchestrator.planning.layouts import choose_layout
-from orchestrator.planning.tpus import GENERATIONS, SliceShape
+from orchestrator.planning.model import inspect_model
 from tests.deploy.helm import evaluate
 from tests.support.kernels import LLAMA_3_70B
 from workers.errors import LayoutError

@@ -8,13 +8,12 @@ import uvicorn
 
 from orchestrator.config.settings import Settings
 from orchestrator.engine.router import OutputNotifier
-from orchestrator.faults import Alarm, start_vital
 from orchestrator.gateway.access import load_access
 from orchestrator.gateway.grpc.server import GrpcPort, Health
 from orchestrator.gateway.http.server import open_http
-from orchestrator.limits import invalid
 from orchestrator.state import ServerState
-from orchestrator.tasks import in_daemon_thread
+from orchestrator.tasks import Alarm, in_daemon_thread, start_vital
+from sliceway.errors import invalid as invalid
 from workers.errors import ServingError
 from workers.machine import usable_cores
 

@@ -5,9 +5,9 @@ import pytest
 
 from workers.kernels.choice import choose_kernels
 from workers.kernels.matrix import Matrix, ScaledMatrix
-from workers.loading.shard_buffers import pack_panels
+from workers.loading.device_arrays import pack_panels
 from workers.specs.backends import NATIVE, PANEL, PLAIN, TPU
-from workers.specs.sharding import Sharding
+from workers.specs.tensors import Sharding
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

@@ -19,10 +19,10 @@ from tests.support import reference
 from tests.support.plans import mesh_of, plan
 from workers.loading.adapters import read_adapter
 from workers.messages.steps import Message, Sampling
-from workers.runtime.links import Link
 from workers.runtime.stage import Stage
 from workers.runtime.step_loop import StepLoop
 from workers.runtime.transport import Envelope
+from workers.runtime.transport.links import Link
 
 # For plain JAX, which is slow to compile.
 FEW_SHAPES = {"max_num_seqs": 2, "max_num_batched_tokens": 4}

@@ -4,10 +4,10 @@ import jax
 
 from orchestrator.cluster.agreement import agree
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.kernels.cpu import available_instruction_sets
-from workers.loading.global_arrays import stage_mesh
+from workers.loading.device_arrays import stage_mesh
 from workers.messages.startup import HostFacts
 from workers.runtime.stage import Stage
 

@@ -20,7 +20,7 @@ import pytest
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.compiling import COMPILER_ENVIRONMENT
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.messages.startup import CompileJob, HostFacts
 

@@ -25,7 +25,7 @@ def _lower(jobs):
     from jax.sharding import AbstractDevice, AbstractMesh, Mesh
     from jax.stages import Traced
 
-    from workers.loading.global_arrays import stage_mesh
+    from workers.loading.device_arrays import stage_mesh
     from workers.runtime.stage import Stage
 
     jax.config.update("jax_num_cpu_devices", max(job.plan.layout.tp_size for job in jobs))

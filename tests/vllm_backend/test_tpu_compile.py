@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.planning.tpus import parse_slice
+from orchestrator.planning.hardware import parse_slice
 from tests.support.processes import run
 from tests.support.tpu_compile import compile_programs, last_stage, needs_compiler
 from tests.workers.runtime.test_tpu_compile import collectives, pallas_calls

@@ -5,7 +5,7 @@ from workers.kernels.cpu import CpuKernels, available_instruction_sets
 from workers.kernels.plain import Kernels
 from workers.messages.startup import KernelChoice
 from workers.specs.backends import PLAIN, TPU
-from workers.specs.sharding import Sharding
+from workers.specs.tensors import Sharding
 
 
 def choose_kernels(sharding: Sharding, choice: KernelChoice = "auto") -> Kernels:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from workers.kernels.batch import Weights
 from workers.specs.layout import SCALES, Placement
 from workers.specs.quantization import Fp8Checkpoint, QuantizeOnLoad, QuantMethod, Scheme
-from workers.specs.sharding import Sharding
+from workers.specs.tensors import Sharding
 
 _BY_INPUTS = (((1,), (1,)), ((), ()))
 

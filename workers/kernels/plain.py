@@ -12,7 +12,7 @@ from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
 from workers.specs.layers import Activation, ExpertsSpec
 from workers.specs.mixers import AttentionSpec
-from workers.specs.sharding import Sharding
+from workers.specs.tensors import Sharding
 
 MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
 FP8_MAX = 448.0

@@ -21,11 +21,9 @@ from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
 from workers.messages.startup import Checkpoint
-from workers.specs.adapter_sites import DOWN, UP, adapter_sites
 from workers.specs.config import ModelConfig
-from workers.specs.peft import match_adapter
-from workers.specs.sharding import DType
-from workers.specs.tensors import STORED_WIDE
+from workers.specs.lora import DOWN, UP, adapter_sites, match_adapter
+from workers.specs.tensors import STORED_WIDE, DType
 
 Factors = Mapping[str, NDArray[Any]]  # By `Site.name` and DOWN or UP.
 

@@ -16,10 +16,9 @@ from workers.errors import CheckpointError
 from workers.loading.targets import Delivery, Strips, Target
 from workers.messages.startup import WeightsFactory
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
-from workers.specs.matching import dtype_fault, shape_fault, some
-from workers.specs.naming import cuts
+from workers.specs.layout import stage_tensors
+from workers.specs.matching import cuts, dtype_fault, shape_fault, some
 from workers.specs.tensors import Cut
-from workers.specs.weights import stage_tensors
 
 _STORED_NAMES = {dtype.name: stored for stored, dtype in STORED_DTYPES.items()}
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from workers.checkpoint.headers import StoredTensor
-from workers.checkpoint.remote.buckets import GcsAccess, S3Access
+from workers.checkpoint.remote.locations import GcsAccess, S3Access
 from workers.checkpoint.remote.opening import reach_bucket
 from workers.errors import CheckpointError
 

@@ -10,8 +10,7 @@ from workers.checkpoint.reader import Region
 from workers.specs.backends import PANEL
 from workers.specs.layout import Layout, Placement
 from workers.specs.parameters import Parameter
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Tensor
+from workers.specs.tensors import Sharding, Tensor
 
 # Tensors are handled in strips of whole rows, so that no copy of a large one is ever made.
 _STRIP_ELEMENTS = 1 << 22

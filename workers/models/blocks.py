@@ -16,12 +16,11 @@ from workers.kernels.batch import Batch, Routes, Tensors, Weights
 from workers.kernels.low_rank import LowRank, look_up
 from workers.kernels.matrix import MATRICES, Matrix
 from workers.kernels.plain import Kernels
-from workers.loading.global_arrays import TENSOR_AXIS
+from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
 from workers.specs.layers import NormSpec
 from workers.specs.layout import Layout, Placement
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Tensor
+from workers.specs.tensors import Sharding, Tensor
 
 Parameters = Mapping[str, Any]  # By name: a `Matrix`, its adapters, or a vector.
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
-from workers.loading.global_arrays import TENSOR_AXIS
+from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
 from workers.models.blocks import ADAPTED, Block, LayerStep, Linear, Parameters, Scope, embed, times
 from workers.models.feed_forward import Mixture, Mlp
@@ -34,10 +34,9 @@ from workers.specs.layers import (
     MlpSpec,
     ResidualSpec,
 )
-from workers.specs.layout import LayerGroup, Layout
+from workers.specs.layout import LayerGroup, Layout, end_parameters
 from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
 from workers.specs.tables import NgramSpec
-from workers.specs.weights import end_parameters
 
 # The forward function of each kind in the layer vocabulary.
 _BLOCKS: dict[type[BlockSpec], Any] = {

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from workers.kernels.batch import Routes, Tensors
 from workers.kernels.plain import Kernels
-from workers.loading.global_arrays import TENSOR_AXIS
+from workers.loading.device_arrays import TENSOR_AXIS
 from workers.models.blocks import Block, LayerStep, Linear, Parameters, Scope, all_reduce
 from workers.specs.layers import ExpertsSpec, MlpSpec
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from workers.checkpoint.headers import STORED_DTYPES
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.recurrent import convolve
-from workers.loading.global_arrays import TENSOR_AXIS
+from workers.loading.device_arrays import TENSOR_AXIS
 from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
 from workers.specs.layout import Layout
 from workers.specs.tables import NgramSpec, table_key

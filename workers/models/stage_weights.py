@@ -11,8 +11,8 @@ from jax import Array, lax
 from workers.kernels.batch import Carry, Weights
 from workers.kernels.low_rank import LowRank
 from workers.models.blocks import ADAPTED, Parameters, as_parameters
-from workers.specs.adapter_sites import DOWN, RANKS, UP, Site, adapter_sites
 from workers.specs.layout import LayerGroup, Layout, Placement
+from workers.specs.lora import DOWN, RANKS, UP, Site, adapter_sites
 from workers.specs.parameters import Parameter
 
 

@@ -25,7 +25,7 @@ from workers.messages.startup import (
     Wiring,
 )
 from workers.private_names import JAX_NAMES, require_names
-from workers.runtime.links import Inbox, Link, join_address
+from workers.runtime.transport.links import Inbox, Link, join_address
 
 if TYPE_CHECKING:
     from workers.runtime.host import Host

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.experimental.topologies import get_topology_desc
 
-from workers.loading.global_arrays import stage_mesh
+from workers.loading.device_arrays import stage_mesh
 from workers.messages.startup import CompiledMemory, CompileJob
 from workers.runtime.programs import StagePrograms
 from workers.runtime.stage import Stage

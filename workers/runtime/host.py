@@ -16,7 +16,7 @@ from jaxlib import _jax
 from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
-from workers.loading.global_arrays import stage_mesh
+from workers.loading.device_arrays import stage_mesh
 from workers.machine import usable_memory
 from workers.messages.startup import (
     HostFacts,

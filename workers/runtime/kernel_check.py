@@ -13,16 +13,16 @@ from workers.errors import ServingError
 from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.plain import Kernels
-from workers.loading.shard_buffers import pack_panels
+from workers.loading.device_arrays import pack_panels
 from workers.messages.steps import Chunk
 from workers.runtime.batching import BatchShape
 from workers.specs.backends import NATIVE, PANEL, PLAIN, round_up
 from workers.specs.config import ModelConfig
 from workers.specs.layers import Activation, ExpertsSpec, MlpSpec
+from workers.specs.layout import stage_parameters
 from workers.specs.mixers import AttentionSpec
 from workers.specs.quantization import Scheme
-from workers.specs.sharding import Sharding
-from workers.specs.weights import stage_parameters
+from workers.specs.tensors import Sharding
 
 _TOKENS, _INPUTS, _FEATURES = 32, 70, 90
 _TOLERANCE = 0.05  # Far above rounding in bf16, and far below any real fault.

@@ -14,14 +14,22 @@ from numpy.typing import NDArray
 from workers.checkpoint.sources import OnProgress
 from workers.kernels.batch import Tensors, Weights
 from workers.loading.adapters import Factors
-from workers.loading.global_arrays import describe_all, join, local_devices, replicated, zeros
-from workers.loading.shard_buffers import write_panels
+from workers.loading.device_arrays import (
+    describe_all,
+    join,
+    local_devices,
+    replicated,
+    write_panels,
+    zeros,
+)
 from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import Chunk, LoadLoRA
 from workers.runtime.batching import Executables
 from workers.runtime.programs import Feature, lower, partition_specs
 from workers.runtime.transport import Envelope, HostTensors
-from workers.specs.adapter_sites import (
+from workers.specs.backends import round_up
+from workers.specs.layout import Layout
+from workers.specs.lora import (
     DOWN,
     RANKS,
     UP,
@@ -31,8 +39,6 @@ from workers.specs.adapter_sites import (
     output_places,
     padded_rank,
 )
-from workers.specs.backends import round_up
-from workers.specs.layout import Layout
 from workers.specs.tensors import Axis
 
 Shard = dict[str, NDArray[Any]]

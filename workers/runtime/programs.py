@@ -15,7 +15,7 @@ from workers.checkpoint.sources import OnProgress
 from workers.kernels.batch import Samples, Tensors, Weights
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import SETTINGS
-from workers.loading.global_arrays import describe, describe_all, replicated
+from workers.loading.device_arrays import describe, describe_all, replicated
 from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import PENDING_TOKEN, Chunk
 from workers.models.decoder import Network

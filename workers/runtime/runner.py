@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Tensors, Weights
-from workers.loading.global_arrays import everywhere, zeros
+from workers.loading.device_arrays import everywhere, zeros
 from workers.messages.steps import Chunk, Outcome, RequestSampling, Sampling
 from workers.runtime.batching import (
     BatchShape,

@@ -15,8 +15,7 @@ from workers.checkpoint.index import open_reader
 from workers.checkpoint.reader import Reader
 from workers.checkpoint.sources import OnProgress
 from workers.kernels.batch import Tensors
-from workers.loading.global_arrays import join, local_devices
-from workers.loading.shard_buffers import open_shard_buffer
+from workers.loading.device_arrays import join, local_devices, open_shard_buffer
 from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import Chunk
 from workers.runtime.batching import Executables
@@ -30,8 +29,7 @@ from workers.specs.tables import (
     table_shards,
 )
 from workers.tables.fetching import strips
-from workers.tables.lookups import Inputs, Lookups
-from workers.tables.opening import MadeUpRows, open_table
+from workers.tables.table import Inputs, Lookups, MadeUpRows, open_table
 
 _MADE_UP_ROWS = 1 << 14
 

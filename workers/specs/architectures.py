@@ -10,8 +10,8 @@ from workers.errors import CheckpointError
 from workers.specs import families
 from workers.specs.config import ModelConfig
 from workers.specs.hub_config import Family, Raw, UnknownArchitecture
-from workers.specs.prequantized import read_stored_fp8
 from workers.specs.quantization import Quantization
+from workers.specs.quantization_config import read_stored_fp8
 
 # Keys of a wrapper's config that count for the text model: always, and where that lacks them.
 _OF_THE_WRAPPER = ("tie_word_embeddings", "quantization_config", "compression_config")

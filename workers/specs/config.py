@@ -8,8 +8,7 @@ from workers.specs.backends import PANEL, PLAIN
 from workers.specs.layers import BlockSpec, LayerSpec
 from workers.specs.parameters import Describer, ModuleNames, Parameter
 from workers.specs.quantization import Quantization
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Cut, Features, Vocabulary
+from workers.specs.tensors import Cut, Features, Sharding, Vocabulary
 
 EMBEDDING_TENSOR = "model.embed_tokens.weight"
 HEAD_TENSOR = "lm_head.weight"

@@ -12,8 +12,7 @@ from typing import Literal
 from workers.errors import CheckpointError
 from workers.specs.backends import LocalArray
 from workers.specs.parameters import Describer, Parameter
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Cut, ExpertFeatures, Features, RouterLogits
+from workers.specs.tensors import Cut, ExpertFeatures, Features, RouterLogits, Sharding
 
 Activation = Literal["silu", "gelu_tanh"]
 

@@ -10,8 +10,7 @@ from workers.specs.backends import LocalArray, PagedHeads, ceil_div
 from workers.specs.layers import BlockSpec, CacheSpec, tail_cache
 from workers.specs.parameters import Describer, Parameter
 from workers.specs.rope import Rope
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Cut, Features, HeadFeatures, Heads, Tensor
+from workers.specs.tensors import Cut, Features, HeadFeatures, Heads, Sharding, Tensor
 
 
 @dataclass(frozen=True)

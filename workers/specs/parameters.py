@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from workers.specs.backends import LocalArray
 from workers.specs.quantization import Quantization, QuantMethod
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import Axis, ExpertFeatures, Features, Tensor
+from workers.specs.tensors import Axis, ExpertFeatures, Features, Sharding, Tensor
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from workers.errors import LayoutError
 from workers.specs.backends import FP8, LocalArray, QType
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import STORED_FP8, Axis, Heads, Tensor
+from workers.specs.tensors import STORED_FP8, Axis, Heads, Sharding, Tensor
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from workers.specs.config import ModelConfig
 from workers.specs.layers import BlockSpec, CacheSpec, tail_cache
 from workers.specs.layout import Layout
 from workers.specs.parameters import Describer, Parameter
-from workers.specs.sharding import Sharding
-from workers.specs.tensors import STORED_FP8, Cut, Features
+from workers.specs.tensors import STORED_FP8, Cut, Features, Sharding
 
 Stored = Mapping[str, StoredTensor]
 

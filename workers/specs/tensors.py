@@ -1,7 +1,17 @@
-"""The terms in which a checkpoint's tensors are described: names, axes and stored dtypes."""
+"""A checkpoint's tensors and their axes, and how those are sharded over a stage's devices.
+
+The planner sizes memory from this, the loader cuts tensors by it, and the model reads its
+per-device sizes from it. Sizes that do not divide evenly are padded with zeros, which add nothing
+to any sum.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.specs.backends import FP8, ITEM_BYTES, KernelBackend, ceil_div, round_up
 
 STORED_FP8 = ("F8_E4M3",)
 STORED_WIDE = ("BF16", "F16", "F32")
@@ -116,3 +126,102 @@ class Tensor:
 
     def of_expert(self, expert: int | None) -> "Tensor":
         return self if expert is None else replace(self, name=self.name.format(expert))
+
+
+DType = Literal["bfloat16", "float32"]
+
+
+class Share(NamedTuple):
+    """One device's part of an axis: these features of the checkpoint, padded to `size`."""
+
+    start: int
+    stop: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """All that decides the shape of one device's part of an array, apart from the model."""
+
+    dtype: DType
+    tp_size: int
+    backend: KernelBackend
+    kv_is_fp8: bool = False
+    expert_parallel: bool = False  # Whether devices hold whole experts, or a part of each.
+    cut_unit: int = 1  # Features are cut at multiples of this.
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def kv_item(self) -> str:
+        return FP8 if self.kv_is_fp8 else self.dtype
+
+    def experts(self, count: int) -> int:
+        """How many of `count` experts each device has, with padding."""
+        return ceil_div(count, self.tp_size) if self.expert_parallel else count
+
+    def experts_on(self, count: int, device: int) -> range:
+        held = self.experts(count)
+        first = device * held if self.expert_parallel else 0
+        return range(count)[first : first + held]
+
+    def is_sharded(self, axis: Axis) -> bool:
+        if isinstance(axis, ExpertFeatures):
+            return not self.expert_parallel
+        return isinstance(axis, Heads) or axis.split
+
+    def size(self, axis: Axis) -> int:
+        """The length of `axis` on each device, with padding."""
+        if isinstance(axis, Heads):
+            return self.heads(axis) * (self.head_dim(axis) or axis.each)
+        if self.tp_size == 1 or not self.is_sharded(axis):
+            return self.head_dim(axis) or axis.size
+        unit = 1 if isinstance(axis, Vocabulary) else self.cut_unit
+        return round_up(ceil_div(axis.size, self.tp_size), unit)
+
+    def heads(self, axis: Heads) -> int:
+        """The heads on each device, with padding."""
+        groups = ceil_div(axis.groups, self.tp_size)
+        if axis.paged:
+            groups = self.backend.padded_kv_heads(groups, self.kv_is_fp8)
+        return groups * ceil_div(axis.count // axis.groups, self._copies(axis))
+
+    def head_dim(self, axis: Axis) -> int:
+        """The padded size of the axis's heads of paged attention, or 0 if it has none."""
+        return round_up(axis.paged_head, self.backend.lanes)
+
+    def share(self, axis: Axis, device: int) -> Share:
+        size = self.size(axis)
+        if isinstance(axis, Heads):
+            start, stop = (head * axis.each for head in self._heads_on(axis, device))
+        elif self.is_sharded(axis):
+            start, stop = device * size, (device + 1) * size
+        else:
+            start, stop = 0, axis.size
+        return Share(min(start, axis.size), min(stop, axis.size), size)
+
+    def pad_heads(self, axis: Axis, piece: NDArray[Any], dimension: int) -> NDArray[Any]:
+        """Pads the two halves of each head separately, so that rotary still pairs its features."""
+        size, padded = axis.paged_head, self.head_dim(axis)
+        if size == padded:
+            return piece
+        piece = np.moveaxis(piece, dimension, 0)
+        halves, rest = 2 * len(piece) // size, piece.shape[1]
+        wide = np.zeros((halves, padded // 2, rest), piece.dtype)
+        wide[:, : size // 2] = piece.reshape(halves, size // 2, rest)
+        return np.moveaxis(wide.reshape(halves * padded // 2, rest), 0, dimension)
+
+    def _copies(self, axis: Heads) -> int:
+        """With more devices than groups, this many share out the heads of each."""
+        return max(1, self.tp_size // axis.groups)
+
+    def _heads_on(self, axis: Heads, device: int) -> tuple[int, int]:
+        held = ceil_div(axis.groups, self.tp_size) * (axis.count // axis.groups)
+        owner, copy = divmod(device, self._copies(axis))
+        first, end = owner * held, (owner + 1) * held
+        if axis.shared:
+            return first, end
+        each = ceil_div(held, self._copies(axis))
+        return min(first + copy * each, end), min(first + (copy + 1) * each, end)

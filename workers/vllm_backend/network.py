@@ -18,8 +18,7 @@ from vllm.sequence import IntermediateTensors
 from workers.errors import CheckpointError
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
-from workers.specs.layout import Layout
-from workers.specs.weights import stage_parameters
+from workers.specs.layout import Layout, stage_parameters
 from workers.vllm_backend import internals, stand_ins
 from workers.vllm_backend.sharded import ShardedBlocks
 from workers.vllm_backend.stand_ins import TRACE, Trace

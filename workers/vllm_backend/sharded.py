@@ -17,14 +17,14 @@ from jax.sharding import PartitionSpec as Spec
 from workers.kernels.batch import Batch, Weights
 from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
-from workers.loading.global_arrays import TENSOR_AXIS, describe
+from workers.loading.device_arrays import TENSOR_AXIS, describe
 from workers.models.blocks import ADAPTED, Linear, Parameters, all_reduce, as_parameters, embed
 from workers.models.feed_forward import RoutedExperts
 from workers.models.mixers.attention import KvScales
 from workers.models.stage_weights import StageWeights
-from workers.specs.adapter_sites import DOWN, UP, adapter_arrays
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout, Placement
+from workers.specs.lora import DOWN, UP, adapter_arrays
 from workers.specs.mixers import AttentionSpec
 from workers.specs.tensors import Heads
 

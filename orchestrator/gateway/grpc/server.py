@@ -19,16 +19,16 @@ from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import GRACE_S, Access, ApiKeys, listen
 from orchestrator.gateway.grpc.service import Context, InferenceService, header
-from orchestrator.limits import invalid
 from orchestrator.metrics import Metrics
 from orchestrator.offloading import collected_afterwards, offload
 from sliceway import SlicewayError
 from sliceway.errors import RETRY_HINT
+from sliceway.errors import invalid as invalid
 from sliceway.requests import REQUEST_ID
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from workers.errors import ServingError
-from workers.runtime.links import join_address
+from workers.runtime.transport.links import join_address
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _FOR_ADMINS = (f"/{_SERVICE}/LoadAdapter", f"/{_SERVICE}/UnloadAdapter")

@@ -23,8 +23,8 @@ from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import ApiKeys
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
-from orchestrator.gateway.http.errors import BadRequest, error_body, error_headers, error_status
 from orchestrator.gateway.http.exchange import Endpoint, Exchange, Json, adapter_name, open_exchange
+from orchestrator.gateway.http.protocol import BadRequest, error_body, error_headers, error_status
 from orchestrator.offloading import collected_afterwards
 from orchestrator.tasks import background, first_of
 from sliceway.requests import REQUEST_ID

@@ -4,8 +4,6 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
-from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.errors import BadRequest
 from orchestrator.gateway.http.exchange import (
     ChoiceWriter,
     Endpoint,
@@ -15,7 +13,7 @@ from orchestrator.gateway.http.exchange import (
     finite,
     token_name,
 )
-from orchestrator.gateway.http.parameters import Delivery, read_options
+from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, read_options
 from orchestrator.text.chat_messages import VALUES_PER_PART, ValueCounter, check_length
 from sliceway.requests import chat_message, options_message
 from sliceway.results import call_as_json

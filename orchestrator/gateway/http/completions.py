@@ -6,8 +6,6 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
-from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.errors import BadRequest
 from orchestrator.gateway.http.exchange import (
     ChoiceWriter,
     Endpoint,
@@ -17,7 +15,7 @@ from orchestrator.gateway.http.exchange import (
     finite,
     token_name,
 )
-from orchestrator.gateway.http.parameters import Delivery, read_options
+from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, read_options
 from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
 

@@ -13,8 +13,7 @@ from grpc import StatusCode
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Backend, Choice, Generator, ParentRequest
-from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.parameters import Delivery
+from orchestrator.gateway.http.protocol import Body, Delivery
 from orchestrator.offloading import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError

@@ -8,11 +8,11 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator import limits
-from orchestrator.faults import start_vital
 from orchestrator.frontend.generation import Backend
 from orchestrator.gateway.access import GRACE_S, Access, listen
 from orchestrator.gateway.http.app import make_app
-from workers.runtime.links import join_address
+from orchestrator.tasks import start_vital
+from workers.runtime.transport.links import join_address
 
 # Longer than load balancers keep an idle connection, so that none is closed as it is being reused.
 _KEEP_ALIVE_S = 620

@@ -6,11 +6,10 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from orchestrator.limits import invalid
+from orchestrator.text.chat_messages import read_object
 from orchestrator.text.grammars.enforcing import SchemaError, enforce, loosen
-from orchestrator.text.json_objects import read_object
-from orchestrator.text.tools.formats import END_THINK, THINK, CallFormat
-from orchestrator.text.tools.toolbox import Tool, Toolbox
+from orchestrator.text.tools import END_THINK, THINK, CallFormat, Tool, Toolbox
+from sliceway.errors import invalid as invalid
 from sliceway.v1 import inference_pb2 as pb
 
 # JSON on one line. Given free rein with whitespace, a model may write nothing else.

@@ -25,7 +25,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from orchestrator.text.grammars.enforcing import cause_line
 from orchestrator.text.grammars.lark import write_grammar
-from orchestrator.text.tools.toolbox import Toolbox
+from orchestrator.text.tools import Toolbox
 from sliceway import SlicewayError
 from sliceway.v1 import inference_pb2 as pb
 

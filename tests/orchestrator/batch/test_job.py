@@ -4,10 +4,9 @@ import resource
 
 import pytest
 
-from orchestrator.batch.files import BatchError
 from orchestrator.batch.job import open_job
 from orchestrator.batch.runner import Runner
-from orchestrator.batch.source import BadLine
+from orchestrator.batch.source import BadLine, BatchError
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.state import ServerState
 from tests.orchestrator.batch.samples import jsonl, records, request

@@ -3,8 +3,14 @@ from contextlib import closing
 
 import pytest
 
-from orchestrator.batch.files import BatchError
-from orchestrator.batch.source import LINE_LENGTH, BadLine, RequestLine, Source, parse_line
+from orchestrator.batch.source import (
+    LINE_LENGTH,
+    BadLine,
+    BatchError,
+    RequestLine,
+    Source,
+    parse_line,
+)
 from tests.orchestrator.batch.samples import jsonl, request
 
 PROMPTS = ["Grüße 😀", "one\u2028line\x85still", "last"]

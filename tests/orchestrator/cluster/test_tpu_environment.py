@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.cluster.slices import tpu_environment
-from orchestrator.planning.tpus import parse_slice
+from orchestrator.cluster.nodes import tpu_environment
+from orchestrator.planning.hardware import parse_slice
 from workers.runtime.actor import apply_environment
 
 STALE = {"TPU_HOST_BOUNDS": "4,4,1", "TPU_VISIBLE_CHIPS": "0", "MEGASCALE_SLICE_ID": "1"}

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.frontend.lora_registry import AdapterRegistry, open_registry
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from sliceway import SlicewayError
 from tests.support import hub
 from tests.support.range_server import RangeServer

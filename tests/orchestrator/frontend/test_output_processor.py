@@ -6,7 +6,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from orchestrator.frontend.output_processor import OutputProcessor, TextOptions
 from orchestrator.scheduling.request import Request, Update
-from orchestrator.text.stop_strings import StopMatcher, StopStrings
+from orchestrator.text.detokenizer import StopMatcher, StopStrings
 from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tokenizer_files import load_pretrained
 from sliceway.v1 import inference_pb2 as pb

@@ -12,7 +12,7 @@ from orchestrator.frontend.generation import Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry
 from orchestrator.frontend.validation import RequestRules
 from orchestrator.metrics import Metrics
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.tasks import background
 from orchestrator.text.processor import load_processor
 from sliceway.v1 import inference_pb2 as pb

@@ -31,7 +31,7 @@ from orchestrator.gateway.servers import open_gateway
 from orchestrator.offline import llm
 from orchestrator.offline.shapes import SamplingParams
 from orchestrator.offloading import collected_afterwards
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background
 from orchestrator.text.processor import load_processor

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from workers.errors import CheckpointError
 
 CONFIG = {

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 
 SIZES = {"vocab_size": 320, "hidden_size": 96, "intermediate_size": 150, "num_hidden_layers": 4}
 SIZES |= {

@@ -5,10 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.planning.inspection import inspect_model
-from orchestrator.planning.model import GenerationDefaults, Model
+from orchestrator.planning.model import GenerationDefaults, Model, has_vllm, inspect_model
 from orchestrator.planning.planner import make_plan, split_layers
-from orchestrator.planning.vllm_models import has_vllm
 from tests.support.kernels import LLAMA, LLAMA_3_70B, kv_pool
 from workers.errors import CheckpointError, LayoutError
 from workers.messages.startup import HostFacts

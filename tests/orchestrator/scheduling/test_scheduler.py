@@ -11,7 +11,7 @@ from orchestrator.scheduling.scheduler import Scheduler
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
 from workers.messages.startup import StepLimits
 from workers.messages.steps import Outcome, Sampling, StepResult
-from workers.runtime.links import encode
+from workers.runtime.transport.links import encode
 
 
 @settings(max_examples=300)

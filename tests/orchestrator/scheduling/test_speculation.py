@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.config.speculative_config import SpeculativeConfig
+from orchestrator.config.features import SpeculativeConfig
 from orchestrator.scheduling.speculation import Match, Speculation, continuation, find_match
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
 from workers.specs.backends import ceil_div

@@ -16,10 +16,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.gateway.http.body import Body
-from orchestrator.gateway.http.parameters import read_options
-from orchestrator.text.tools.formats import LLAMA3
-from orchestrator.text.tools.toolbox import open_toolbox
+from orchestrator.gateway.http.protocol import Body, read_options
+from orchestrator.text.tools import LLAMA3, open_toolbox
 from sliceway import SlicewayError
 from sliceway.requests import options_message
 from tests.support.matching import Vocabulary

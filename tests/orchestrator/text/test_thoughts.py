@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.text.tools.formats import HERMES, LLAMA3, opens_thought
-from orchestrator.text.tools.parser import CallParser
-from orchestrator.text.tools.toolbox import Toolbox, read_tools
+from orchestrator.text.tools import HERMES, LLAMA3, CallParser, Toolbox, opens_thought, read_tools
 from sliceway.requests import options_message
 from tests.support.matching import Vocabulary
 from tests.support.schemas import TOOLS

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.text.processor import load_processor
 from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tokenizer_files import load_pretrained

@@ -13,12 +13,16 @@ from transformers import AutoTokenizer
 
 from orchestrator.frontend.output_processor import OutputProcessor, TextOptions
 from orchestrator.scheduling.request import Request, Update
-from orchestrator.text.grammars.compiler import GrammarSource, load_compiler
-from orchestrator.text.grammars.guide import RequestGrammar
+from orchestrator.text.grammars.compiler import GrammarSource, RequestGrammar, load_compiler
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools.formats import HERMES, LLAMA3, detect_format, one_call_a_turn
-from orchestrator.text.tools.parser import CallParser
-from orchestrator.text.tools.toolbox import open_toolbox
+from orchestrator.text.tools import (
+    HERMES,
+    LLAMA3,
+    CallParser,
+    detect_format,
+    one_call_a_turn,
+    open_toolbox,
+)
 from sliceway import SlicewayError
 from sliceway.requests import options_message
 from sliceway.results import WholeOutput

@@ -14,7 +14,7 @@ UNSENDABLE, BREAKS_A_TIMER = 198, 199
 
 def _install():
     from workers.messages.steps import Step
-    from workers.runtime.links import Inbox
+    from workers.runtime.transport.links import Inbox
 
     take = Inbox.take
 

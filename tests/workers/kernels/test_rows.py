@@ -7,7 +7,7 @@ import torch
 
 from tests.support.kernels import kernels_for, live, only_native
 from workers.kernels.matrix import Matrix
-from workers.loading.shard_buffers import pack_panels
+from workers.loading.device_arrays import pack_panels
 
 rng = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support.checkpoints import copy_of, edit_json, edit_tensors
 from workers.errors import CheckpointError
 from workers.loading.adapters import read_adapter

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support.adapters import assert_batch_matches
 from tests.support.checkpoints import edit_json
 from tests.support.local import LocalPipeline

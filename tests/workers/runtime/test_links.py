@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from workers.messages.steps import Activations, Chunk, Departure, RequestSampling, Sampling, Step
-from workers.runtime.links import Inbox, Link
+from workers.runtime.transport.links import Inbox, Link
 
 EPOCH = b"this pipeline"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_json, edit_tensors

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from orchestrator.planning.tpus import parse_slice
+from orchestrator.planning.hardware import parse_slice
 from tests.support.kernels import LLAMA_3_8B
 from tests.support.processes import run
 from tests.support.tpu_compile import (
@@ -15,7 +15,7 @@ from tests.support.tpu_compile import (
     needs_compiler,
     producers,
 )
-from workers.specs.adapter_sites import adapter_arrays
+from workers.specs.lora import adapter_arrays
 
 pytestmark = [pytest.mark.slow, needs_compiler]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from orchestrator.planning.tpus import parse_slice
+from orchestrator.planning.hardware import parse_slice
 from tests.support.kernels import LLAMA_3_70B, kv_pool
 from tests.support.tpu_compile import (
     Program,

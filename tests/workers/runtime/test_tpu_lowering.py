@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from orchestrator.planning.tpus import parse_slice
+from orchestrator.planning.hardware import parse_slice
 from tests.support.hybrid import FULL_SIZE
 from tests.support.kernels import LLAMA_3_8B
 from tests.support.tpu_compile import last_stage

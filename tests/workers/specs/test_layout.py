@@ -8,7 +8,7 @@ from workers.specs.architectures import translate_config
 from workers.specs.backends import PLAIN, TPU
 from workers.specs.layout import Layout
 from workers.specs.mixers import AttentionSpec
-from workers.specs.sharding import Sharding
+from workers.specs.tensors import Sharding
 
 CONFIG = translate_config(LLAMA)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from workers.messages.steps import Chunk
-from workers.tables.lookups import Lookups
+from workers.tables.table import Lookups
 
 
 def test_a_failure_in_reading_ahead_fails_a_later_step():

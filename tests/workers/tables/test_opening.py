@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support import hub
 from tests.support.checkpoints import copy_of, edit_json, edit_tensors
 from tests.support.fp8 import write_fp8

@@ -11,7 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import GCSStore, HTTPStore, S3Store
 
 from workers.checkpoint.remote import retries
-from workers.checkpoint.remote.buckets import HubFolder, Location
+from workers.checkpoint.remote.locations import HubFolder, Location
 from workers.checkpoint.remote.retries import Backoff, Kind, RequestFailed, Retry
 from workers.errors import CheckpointError
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from workers.checkpoint import hub
-from workers.checkpoint.remote import buckets
-from workers.checkpoint.remote.buckets import Bucket, GcsFolder, Location, S3Folder
+from workers.checkpoint.remote import locations
+from workers.checkpoint.remote.locations import Bucket, GcsFolder, Location, S3Folder
 from workers.checkpoint.remote.objects import Objects, Version
 from workers.checkpoint.remote.retries import Kind, RequestFailed, Retry, for_each_file
 from workers.checkpoint.remote.source import RemoteSource
@@ -47,7 +47,7 @@ def open_url(url: str, retry: Retry, contents: Contents, revision: str | None) -
 
 
 def stream_from_hub(commit: hub.HubRevision, files: Iterable[str]) -> RemoteSource:
-    return pin(RemoteSource(Objects(buckets.HubFolder(commit), commit.retry), {}, commit), files)
+    return pin(RemoteSource(Objects(locations.HubFolder(commit), commit.retry), {}, commit), files)
 
 
 def reach_bucket(url: str) -> Bucket:
@@ -119,7 +119,7 @@ def _parse(url: str, config: str) -> Location | str:
     if scheme == "hf" and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", rest):
         return rest
     if scheme in ("http", "https") and _has_host(url):
-        return buckets.WebFolder(url.rstrip("/"))
+        return locations.WebFolder(url.rstrip("/"))
     is_key = not path or not {"", ".", ".."} & set(path.split("/"))
     if scheme in ("s3", "gs") and re.fullmatch(r"[\w.-]+", root, re.ASCII) and is_key:
         return (S3Folder if scheme == "s3" else GcsFolder)(root, path)

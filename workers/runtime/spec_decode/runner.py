@@ -13,7 +13,7 @@ from jax.stages import Lowered
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Weights
 from workers.kernels.plain import Kernels
-from workers.loading.global_arrays import describe_all
+from workers.loading.device_arrays import describe_all
 from workers.messages.startup import StagePlan
 from workers.messages.steps import PENDING_TOKEN, DraftRequest, Outcome
 from workers.models.eagle import EagleNetwork

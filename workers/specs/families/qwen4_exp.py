@@ -14,7 +14,7 @@ from workers.specs.hub_config import Count, Family, Raw
 from workers.specs.layers import ExpertsSpec, HyperConnectionSpec, LayerSpec, MlpSpec, NormSpec
 from workers.specs.mixers import DeltaNetSpec, Indexer, SparseAttentionSpec
 from workers.specs.parameters import ModuleNames
-from workers.specs.prequantized import table_said_to_be_fp8
+from workers.specs.quantization_config import table_said_to_be_fp8
 from workers.specs.rope import read_rope
 from workers.specs.tables import NgramSpec, table_name
 from workers.specs.tensors import Heads

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support import hub
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.range_server import Reply

@@ -20,7 +20,7 @@ from tests.workers.checkpoint.remote.reading import (
 )
 from workers.checkpoint.reader import Region
 from workers.checkpoint.remote.retries import Retry
-from workers.checkpoint.remote.spans import Window
+from workers.checkpoint.remote.source import Window
 
 MB = 1 << 20
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support.range_server import Reply
 from tests.support.s3 import KEY_ID, PUBLIC, SECRET, set_variables
 from tests.workers.checkpoint.remote.reading import refusal

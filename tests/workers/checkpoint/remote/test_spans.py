@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.checkpoint.remote.spans import Extent, Span, Window, plan_spans
+from workers.checkpoint.remote.source import Extent, Span, Window, plan_spans
 
 EXTENTS = st.builds(
     lambda file, start, size: Extent(file, start, start + size),

@@ -5,9 +5,9 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 
 from orchestrator.config.settings import Settings
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from orchestrator.text.processor import load_processor
-from orchestrator.text.tools.toolbox import read_tools
+from orchestrator.text.tools import read_tools
 from sliceway.v1 import inference_pb2 as pb
 from tests.support import hub
 from tests.support.range_server import Reply, xml_error

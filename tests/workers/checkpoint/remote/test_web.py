@@ -6,7 +6,7 @@ import ssl
 import pytest
 import trustme
 
-from orchestrator.planning.inspection import inspect_model
+from orchestrator.planning.model import inspect_model
 from tests.support import hub
 from tests.support.checkpoints import edit_json
 from tests.support.processes import free_port

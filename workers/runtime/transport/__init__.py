@@ -1,6 +1,6 @@
 """What carries messages and activations between the parties of a pipeline.
 
-`workers.runtime.links` does so over ZeroMQ. Nothing above these interfaces knows that.
+`links` does so over ZeroMQ. Nothing above these interfaces knows that.
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,9 @@
-"""An n-gram table: how it is opened, and how tokens are hashed to its rows and looked up."""
+"""An n-gram table: how it is opened, and how a step's tokens are hashed and looked up."""
 
+import time
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +18,7 @@ from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.digests import checksum, name_key, scramble
-from workers.messages.startup import Checkpoint, Piece, StagePlan
+from workers.messages.startup import Checkpoint, Piece, StagePlan, TableUse
 from workers.messages.steps import Chunk
 from workers.specs.tables import NgramSpec, constant_names, table_key, table_name, table_shards
 from workers.tables.fetching import default_folder, local_segments
@@ -163,3 +166,36 @@ def _read_constants(
     if sizes.min() < 1 or offsets.min() < 0 or (sizes > rows - offsets).any():
         raise CheckpointError(f"{names[1]} and {names[2]} point outside the table's {rows} rows")
     return [multipliers, sizes, offsets]
+
+
+Inputs = dict[str, NDArray[Any]]
+
+
+class Lookups:
+    """Reads a step's rows on a thread as soon as it arrives, while earlier steps still run."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+        self._reading = ThreadPoolExecutor(1, "rows")
+        self._ahead: deque[Future[None]] = deque()
+        self._seconds_waited = 0.0
+
+    def begin(self, chunks: Sequence[Chunk]) -> Future[Inputs]:
+        """Starts on a step's rows. Raises what reading ahead for an earlier step has raised."""
+        while self._ahead and self._ahead[0].done():
+            self._ahead.popleft().result()
+        begun = self._reading.submit(lambda: {t.key: t.look_up(chunks) for t in self._tables})
+        if any(chunk.upcoming for chunk in chunks):  # Those are read while this step runs.
+            self._ahead.extend(self._reading.submit(t.look_ahead, chunks) for t in self._tables)
+        return begun
+
+    def finish(self, begun: Future[Inputs]) -> Inputs:
+        """Waits for the rows, under the deadline that the controller has for the step."""
+        began = time.perf_counter()
+        inputs = begun.result()
+        self._seconds_waited += time.perf_counter() - began
+        return inputs
+
+    def use(self) -> TableUse:
+        fault = next((table.fault for table in self._tables if table.fault), "")
+        return TableUse(sum(t.rows_read for t in self._tables), self._seconds_waited, fault)
