@@ -20,8 +20,8 @@ import numpy as np
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import inspect_model
+from orchestrator.planning.planner import plan_on
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler

@@ -11,7 +11,7 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 
 _T = TypeVar("_T")
 

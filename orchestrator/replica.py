@@ -6,15 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from orchestrator.cluster import worker_group
 from orchestrator.cluster.channel import Channel
 from orchestrator.cluster.pipeline import Pipeline, Watch
 from orchestrator.cluster.placement import HostShortage
-from orchestrator.cluster.worker_group import (
-    HostLost,
-    NodeDraining,
-    PipelineFailure,
-    take_heartbeats,
-)
+from orchestrator.cluster.worker_group import HostLost, NodeDraining, PipelineFailure
 from orchestrator.engine.core import EngineCore, EngineCoreFault
 from orchestrator.engine.router import Router
 from orchestrator.tasks import first_of, poll
@@ -116,7 +112,7 @@ class Replica:
         self.failed_at = time.monotonic()
 
     async def _table_fault(self) -> str:
-        heartbeats = await take_heartbeats(self.pipeline.workers)
+        heartbeats = await worker_group.take_heartbeats(self.pipeline.workers)
         faults = (f"{w.name}: {p.tables.fault}" for w, p in heartbeats.items() if p.tables.fault)
         if (fault := next(faults, "")) and fault != self.failure:
             logger.error("%s. Requests that need it fail until it is put back.", fault)

@@ -16,16 +16,15 @@ from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
 from orchestrator.cluster.survey import survey
 from orchestrator.cluster.worker_group import ShowProgress
-from orchestrator.config.settings import Settings
+from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
 from orchestrator.engine.router import Router
 from orchestrator.frontend.generation import Backend, Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry, open_registry
 from orchestrator.frontend.validation import RequestRules
 from orchestrator.gateway.servers import Gateway, open_gateway
 from orchestrator.planning.hardware import Hardware, named_hardware
-from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model, inspect_model
-from orchestrator.planning.planner import check_layout
+from orchestrator.planning.planner import check_layout, choose_layout, plan_on
 from orchestrator.replica import Replica
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import Alarm, background, first_of, within
@@ -64,6 +63,8 @@ async def run_server(
     why, and all that was taken is released.
     """
     began = time.monotonic()
+    if settings.random_weights:
+        logger.warning(RANDOM_WEIGHTS)
     state = ServerState(settings.served_model_name or public_name(model_name))
     alarm = Alarm()
     ray_lost = threading.Event()

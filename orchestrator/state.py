@@ -13,7 +13,7 @@ from orchestrator.frontend.generation import Generator
 from orchestrator.limits import unavailable, unsupported
 from orchestrator.metrics import AdapterLoad, Metrics, total
 from orchestrator.replica import Replica
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import ServingError
 
@@ -176,9 +176,8 @@ def _describe_workers(replica: Replica, status: pb.GetStatusResponse) -> None:
         if heartbeat := handle.heartbeat:
             status.compilations_since_ready += heartbeat.compilations
             worker.steps = heartbeat.finished
-            worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = (
-                heartbeat.time_spent
-            )
+            spent = heartbeat.time_spent
+            worker.compute_seconds, worker.transfer_seconds, worker.idle_seconds = spent
             worker.table_rows_read, worker.table_wait_seconds, _ = heartbeat.tables
 
 
@@ -187,12 +186,13 @@ def _describe_load(
 ) -> None:
     pool, kv = plan.stages[0].limits, status.kv
     schedulers = [core.scheduler for core in router.cores]
+    pages = [scheduler.kv_cache.pages for scheduler in schedulers]
     kv.page_size, kv.total_pages = pool.page_size, pool.num_pages * replicas
-    kv.cached_pages = sum(scheduler.pages.num_cached for scheduler in schedulers)
-    kv.used_pages = sum(scheduler.pages.num_used for scheduler in schedulers)
+    kv.cached_pages = sum(each.num_cached for each in pages)
+    kv.used_pages = sum(each.num_used for each in pages)
     # A replica that is recovering will come back with all of its pages free.
     idle_pages = pool.num_pages * (replicas - len(schedulers))
-    kv.free_pages = idle_pages + sum(scheduler.pages.num_free for scheduler in schedulers)
+    kv.free_pages = idle_pages + sum(each.num_free for each in pages)
     status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
     status.requests.waiting = router.num_waiting
     status.requests.preemptions = router.preemptions

@@ -1,10 +1,11 @@
-"""How much of this machine the process may use, within its control group's limits."""
+"""This process's machine: its environment, and how much of it a control group allows."""
 
 import importlib.util
 import math
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,3 +70,16 @@ def _read(path: Path, separator: str | None = None) -> list[str]:
         return [word for word in path.read_text().split(separator) if word]
     except OSError:
         return []
+
+
+@contextmanager
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the block."""
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)

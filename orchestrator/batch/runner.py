@@ -6,16 +6,15 @@ from collections.abc import Callable
 
 from grpc import StatusCode
 
-from orchestrator.batch.job import BatchJob
-from orchestrator.batch.ledger import request_id
+from orchestrator.batch.job import BatchJob, request_id
 from orchestrator.batch.source import CHAT_URL, BadLine, RequestLine
 from orchestrator.config.settings import Settings
 from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import note_failure
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
-from orchestrator.gateway.http.exchange import Json, open_exchange
-from orchestrator.gateway.http.protocol import error_body, error_status
+from orchestrator.gateway.http.exchange import open_exchange
+from orchestrator.gateway.http.protocol import Json, error_body, error_status
 from orchestrator.limits import retry_overloaded
 from orchestrator.tasks import first_of
 from sliceway import SlicewayError

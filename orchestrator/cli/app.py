@@ -14,8 +14,15 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from grpc import StatusCode
 
 from orchestrator.cli.bench import bench
-from orchestrator.cli.config_file import apply_config
-from orchestrator.cli.flags import Address, ConfigFile, Remote, ServeFlags, Switch, connect
+from orchestrator.cli.flags import (
+    Address,
+    ConfigFile,
+    Remote,
+    ServeFlags,
+    Switch,
+    apply_config,
+    connect,
+)
 from orchestrator.cli.lora import lora
 from orchestrator.cli.plan import plan
 from orchestrator.cli.status import status

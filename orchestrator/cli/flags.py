@@ -1,11 +1,21 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and --config: a YAML file of the server's.
 
-from dataclasses import dataclass, field
+That file's values are read as text, exactly as on the command line.
+"""
+
+import difflib
+import json
+import os
+import re
+from configparser import ConfigParser
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+import yaml
+from cyclopts import ArgumentCollection, Group, Parameter, Token
 
-from orchestrator.config.settings import Key, Settings
+from orchestrator.config.settings import Key, Settings, UsageError
 from sliceway import Client, Tls
 from sliceway.connection import DEFAULT_ADDRESS
 
@@ -64,3 +74,113 @@ class Admin(Address):
 
 def connect(flags: Address | None) -> Client:
     return Client(**(flags or Address()).keywords())
+
+
+_KEYS = {"model", *(field.name.replace("_", "-") for field in fields(Settings))}
+_SHORT = {"pp": "pipeline-parallel-size", "tp": "tensor-parallel-size", "dp": "data-parallel-size"}
+_SWITCHES = {field.name.replace("_", "-") for field in fields(Settings) if field.type is bool}
+_LISTS = {"api-key", "lora-modules"}
+# Left empty by a slip, these would leave the server open.
+_GUARDS = {"api-key", "api-key-file", "ssl-certfile", "ssl-ca-certs"}
+# What editors and pasting leave, and YAML's own messages do not name.
+_SLIPS = {
+    rb"^ *\t+[^\s#]": "is indented with a tab; use spaces",
+    rb"(^ *-?|:)\xc2\xa0": "has a no-break space; type a plain one",
+    rb"^```": "is a Markdown fence; remove it",
+}
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Only this one allows tabs as spaces.
+
+
+def apply_config(app: object, commands: object, arguments: ArgumentCollection) -> None:
+    """Fills in the flags that the command line left out."""
+    by_name = {argument.field_info.name.replace("_", "-"): argument for argument in arguments}
+    if "config" not in by_name or not by_name["config"].tokens:
+        return
+    path = by_name["config"].tokens[-1].value
+    for key, values in read_config(path).items():
+        if not by_name[key].tokens:
+            for index, value in enumerate(values):
+                by_name[key].append(Token(keyword=key, value=value, source=path, index=index))
+
+
+def read_config(path: str) -> dict[str, list[str]]:
+    """Each flag's name, without the dashes before it, and its values."""
+    found: dict[str, list[str]] = {}
+    for name, value in _entries(path):
+        where = f"{path}, line {name.start_mark.line + 1}"
+        key = str(name.value).strip().lower().replace("_", "-").lstrip("-")
+        negated = key.startswith("no-") and key[3:] in _SWITCHES
+        key = key[3:] if negated else _SHORT.get(key, key)
+        if key not in _KEYS:
+            raise UsageError(f"{where}: {_unknown(key)}")
+        if key in found:
+            raise UsageError(f"{where}: {key} is given twice")
+        found[key] = _values(where, key, value)
+        if key in _SWITCHES and found[key]:
+            if (truth := ConfigParser.BOOLEAN_STATES.get(found[key][0].lower())) is None:
+                raise UsageError(f"{where}: {key} must be true or false, not {found[key][0]!r}")
+            found[key] = [str(truth != negated)]
+    return found
+
+
+def _entries(path: str) -> list[tuple[Any, Any]]:
+    try:
+        content = Path(os.path.expanduser(path)).read_bytes()
+        documents = list(yaml.compose_all(content, _LOADER))
+    except OSError as error:
+        raise UsageError(f"cannot read --config {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # Its own message would quote the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(
+            f"{path}{line} is not valid YAML: {error.problem}{_slip(content)}"
+        ) from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
+    documents = [document for document in documents if not _is_null(document)]
+    if len(documents) > 1 or not all(isinstance(d, yaml.MappingNode) for d in documents):
+        raise UsageError(f"{path} must hold one list of `flag: value` lines{_slip(content)}")
+    return documents[0].value if documents else []
+
+
+def _slip(content: bytes) -> str:
+    """A sentence on the likely cause of a file's being refused, if there is one."""
+    for pattern, cause in _SLIPS.items():
+        if found := re.search(pattern, content, re.MULTILINE):
+            line = content.count(b"\n", 0, found.start()) + 1
+            return f". Line {line} {cause}"
+    return ""
+
+
+def _values(where: str, key: str, node: Any) -> list[str]:
+    items = node.value if isinstance(node, yaml.SequenceNode) and key in _LISTS else [node]
+    if key == "lora-modules" and isinstance(node, yaml.MappingNode):
+        raise UsageError(f"{where}: {key} takes a list, of NAME=PATH or of {{name, path}}")
+    if key in ("lora-modules", "speculative-config"):
+        items = [_as_json(where, key, i) if isinstance(i, yaml.MappingNode) else i for i in items]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise UsageError(f"{where}: {key} takes a plain value, not a list or further keys")
+    values = [item.value.strip() for item in items if not _is_null(item)]
+    if key in _GUARDS and not values:
+        raise UsageError(f"{where}: {key} has no value; give one, or remove the line")
+    return values
+
+
+def _as_json(where: str, key: str, node: yaml.MappingNode) -> yaml.ScalarNode:
+    """The text that the flag would be given. An adapter's name stays text, even if it is 007."""
+    loader = yaml.BaseLoader("") if key == "lora-modules" else yaml.SafeLoader("")
+    try:
+        text = json.dumps(loader.construct_document(node))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UsageError(f"{where}: {key} holds a value that JSON does not have") from None
+    return yaml.ScalarNode("tag:yaml.org,2002:str", text)
+
+
+def _is_null(node: Any) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")
+
+
+def _unknown(key: str) -> str:
+    key = key.partition(":")[0][:80]  # Without a space after the colon, it holds its value too.
+    near = ["http-port"] if key == "port" else difflib.get_close_matches(key, _KEYS, 1)
+    return f"unknown key {key!r}" + (f"; did you mean {near[0]}?" if near else "")

@@ -16,9 +16,9 @@ from orchestrator.frontend.lora_registry import open_registry
 from orchestrator.planning import helm_values as helm
 from orchestrator.planning.compiling import compile_stages
 from orchestrator.planning.hardware import Hardware, named_hardware
-from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model, inspect_model
+from orchestrator.planning.planner import choose_layout, plan_on
 from orchestrator.planning.report import Report, make_report, with_compiled
 from workers.checkpoint.remote.opening import public_name
 from workers.errors import LayoutError

@@ -8,7 +8,7 @@ import socket
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, chdir, closing, contextmanager, suppress
 from pathlib import Path
@@ -20,6 +20,7 @@ import ray
 from orchestrator.cluster import quiet, ray_internals
 from orchestrator.config.settings import Settings
 from workers.errors import ServingError
+from workers.machine import environment
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ def _embedded(settings: Settings, on_loss: Callable[[str], None]) -> Iterator[No
         stack.callback(ray_internals.forget_token)
         stack.callback(ray.shutdown)
         variables = quiet.SWITCHES | quiet.private_home(folder) | processes.variables
-        with _environment(variables), ray_internals.bare_head():
+        with environment(variables), ray_internals.bare_head():
             _init(
                 folder,
                 "cannot start embedded Ray",
@@ -167,20 +168,6 @@ def _init(empty_folder: Path, failure: str, **options: Any) -> None:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             raise ServingError(f"{failure}: {error}") from error
-
-
-@contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 class RayProcesses:

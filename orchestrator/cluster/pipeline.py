@@ -7,21 +7,11 @@ from contextlib import asynccontextmanager
 
 import ray
 
+from orchestrator.cluster import worker_group
 from orchestrator.cluster.channel import CONTROLLER, Channel, LoraCacheIndex, open_links
 from orchestrator.cluster.nodes import until_draining
 from orchestrator.cluster.ray_internals import await_chips
 from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
-from orchestrator.cluster.worker_group import (
-    HEARTBEAT_S,
-    NodeDraining,
-    PipelineFailure,
-    ShowProgress,
-    WorkerGroup,
-    WorkerHandle,
-    explained,
-    monitor_heartbeat,
-    spawn_stage,
-)
 from orchestrator.tasks import first_of
 from workers.messages.startup import Heartbeat, HostSetup
 
@@ -34,19 +24,21 @@ _CUT_GRACE_S = 0.5
 class Pipeline:
     """The workers of a replica's plan. A stage's hosts share a process group, and go together."""
 
-    def __init__(self, replica: int, deployment: Deployment, show: ShowProgress) -> None:
+    def __init__(
+        self, replica: int, deployment: Deployment, show: worker_group.ShowProgress
+    ) -> None:
         self.replica = replica
         self.deployment = deployment
         self._show = show
         self._settings = deployment.settings
         self.label = f"replica {replica} " if self._settings.data_parallel_size > 1 else ""
         self.plan = ReplicaPlan(hosts=((),) * self._settings.stages)
-        self.stages: list[list[WorkerHandle]] = []
+        self.stages: list[list[worker_group.WorkerHandle]] = []
         self._doubtful_nodes: set[str] = set()
         self._steps_sent = 0
 
     @property
-    def workers(self) -> list[WorkerHandle]:
+    def workers(self) -> list[worker_group.WorkerHandle]:
         return [worker for stage in self.stages for worker in stage]
 
     def reconfigure(self, target: ReplicaPlan) -> None:
@@ -58,7 +50,7 @@ class Pipeline:
         logger.debug("Moving to %splan %d, keeping stages %s", self.label, target.version, kept)
         leaving = [worker for worker in self.workers if worker.stage not in kept]
         self.stages = [
-            self.stages[n] if n in kept else spawn_stage(self.label, n, hosts)
+            self.stages[n] if n in kept else worker_group.spawn_stage(self.label, n, hosts)
             for n, hosts in enumerate(target.hosts)
         ]
         self.plan = target
@@ -104,10 +96,10 @@ class Pipeline:
             finally:
                 self._steps_sent = channel.sent
 
-    def _group(self, workers: Sequence[WorkerHandle]) -> WorkerGroup:
-        return WorkerGroup(workers, self._settings, self._show)
+    def _group(self, workers: Sequence[worker_group.WorkerHandle]) -> worker_group.WorkerGroup:
+        return worker_group.WorkerGroup(workers, self._settings, self._show)
 
-    async def _settle(self, stage: list[WorkerHandle]) -> bool:
+    async def _settle(self, stage: list[worker_group.WorkerHandle]) -> bool:
         """Waits until a surviving stage is done with its old steps. False if it had to go."""
         # A lone host drops its old steps. Several must all run them, and may be stuck in them.
         steps, patience_s = 0, self._settings.step_timeout
@@ -116,13 +108,13 @@ class Pipeline:
         try:
             group = self._group(stage)
             await group.call("ending old steps", lambda w: w.actor.settle.remote(steps), patience_s)
-        except PipelineFailure as failure:
+        except worker_group.PipelineFailure as failure:
             logger.warning("%s", failure)
             self.vacate(failure.stages)
             return False
         return True
 
-    async def _prepare(self, group: WorkerGroup, enter: Callable[[str], None]) -> None:
+    async def _prepare(self, group: worker_group.WorkerGroup, enter: Callable[[str], None]) -> None:
         await self._start_jax(group)
         if not self.plan.stages:
             facts = [[w.facts for w in stage if w.facts] for stage in self.stages]
@@ -151,13 +143,13 @@ class Pipeline:
                 *(worker.name, warm.kernels, warm.programs_compiled, warm.programs_from_cache),
             )
 
-    async def _start_jax(self, group: WorkerGroup) -> None:
+    async def _start_jax(self, group: worker_group.WorkerGroup) -> None:
         settings, pool = self._settings, self.deployment.pool
         proposals = await group.call(
             "starting", lambda w: w.actor.propose_coordinator.remote(w.host.address)
         )
 
-        def setup(worker: WorkerHandle) -> HostSetup:
+        def setup(worker: worker_group.WorkerHandle) -> HostSetup:
             return HostSetup(
                 platform=pool.platform,
                 kernels=settings.kernels,
@@ -191,23 +183,26 @@ class Watch:
         self._workers = pipeline.workers
         self._settings = pipeline.deployment.settings
         self._channel = channel
-        self._heartbeats: dict[WorkerHandle, Heartbeat] = {}
+        self._heartbeats: dict[worker_group.WorkerHandle, Heartbeat] = {}
 
     async def run(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
         """Raises `PipelineFailure`. A draining node counts as one after `wind_down(cause)`."""
         heard = self._heartbeats.__setitem__
         await first_of(
-            *(explained(w, "serving", w.actor.watch.remote()) for w in self._workers),
-            *(monitor_heartbeat(w, "serving", self._settings, heard) for w in self._workers),
+            *(worker_group.explained(w, "serving", w.actor.watch.remote()) for w in self._workers),
+            *(
+                worker_group.monitor_heartbeat(w, "serving", self._settings, heard)
+                for w in self._workers
+            ),
             self._watch_links(),
             self._watch_steps(),
             self._watch_nodes(wind_down),
         )
-        raise PipelineFailure("a worker stopped running steps")
+        raise worker_group.PipelineFailure("a worker stopped running steps")
 
     async def _watch_links(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(worker_group.HEARTBEAT_S)
             cut = [(CONTROLLER, address) for address in self._channel.cut_links()]
             for worker, heartbeat in self._heartbeats.items():
                 cut += [(worker.name, address) for address in heartbeat.cut_links]
@@ -215,7 +210,7 @@ class Watch:
                 await asyncio.sleep(_CUT_GRACE_S)
                 sender, address = cut[0]
                 receiver = self._channel.names[address]
-                raise PipelineFailure(f"the link from {sender} to {receiver} is cut")
+                raise worker_group.PipelineFailure(f"the link from {sender} to {receiver} is cut")
 
     async def _watch_steps(self) -> None:
         """Raises when steps stall. One may be slow while all hosts of some stage work on it."""
@@ -223,11 +218,11 @@ class Watch:
         last: object = None
         still_s = 0.0
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(worker_group.HEARTBEAT_S)
             counts = {w: (beat.started, beat.finished) for w, beat in self._heartbeats.items()}
             now = (channel.received, counts)
             is_still = now == last and channel.sent > channel.received
-            still_s = still_s + HEARTBEAT_S if is_still else 0
+            still_s = still_s + worker_group.HEARTBEAT_S if is_still else 0
             last = now
             busy = [w for w, (started, finished) in counts.items() if started > finished]
             working = any(all(worker in busy for worker in stage) for stage in self._stages)
@@ -242,11 +237,11 @@ class Watch:
                 )
             else:
                 cause = f"step {channel.received} was lost between the hosts"
-            raise PipelineFailure(cause, [worker.stage for worker in busy])
+            raise worker_group.PipelineFailure(cause, [worker.stage for worker in busy])
 
     async def _watch_nodes(self, wind_down: Callable[[str], Awaitable[None]]) -> None:
         nodes = await until_draining({worker.host.node.id for worker in self._workers})
         leaving = [worker for worker in self._workers if worker.host.node.id in nodes]
         cause = f"the node of {leaving[0].name} is draining"
         await wind_down(cause)
-        raise NodeDraining(cause, [worker.stage for worker in leaving])
+        raise worker_group.NodeDraining(cause, [worker.stage for worker in leaving])

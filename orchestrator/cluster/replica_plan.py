@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
-from orchestrator.cluster.agreement import agree
 from orchestrator.cluster.placement import HostPool, Reservation
 from orchestrator.config.settings import Settings
 from orchestrator.planning.estimates import plan_speculation
@@ -17,6 +16,7 @@ from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan, switched
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.errors import CheckpointError
+from workers.loading.fingerprint import agree
 from workers.messages.startup import HostFacts, LoadReport, StagePlan
 from workers.specs.backends import PLAIN, TPU
 from workers.specs.tables import table_bytes

@@ -18,14 +18,7 @@ from orchestrator.cluster.placement import Reservation
 from orchestrator.config.settings import Settings
 from orchestrator.tasks import all_of, background, first_of
 from workers.errors import ServingError
-from workers.messages.startup import (
-    Heartbeat,
-    HostFacts,
-    LoadReport,
-    Progress,
-    TimeSpent,
-    WarmReport,
-)
+from workers.messages import startup
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +40,12 @@ class WorkerHandle:
     host: Reservation
     actor: Any  # Ray's handle to a `Worker`.
     # Each is set when the worker has got that far.
-    facts: HostFacts | None = None
-    load: LoadReport | None = None
-    warm: WarmReport | None = None
-    heartbeat: Heartbeat | None = None  # The latest.
+    facts: startup.HostFacts | None = None
+    load: startup.LoadReport | None = None
+    warm: startup.WarmReport | None = None
+    heartbeat: startup.Heartbeat | None = None  # The latest.
 
-    def note(self, heartbeat: Heartbeat) -> None:
+    def note(self, heartbeat: startup.Heartbeat) -> None:
         """Keeps the newest heartbeat. They may overtake each other, and counters must not fall."""
         if self.heartbeat is None or heartbeat.number > self.heartbeat.number:
             self.heartbeat = heartbeat
@@ -111,7 +104,7 @@ async def monitor_heartbeat(
     worker: WorkerHandle,
     doing: str,
     settings: Settings,
-    heard: Callable[[WorkerHandle, Heartbeat], None],
+    heard: Callable[[WorkerHandle, startup.Heartbeat], None],
 ) -> None:
     """Polls the worker for its heartbeat, and raises when it dies or falls silent."""
     while True:
@@ -141,7 +134,7 @@ async def monitor_heartbeat(
         await asyncio.sleep(HEARTBEAT_S)
 
 
-ShowProgress = Callable[[str, Progress], None]  # Takes a worker's name.
+ShowProgress = Callable[[str, startup.Progress], None]  # Takes a worker's name.
 Call = Callable[[WorkerHandle], Awaitable[Any]]
 
 
@@ -152,7 +145,7 @@ class WorkerGroup:
     workers: Sequence[WorkerHandle]
     settings: Settings
     show: ShowProgress
-    _heartbeats: dict[WorkerHandle, Heartbeat] = field(default_factory=dict)
+    _heartbeats: dict[WorkerHandle, startup.Heartbeat] = field(default_factory=dict)
     _last_progress: float = 0.0
 
     async def call(
@@ -184,9 +177,9 @@ class WorkerGroup:
             self._heard(worker, last)
         return {worker: answers[worker] for worker in self.workers}
 
-    def _heard(self, worker: WorkerHandle, heartbeat: Heartbeat) -> None:
+    def _heard(self, worker: WorkerHandle, heartbeat: startup.Heartbeat) -> None:
         # These two change without progress.
-        heartbeat = heartbeat._replace(number=0, time_spent=TimeSpent())
+        heartbeat = heartbeat._replace(number=0, time_spent=startup.TimeSpent())
         if heartbeat != self._heartbeats.get(worker):
             self._heartbeats[worker] = heartbeat
             self._last_progress = time.monotonic()
@@ -194,7 +187,7 @@ class WorkerGroup:
                 self.show(worker.name, heartbeat.progress)
 
 
-async def take_heartbeats(workers: Sequence[WorkerHandle]) -> dict[WorkerHandle, Heartbeat]:
+async def take_heartbeats(workers: Sequence[WorkerHandle]) -> dict[WorkerHandle, startup.Heartbeat]:
     """A fresh heartbeat from each of the workers that answer promptly."""
     if not workers:
         return {}

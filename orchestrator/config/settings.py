@@ -6,11 +6,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from orchestrator.config.features import (
-    SpeculativeConfig,
-    parse_lora_modules,
-    parse_speculative_config,
-)
+from orchestrator.config import features
+from orchestrator.config.features import SpeculativeConfig
 from workers.messages.startup import KernelChoice
 from workers.specs.layout import KvDType
 
@@ -131,7 +128,7 @@ class ModelSettings:
     max_cpu_loras: int | None = None
     """Adapters that each host keeps in its memory, ready for a slot. Default: 4 x --max-loras."""
     speculative_config: Annotated[str | None, Parameter(json_dict=False)] = None
-    """Guess tokens, and check several in a step. JSON, such as {"method": "ngram",
+    """Draft tokens, and check several in a step. JSON, such as {"method": "ngram",
     "num_speculative_tokens": 5}, or with a draft model or an EAGLE-3 head as "model"."""
     table_placement: Literal["auto", "disk", "device"] = "auto"
     """Where a model's n-gram tables are read from. `auto` leaves them on disk from 1 GiB on."""
@@ -146,7 +143,7 @@ class ModelSettings:
     @property
     def speculation(self) -> SpeculativeConfig | None:
         text = self.speculative_config
-        return None if text is None else parse_speculative_config(text)
+        return None if text is None else features.parse_speculative_config(text)
 
     @property
     def random_weights(self) -> bool:
@@ -154,7 +151,7 @@ class ModelSettings:
 
     @property
     def adapter_paths(self) -> dict[str, str]:
-        return parse_lora_modules(self.lora_modules)
+        return features.parse_lora_modules(self.lora_modules)
 
     @property
     def adapter_slots(self) -> int:
@@ -277,7 +274,7 @@ class Settings(
                 f"{self.stages} stages idle; give at least that many"
             )
         try:
-            parse_lora_modules(self.lora_modules)
+            features.parse_lora_modules(self.lora_modules)
         except ValueError as error:
             raise UsageError(f"--lora-modules: {error}") from None
         if (self.admin_key, self.admin_key_file) != (None, None) and not self.adapter_slots:

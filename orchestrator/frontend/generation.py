@@ -22,7 +22,7 @@ from orchestrator.text.processor import TextProcessor
 from orchestrator.text.tokenizer import PIECE
 from orchestrator.text.tools import Tool, Toolbox, open_toolbox, opens_thought, read_tools
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.results import WholeOutput
 from sliceway.v1 import inference_pb2 as pb
 

@@ -14,7 +14,7 @@ from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.model import Model
 from orchestrator.tasks import in_daemon_thread
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.errors import CheckpointError
 from workers.loading.adapters import Adapter, read_adapter

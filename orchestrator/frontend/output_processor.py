@@ -9,7 +9,7 @@ from orchestrator.text.detokenizer import Detokenizer, StopMatcher, StopStrings
 from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tools import END_THINK, THINK, CallParser, Toolbox
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.messages.steps import TokenLogprobs
 

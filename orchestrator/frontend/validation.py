@@ -12,7 +12,7 @@ from orchestrator import limits
 from orchestrator.limits import too_long, unsupported
 from orchestrator.planning.model import GenerationDefaults
 from orchestrator.scheduling.request import Request
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 from workers.loading.adapters import Adapter
 from workers.messages.steps import MAX_TOP_LOGPROBS, Sampling

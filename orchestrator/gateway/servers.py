@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
+from orchestrator.config.settings import Settings
 from orchestrator.frontend.generation import Backend
 from orchestrator.gateway.access import load_access
 from orchestrator.gateway.grpc.server import open_grpc
@@ -39,8 +39,6 @@ async def open_gateway(settings: Settings, backend: Backend) -> AsyncIterator[Ga
                 "the model. Set --api-key, --api-key-file or %s.",
                 *(host, API_KEY_VARIABLE),
             )
-        if settings.random_weights:
-            logger.warning(RANDOM_WEIGHTS)
         yield Gateway(port.address, url, port.refresh_health)
 
 

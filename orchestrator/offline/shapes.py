@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.text.tokenizer import Tokenizer
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.requests import options_message
 from sliceway.results import FINISH_REASONS
 from sliceway.v1 import inference_pb2 as pb

@@ -8,7 +8,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Generation
 from orchestrator.planning.planner import Plan
 from orchestrator.scheduling.speculation import Method, Speculation
-from workers.checkpoint.headers import STORED_DTYPES
+from workers.checkpoint.reader import STORED_DTYPES
 from workers.loading.targets import host_region
 from workers.messages.startup import Platform, StagePlan
 from workers.specs.layers import ExpertsSpec

@@ -15,8 +15,8 @@ from _sliceway import python_command
 from orchestrator.config.features import SpeculativeConfig
 from orchestrator.config.settings import Settings
 from orchestrator.planning.identity import describe_config
-from workers.checkpoint.headers import StoredTensor
 from workers.checkpoint.index import SHARD_INDEX, SINGLE_FILE, list_tensors, open_source, read_json
+from workers.checkpoint.reader import StoredTensor
 from workers.checkpoint.remote.opening import public_name
 from workers.checkpoint.sources import Source
 from workers.errors import CheckpointError, LayoutError, ServingError

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from orchestrator.config.settings import Settings, UsageError
-from orchestrator.planning import estimates
+from orchestrator.planning import estimates, planner
 from orchestrator.planning.hardware import GENERATIONS, Generation, Hardware, SliceShape
-from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import FP8_SAVES_NOTHING, Plan, most_devices, switched_off
+from orchestrator.planning.planner import Plan
 from workers.errors import LayoutError
 from workers.messages.startup import CompiledMemory
 from workers.specs.layers import ExpertsSpec
@@ -100,12 +99,12 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         )
         for stage, memory in zip(plan.stages, plan.memory, strict=True)
     ]
-    warnings = switched_off(model.config, layout)
+    warnings = planner.switched_off(model.config, layout)
     context = layout.max_model_len or model.config.max_positions
     if plan.fits and first.limits.max_model_len < context:
         warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
     if first.layout.kv_dtype == "fp8" and not first.layout.sharding.kv_is_fp8:
-        warnings.append(FP8_SAVES_NOTHING)
+        warnings.append(planner.FP8_SAVES_NOTHING)
     if (saving := _saving_of_whole_experts(plan)) > 0.1:
         warnings.append(f"With --enable-expert-parallel, the weights would take {saving:.0%} less.")
     bound = None
@@ -133,7 +132,9 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         warnings=warnings,
         kv_cache_tokens=plan.kv_cache_tokens,
         kv_cache_by_dtype={
-            dtype: _kv_choice(plan_on(model, replace(layout, kv_cache_dtype=dtype), hardware))
+            dtype: _kv_choice(
+                planner.plan_on(model, replace(layout, kv_cache_dtype=dtype), hardware)
+            )
             for dtype in get_args(KvDType)
         },
         max_model_len=first.limits.max_model_len if plan.fits else 0,
@@ -226,7 +227,9 @@ def _attempts(model: Model, layout: Settings, hardware: Hardware) -> Iterator[It
 def _first_that_fits(model: Model, attempts: Iterable[_Attempt]) -> str | None:
     for flags, settings, hardware in attempts:
         try:
-            plan = plan_on(model, choose_layout(model, settings, hardware), hardware)
+            plan = planner.plan_on(
+                model, planner.choose_layout(model, settings, hardware), hardware
+            )
         except (LayoutError, UsageError):
             continue
         if plan.fits:
@@ -261,7 +264,7 @@ def _one_slice_each(model: Model, layout: Settings, generation: Generation) -> I
     replicas = layout.data_parallel_size
     for topology in generation.topologies:
         shape = SliceShape(generation, topology)
-        if shape.devices > most_devices(model.config):
+        if shape.devices > planner.most_devices(model.config):
             return
         flags = f"--tpu {shape}" + (f" --slices {replicas}" if replicas > 1 else "")
         yield flags, _on_slices(layout, replicas, shape.devices), Hardware.of_slices(shape)

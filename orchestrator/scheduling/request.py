@@ -10,14 +10,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from workers.loading.adapters import Adapter
-from workers.messages.steps import (
-    PENDING_TOKEN,
-    Chunk,
-    RequestSampling,
-    Sampling,
-    Scoring,
-    TokenLogprobs,
-)
+from workers.messages import steps
+from workers.messages.steps import Chunk, RequestSampling, Sampling, Scoring, TokenLogprobs
 
 FinishReason = Literal["stop", "length"]
 
@@ -145,7 +139,7 @@ class Request:
 
     def take_pending(self, row: int) -> Chunk:
         """Puts the token in a step that the oldest step in flight is sampling from that row."""
-        return self._take([PENDING_TOKEN - row], samples=True)
+        return self._take([steps.PENDING_TOKEN - row], samples=True)
 
     def _take(self, token_ids: list[int], samples: bool) -> Chunk:
         start = self.num_scheduled

@@ -40,7 +40,6 @@ class Scheduler:
         speculation: Speculation | None = None,
     ) -> None:
         self.kv_cache = KVCacheManager(limits, prefix_caching)
-        self.pages = self.kv_cache.pages
         self.adapters = AdapterSlots(limits.adapter_slots)
         self._speculator = speculation and Speculator(speculation, limits, self.kv_cache)
         self.preemptions = 0
@@ -193,7 +192,7 @@ class Scheduler:
         if place == len(self._running):
             return False
         held = set(shared).union(*(other.pages for other in self._running[:place]))
-        return len(held) + fresh <= self.pages.total
+        return len(held) + fresh <= self.kv_cache.pages.total
 
     def _begin(self, request: Request) -> None:
         request.is_sampling_sent = False
@@ -210,7 +209,10 @@ class Scheduler:
         if not self._running or not request < self._running[-1]:
             return False
         coming = sum(len(other.pages) for other in self._leaving)
-        if coming and coming + self.pages.num_free + self.pages.num_cached >= wanted:
+        if (
+            coming
+            and coming + self.kv_cache.pages.num_free + self.kv_cache.pages.num_cached >= wanted
+        ):
             return False
         self.preemptions += 1
         self._stop_running(self._running[-1])

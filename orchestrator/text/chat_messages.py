@@ -14,7 +14,7 @@ import msgspec
 from orchestrator import limits
 from orchestrator.limits import TOO_LONG
 from sliceway.chats import join_parts
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.requests import lone_surrogate
 from sliceway.v1 import inference_pb2 as pb
 

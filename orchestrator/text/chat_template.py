@@ -24,13 +24,7 @@ from typing import Any
 from orchestrator import limits
 from orchestrator.limits import unsupported
 from orchestrator.text import chat_messages
-from orchestrator.text.chat_messages import (
-    INSTRUCTING_ROLES,
-    Message,
-    read_object,
-    text_of,
-    text_part,
-)
+from orchestrator.text.chat_messages import Message
 from orchestrator.text.tools import (
     FORMATS,
     HERMES,
@@ -42,7 +36,7 @@ from orchestrator.text.tools import (
     spell_out,
 )
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.requests import lone_surrogate
 from sliceway.v1 import inference_pb2 as pb
 
@@ -122,7 +116,7 @@ class ChatTemplate:
                 "send text instead of messages, or start the server with --chat-template"
             )
         messages = chat_messages.read_messages(chat)
-        chat_messages.check_length(sum(len(text_of(message)) for message in messages))
+        chat_messages.check_length(sum(len(chat_messages.text_of(message)) for message in messages))
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message and add_generation_prompt cannot both be true")
         begin_turn = not (chat.continue_final_message or chat.HasField("add_generation_prompt"))
@@ -218,7 +212,9 @@ class ChatTemplate:
         return source or ""
 
     def _variables(self, given: str) -> dict[str, Any]:
-        variables = read_object("chat_template_kwargs", given or "{}", limits.TEMPLATE_KWARGS_BYTES)
+        variables = chat_messages.read_object(
+            "chat_template_kwargs", given or "{}", limits.TEMPLATE_KWARGS_BYTES
+        )
         if taken := sorted(self._reserved & variables.keys()):
             raise invalid(f"chat_template_kwargs may not set {', '.join(taken)}")
         return variables
@@ -253,7 +249,7 @@ def _next_arrangement(
     """What to try after the template lost these items or, if there are none, refused the chat."""
     if not failed.spelled_out and any(item.of_tools for item in lost):
         return replace(failed, spelled_out=True)
-    instructed = any(message["role"] in INSTRUCTING_ROLES for message in messages)
+    instructed = any(message["role"] in chat_messages.INSTRUCTING_ROLES for message in messages)
     if failed.instructions is _Instructions.IN_PLACE and instructed:
         return replace(failed, instructions=_Instructions.MERGED)
     # A template that refuses the client's own system message has the last word.
@@ -319,10 +315,10 @@ def _fit_content(message: Message, forms: dict[str, _Form]) -> Message:
     if form is _Form.AS_SENT and content:
         return message
     if form in (_Form.TEXT, _Form.AS_SENT):
-        return message | {"content": text_of(message)}
+        return message | {"content": chat_messages.text_of(message)}
     if isinstance(content, list) and (form is _Form.PARTS or len(content) == 1):
         return message
-    return message | {"content": [text_part(text_of(message))]}
+    return message | {"content": [chat_messages.text_part(chat_messages.text_of(message))]}
 
 
 def _find_forms(render: Callable[[list[Message]], str]) -> dict[str, _Form]:
@@ -331,7 +327,9 @@ def _find_forms(render: Callable[[list[Message]], str]) -> dict[str, _Form]:
     A role that shows no text either way is left out, and is treated as the user's.
     """
     forms = {"user": _Form.AS_SENT}
-    first, second = (text_part(mark) | {"unread": _UNREAD} for mark in (_FIRST, _SECOND))
+    first, second = (
+        chat_messages.text_part(mark) | {"unread": _UNREAD} for mark in (_FIRST, _SECOND)
+    )
 
     def try_role(before: list[Message], message: Message, after: list[Message]) -> None:
         def shows(content: Any, *marks: str) -> bool:

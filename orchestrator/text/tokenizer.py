@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.limits import TOO_LONG, too_long
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 
 # Encoding takes hundreds of bytes a character, so a text of more than this is encoded in pieces.
 PIECE = 1 << 16

@@ -19,8 +19,8 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from orchestrator.config.settings import UsageError
-from workers.checkpoint.headers import refuse_lfs_pointer
 from workers.checkpoint.index import read_json
+from workers.checkpoint.reader import refuse_lfs_pointer
 from workers.checkpoint.sources import TEMPLATES, Source, read_local_start
 from workers.errors import CheckpointError
 

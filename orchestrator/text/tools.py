@@ -12,7 +12,7 @@ from typing import Any
 from orchestrator import limits
 from orchestrator.limits import unsupported
 from orchestrator.text.chat_messages import Message, ValueCounter, read_extra, read_object, text_of
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 
 

@@ -10,8 +10,8 @@ import yaml
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import GENERATIONS, Hardware, SliceShape
-from orchestrator.planning.layouts import choose_layout
 from orchestrator.planning.model import inspect_model
+from orchestrator.planning.planner import choose_layout
 from tests.deploy.helm import evaluate
 from tests.support.kernels import LLAMA_3_70B
 from workers.errors import LayoutError

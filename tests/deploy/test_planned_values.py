@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from orchestrator.cli.config_file import read_config
+from orchestrator.cli.flags import read_config
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware, named_hardware
 from orchestrator.planning.helm_values import as_yaml, helm_values
-from orchestrator.planning.layouts import choose_layout, plan_on
 from orchestrator.planning.model import inspect_model
+from orchestrator.planning.planner import choose_layout, plan_on
 from orchestrator.planning.report import make_report
 from tests.deploy import helm
 from tests.support.hybrid import FULL_SIZE

@@ -62,7 +62,7 @@ def test_a_reader_that_stops_holds_no_pages_and_loses_nothing():
         ):
             assert await read(router, eager) == list(range(1, 1001))
             assert len(stalled.unread) == 256
-            assert router.cores[0].scheduler.pages.num_used == 0
+            assert router.cores[0].scheduler.kv_cache.pages.num_used == 0
             assert await read(router, stalled) == list(range(1, 2001))
 
     asyncio.run(scenario())
@@ -231,6 +231,6 @@ def test_a_request_whose_masks_never_come_fails_alone(how):
                     assert not last.finish_reason
             assert ("cancelled" if how == "is cancelled" else "ZeroDivisionError") in last.error
             assert await read(router, other) == list(range(1, 31))
-            assert not any(core.scheduler.pages.num_used for core in router.cores)
+            assert not any(core.scheduler.kv_cache.pages.num_used for core in router.cores)
 
     asyncio.run(scenario())

@@ -13,7 +13,7 @@ from orchestrator.gateway.grpc.server import GrpcPort, Health
 from orchestrator.gateway.http.server import open_http
 from orchestrator.state import ServerState
 from orchestrator.tasks import Alarm, in_daemon_thread, start_vital
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from workers.errors import ServingError
 from workers.machine import usable_cores
 

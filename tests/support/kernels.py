@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from workers.kernels.choice import choose_kernels
 from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.loading.device_arrays import pack_panels
+from workers.runtime.stage import choose_kernels
 from workers.specs.backends import NATIVE, PANEL, PLAIN, TPU
 from workers.specs.tensors import Sharding
 

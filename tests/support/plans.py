@@ -2,12 +2,12 @@
 
 import jax
 
-from orchestrator.cluster.agreement import agree
 from orchestrator.config.settings import Settings
 from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import make_plan
 from workers.kernels.cpu import available_instruction_sets
 from workers.loading.device_arrays import stage_mesh
+from workers.loading.fingerprint import agree
 from workers.messages.startup import HostFacts
 from workers.runtime.stage import Stage
 

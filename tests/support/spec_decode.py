@@ -42,4 +42,4 @@ def assert_same_as_without(pipeline, adapter=None):
     assert found[0].token_ids == reference.greedy(pipeline.folder, reference.prompts()[2], 40)
     accepted = sum(len(answer.token_ids) - answer.steps for answer in found)
     assert 10 < accepted < sum(answer.num_drafted for answer in found) - 10
-    assert pipeline.scheduler.pages.num_used == 0
+    assert pipeline.scheduler.kv_cache.pages.num_used == 0

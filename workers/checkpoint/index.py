@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workers.checkpoint import hub
-from workers.checkpoint.headers import StoredTensor, read_header, refuse_lfs_pointer
-from workers.checkpoint.reader import FileReader, Reader
+from workers.checkpoint import hub, reader
+from workers.checkpoint.reader import FileReader, Reader, StoredTensor
 from workers.checkpoint.remote.opening import open_url, pin, refuse_revision, stream_from_hub
 from workers.checkpoint.remote.retries import Retry, for_each_file
 from workers.checkpoint.remote.source import RangeReader, RemoteSource
@@ -67,7 +66,7 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
         raise missing_file(source, file, f"{source.name} has no {file}")
     where = f"{source.name}/{file}"
     data, _ = read_local_start(source.fetch(file), -1)
-    refuse_lfs_pointer(data, where)
+    reader.refuse_lfs_pointer(data, where)
     if not data.strip():
         raise CheckpointError(f"{where} is empty")
     try:
@@ -86,7 +85,7 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Every tensor by name. Only the files that transformers would load are opened."""
     files = source.files()
     if SINGLE_FILE in files:
-        return read_header(source, SINGLE_FILE)
+        return reader.read_header(source, SINGLE_FILE)
     if SHARD_INDEX in files:
         return _follow_index(source, files)
     pickled = sorted(file for file in files if file.endswith((".bin", ".pt", ".pth")))
@@ -132,7 +131,7 @@ def _follow_index(source: Source, files: frozenset[str]) -> dict[str, StoredTens
         names = ", ".join(missing)
         raise missing_file(source, names, f"{where} names shards that are missing: {names}")
 
-    headers = for_each_file(partial(read_header, source), shards, threads=8)
+    headers = for_each_file(partial(reader.read_header, source), shards, threads=8)
     # The index decides: another shard may hold a stale tensor of the same name.
     for name, shard in homes.items():
         if name not in headers[shard]:

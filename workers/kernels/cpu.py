@@ -58,7 +58,7 @@ class CpuKernels(Kernels):
     instruction_set: str  # One of `available_instruction_sets()`.
 
     @property
-    def name(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         return f"C++ ({self.instruction_set})"
 
     def matmul(self, x: Array, weight: Matrix, features: int, rows: Array) -> Array:
@@ -124,12 +124,7 @@ class CpuKernels(Kernels):
         return self._call("add", [_floats(*a.shape)], rows, a, b, scale=factor, to_bf16=to_bf16)[0]
 
     def attention(
-        self,
-        qkv: Array,
-        pool: Array,
-        batch: Batch,
-        first_page: Array,
-        spec: AttentionSpec,
+        self, qkv: Array, pool: Array, batch: Batch, first_page: Array, spec: AttentionSpec
     ) -> tuple[Array, Array]:
         mixed = _floats(len(qkv), self.sharding.heads(spec.queries), qkv.shape[2])
         out, pool = self._call(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workers.kernels import low_rank, plain_attention, plain_experts, plain_sampling
+from workers.kernels import low_rank, plain_attention, plain_sampling
 from workers.kernels.batch import Batch, Routes, Samples
 from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
@@ -16,6 +16,7 @@ from workers.specs.tensors import Sharding
 
 MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
 FP8_MAX = 448.0
+_ROWS_PER_TILE = 32
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,7 @@ class Kernels:
     """
 
     sharding: Sharding
-
-    @property
-    def name(self) -> str:
-        return "plain JAX"
+    name = "plain JAX"
 
     def matmul(self, x: Array, weight: Matrix, features: int, rows: Array) -> Array:
         """[T, inputs] -> [T, features]"""
@@ -51,8 +49,28 @@ class Kernels:
         return low_rank.expand(thin, y, adapters, self.sharding.dtype)
 
     def route(self, logits: Array, spec: ExpertsSpec, first: Array, rows: Array) -> Routes:
-        """Picks each token's experts by [T, all experts]. This device has those from `first` on."""
-        return plain_experts.route(logits, spec, first, self.sharding.experts(spec.count), rows)
+        """Picks each token's experts by [T, all experts]. This device has those from `first` on.
+
+        Each of a token's K choices becomes a row, and the rows are sorted by expert. There is room
+        for all T * K of them, so no token is dropped however the router leans.
+        """
+        held = self.sharding.experts(spec.count)
+        # top_k alone would put 0 before -0, where the other kernels see a tie.
+        top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), spec.per_token)
+        gates = jnp.exp(top - jax.nn.logsumexp(top if spec.normalize else logits, 1, keepdims=True))
+        # A NaN with its sign bit set sorts last, and would go unnoticed.
+        gates = jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, gates)
+        live = jnp.arange(len(logits))[:, None] < rows[0]
+        here = live & (first <= chosen) & (chosen < first + held)
+        # A counting sort. The TPU compiler takes many seconds over a sort of a large step's rows.
+        picks = here[:, :, None] & (chosen[:, :, None] == first + jnp.arange(held))  # [T, K, E]
+        so_far = jnp.cumsum(picks.any(axis=1), axis=0, dtype=jnp.int32)  # [T, E]
+        sizes = so_far[-1]
+        ends = jnp.cumsum(sizes) - sizes + so_far  # Of each expert's rows, up to each token.
+        places = jnp.where(picks, ends[:, None], 0).sum(axis=2) - 1
+        empty, owners = jnp.zeros(places.size, jnp.int32), jnp.arange(places.size) // spec.per_token
+        tokens = empty.at[places.ravel()].set(owners, mode="drop", wrap_negative_indices=False)
+        return Routes(tokens, places, gates, sizes, sizes.sum(keepdims=True))
 
     def dispatch(self, x: Array, routes: Routes) -> Array:
         """[T, features] -> [T * K, features]"""
@@ -63,17 +81,31 @@ class Kernels:
     ) -> Array:
         """[T * K, inputs] -> [T * K, features], each row by its expert's matrix.
 
-        The layer's experts begin at `base` of the stack, which may hold other layers' too.
+        The layer's experts begin at `base` of the stack, which may hold other layers' too. Their
+        rows go in tiles, and one may hang over into the next expert's, which are written after it.
         """
+        sizes = routes.sizes
+        rows, height = len(x), min(len(x), _ROWS_PER_TILE)
+        starts, tiles = jnp.cumsum(sizes) - sizes, -(-sizes // height)
+        tile_ends = jnp.cumsum(tiles)
+        x = jnp.pad(x, [(0, height), (0, 0)])
 
-        def multiply(tile: Array, expert: Array) -> Array:
-            return self.matmul(tile, weight.at(base + expert), features, jnp.array([len(tile)]))
+        def visit(tile: Array, out: Array) -> Array:
+            expert = jnp.sum(tile_ends <= tile)
+            top = starts[expert] + (tile - tile_ends[expert] + tiles[expert]) * height
+            own = lax.dynamic_slice_in_dim(x, top, height)
+            product = self.matmul(own, weight.at(base + expert), features, jnp.array([height]))
+            return lax.dynamic_update_slice_in_dim(out, product, top, 0)
 
-        return plain_experts.by_group(multiply, x, routes.sizes, features)
+        out: Array = lax.fori_loop(0, tile_ends[-1], visit, jnp.zeros((len(x), features)))
+        return out[:rows]
 
     def combine(self, y: Array, routes: Routes, rows: Array) -> Array:
         """[T * K, features] -> [T, features]: each token's rows, gated and added up."""
-        return plain_experts.combine(y, routes)
+        # [K, T, features]. With K in the middle, a TPU would copy the rows into other tiles.
+        places, gates = routes.places.T, routes.gates.T[:, :, None]
+        # Rows that no token points to may hold anything, including NaN.
+        return jnp.where(places[:, :, None] >= 0, y[places] * gates, 0).sum(axis=0)
 
     def rms_norm(self, x: Array, weight: Array, size: int, eps: float, rows: Array) -> Array:
         """Normalizes the last axis, of which `size` features are not padding."""
@@ -104,12 +136,7 @@ class Kernels:
         return lax.reduce_precision(total, 8, bits) if rounded else total
 
     def attention(
-        self,
-        qkv: Array,
-        pool: Array,
-        batch: Batch,
-        first_page: Array,
-        spec: AttentionSpec,
+        self, qkv: Array, pool: Array, batch: Batch, first_page: Array, spec: AttentionSpec
     ) -> tuple[Array, Array]:
         """Stores the new keys and values, then attends: [T, query heads, head_dim], and the pool.
 
@@ -134,12 +161,6 @@ class Kernels:
         return plain_sampling.sample(raw, logits, settings)
 
     def _attend(
-        self,
-        queries: Array,
-        pool: Array,
-        batch: Batch,
-        first_page: Array,
-        spec: AttentionSpec,
+        self, queries: Array, pool: Array, batch: Batch, first_page: Array, spec: AttentionSpec
     ) -> Array:
-        item, options = self.sharding.kv_item, (spec.score_scale, spec.cap, spec.window)
-        return plain_attention.attend(queries, pool, item, batch, first_page, *options)
+        return plain_attention.attend(queries, pool, self.sharding.kv_item, batch, first_page, spec)

@@ -6,13 +6,13 @@ pool's size, the page table's width nor the longest sequence.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Piece, walk
 from workers.kernels.matrix import precision_of
+from workers.specs.mixers import AttentionSpec
 
 _KEYS_PER_BLOCK = 128
 _QUERIES_PER_TILE = 64
@@ -31,62 +31,29 @@ def store_kv(pool: Array, keys: Array, values: Array, batch: Batch, first_page: 
 
 
 def attend(
-    queries: Array,
-    pool: Array,
-    item: str,  # The dtype whose bits the pool holds.
-    batch: Batch,
-    first_page: Array,
-    scale: float,
-    cap: float | None,
-    window: int | None,
+    queries: Array, pool: Array, item: str, batch: Batch, first_page: Array, spec: AttentionSpec
 ) -> Array:
-    """[T, heads, head_dim] -> the same shape, in float32."""
-    tokens = len(queries)
-    starts, counts = batch.query_starts[:-1], jnp.diff(batch.query_starts)
+    """[T, heads, head_dim] -> the same, in float32. The pool holds the bits of the dtype `item`."""
 
     def read(sequences: Array, pages: Array) -> Array:
         stored = pool[batch.page_table[batch.slots[sequences], pages] + first_page]
         return lax.bitcast_convert_type(stored, item)
 
-    walk = partial(
-        _attend_tiles, read=read, page_shape=pool.shape[1:], scale=scale, cap=cap, window=window
-    )
+    def visit(piece: Piece, out: Array) -> Array:
+        mixed = _attend_tiles(piece.take(queries), piece, read, pool.shape[1:], spec)
+        return piece.put(out, mixed)
 
-    # Sequences with one token, the decoding ones, are done together.
-    single = counts == 1
-    positions = jnp.where(single, batch.kv_lens - 1, -1)[:, None]
-    lone = queries[jnp.minimum(starts, tokens - 1), None]
-    decoded = walk(lone, positions, jnp.arange(len(lone)))[:, 0]
-    out = decoded[batch.sequences]
-
-    # The others are cut into tiles of consecutive queries, which share the keys that they read.
-    height = min(tokens, _QUERIES_PER_TILE)
-    tiles = jnp.where(single, 0, -(-counts // height))
-    tile_ends = jnp.cumsum(tiles)
-
-    def prefill(tile: Array, out: Array) -> Array:
-        sequence = jnp.sum(tile_ends <= tile)
-        number = tile - tile_ends[sequence] + tiles[sequence]
-        rows = starts[sequence] + number * height + jnp.arange(height)
-        inside = rows < batch.query_starts[sequence + 1]
-        source = jnp.minimum(rows, tokens - 1)
-        positions = jnp.where(inside, batch.positions[source], -1)
-        result = walk(queries[None, source], positions[None], sequence[None])
-        return out.at[jnp.where(inside, rows, tokens)].set(result[0], mode="drop")
-
-    finished: Array = lax.fori_loop(0, tile_ends[-1], prefill, out)
-    return finished
+    # All decoding sequences go together. A tile of a prompt's queries shares the keys it reads.
+    out = jnp.zeros(queries.shape, jnp.float32)
+    return walk(batch, visit, out, len(batch.slots), _QUERIES_PER_TILE)
 
 
 def _attend_tiles(
     queries: Array,  # [tiles, height, heads, head_dim]
-    positions: Array,  # [tiles, height]; -1 where there is no query
-    sequences: Array,  # [tiles]
+    piece: Piece,
     read: Callable[[Array, Array], Array],  # Takes sequences and their page numbers.
     page_shape: tuple[int, ...],
-    scale: float,
-    cap: float | None,
-    window: int | None,
+    spec: AttentionSpec,
 ) -> Array:
     """Walks over a list of key blocks, keeping a running softmax for each tile.
 
@@ -94,6 +61,7 @@ def _attend_tiles(
     tiles, whichever tiles they belong to, so a long sequence uses the room that short ones leave.
     """
     tiles, height, _, head_dim = queries.shape
+    positions, scale, cap, window = piece.positions, spec.score_scale, spec.cap, spec.window
     page_size, kv_heads = page_shape[0], page_shape[1] // 2
     block_pages = max(1, _KEYS_PER_BLOCK // page_size)
     block = block_pages * page_size
@@ -108,7 +76,7 @@ def _attend_tiles(
     blocks = jnp.where(latest < 0, 0, lax.div(last - first, block_pages) + 1)
     ends = jnp.cumsum(blocks)
     origins = first - (ends - blocks) * block_pages  # Item n begins n blocks after this page.
-    spans = jnp.stack([sequences, origins, last], axis=1)
+    spans = jnp.stack([piece.sequences, origins, last], axis=1)
 
     def visit(trip: Array, state: State) -> State:
         peak, total, mixed = state

@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.checkpoint.headers import StoredTensor, read_header
-from workers.checkpoint.index import (
-    missing_file,
-    open_reader,
-    open_source,
-    read_json,
-    without_download,
-)
-from workers.checkpoint.reader import Read, Region
+from workers.checkpoint import index
+from workers.checkpoint.reader import Read, Region, StoredTensor, read_header
 from workers.checkpoint.sources import ADAPTER, Source, ignore_progress
 from workers.errors import CheckpointError
 from workers.messages.startup import Checkpoint
@@ -54,8 +47,8 @@ def read_adapter(
     place: str, config: ModelConfig, dtype: DType, max_rank: int, base: Checkpoint | None
 ) -> Adapter:
     """Reads an adapter from a folder, a hub name or a URL. Raises `CheckpointError`."""
-    source = open_source(place, ADAPTER)
-    raw = read_json(source, ADAPTER.config)
+    source = index.open_source(place, ADAPTER)
+    raw = index.read_json(source, ADAPTER.config)
     stored = read_header(source, _weights_file(source))
     updates, tables = match_adapter(config, raw, stored, max_rank)
     for name, original in tables.items():
@@ -67,7 +60,7 @@ def read_adapter(
         for name in (update.down, update.up)
     ]
     factors: dict[str, NDArray[Any]] = {}
-    reader = open_reader(source, ignore_progress)
+    reader = index.open_reader(source, ignore_progress)
     with closing(reader.stream(reads)) as found, np.errstate(all="ignore"):
         for update in updates:
             down = next(found).astype(dtype)
@@ -91,7 +84,9 @@ def _weights_file(source: Source) -> str:
         return ADAPTER.weights
     hint = " adapter_model.bin is a pickle, which is never loaded; convert it."
     hint *= "adapter_model.bin" in source.files()
-    raise missing_file(source, ADAPTER.weights, f"{source.name} has no {ADAPTER.weights}.{hint}")
+    raise index.missing_file(
+        source, ADAPTER.weights, f"{source.name} has no {ADAPTER.weights}.{hint}"
+    )
 
 
 # A table is gigabytes. Training would change its first rows, and new tokens are put in its last.
@@ -107,7 +102,7 @@ def check_saved_table(
     if theirs.dtype not in STORED_WIDE or theirs.turned:
         return
     if saved.dtype in STORED_WIDE and saved.shape == theirs.shape:
-        rows = _ends(without_download(base.source, theirs.file), original, theirs)
+        rows = _ends(index.without_download(base.source, theirs.file), original, theirs)
         if np.allclose(_ends(source, name, saved), rows, **_ROUNDING):  # type: ignore[arg-type]
             return
     raise CheckpointError(
@@ -120,4 +115,4 @@ def _ends(source: Source, name: str, tensor: StoredTensor) -> NDArray[Any]:
     rows, columns = tensor.shape
     spans = [(0, min(_ROWS, rows)), (max(rows - _ROWS, 0), rows)]
     reads = [Read(name, tensor, Region(*span, 0, columns)) for span in spans]
-    return np.vstack([*open_reader(source, ignore_progress).stream(reads)]).astype(np.float32)
+    return np.vstack([*index.open_reader(source, ignore_progress).stream(reads)]).astype(np.float32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,16 +73,14 @@ def everywhere(values: NDArray[Any], mesh: Mesh) -> Array:
 _ALIGNMENT = 64  # At which a CPU device takes memory without copying it.
 
 
-class ShardBuffer(Protocol):
-    """An array that starts as zeros. `write` keeps no hold on a piece, which may be reused."""
+def open_shard_buffer(
+    array: LocalArray, device: jax.Device, backend: KernelBackend
+) -> "_InHostMemory | _OnDevice":
+    """One device's array of zeros, to be filled piece by piece and in any order.
 
-    def write(self, start: tuple[int, ...], piece: NDArray[Any]) -> None:
-        """The piece spans the last axes. A matrix counts as [outputs, inputs], however packed."""
-
-    def finish(self) -> Array: ...
-
-
-def open_shard_buffer(array: LocalArray, device: jax.Device, backend: KernelBackend) -> ShardBuffer:
+    `write` keeps no hold on a piece, which spans the last axes. A matrix counts as
+    [outputs, inputs], however it is packed.
+    """
     in_place = device.platform == "cpu" and backend.widens_arrays
     return _InHostMemory(array, device) if in_place else _OnDevice(array, device)
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.checkpoint.headers import STORED_DTYPES
-from workers.checkpoint.reader import Region
+from workers.checkpoint.reader import STORED_DTYPES, Region
 from workers.checkpoint.sources import OnProgress
 from workers.errors import CheckpointError
 from workers.loading.targets import Delivery, Strips, Target

@@ -17,7 +17,7 @@ from workers.checkpoint.reader import Read, Region
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.matrix import MATRICES
 from workers.loading.device_arrays import join, local_devices, open_shard_buffer
-from workers.loading.digests import MODULUS, checksum, index_keys, order_digest
+from workers.loading.fingerprint import MODULUS, checksum, index_keys, order_digest
 from workers.loading.iterator_loader import IteratorLoader
 from workers.loading.targets import Delivery, Home, Strips, Target, host_targets
 from workers.messages.startup import Checkpoint, LoadReport, Piece, StagePlan

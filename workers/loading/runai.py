@@ -4,15 +4,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from workers.checkpoint.headers import StoredTensor
+from workers.checkpoint.reader import StoredTensor
 from workers.checkpoint.remote.locations import GcsAccess, S3Access
 from workers.checkpoint.remote.opening import reach_bucket
 from workers.errors import CheckpointError
+from workers.machine import environment
 
 _WINDOW_BYTES = 256 << 20
 _MEMORY_LIMIT = "RUNAI_STREAMER_MEMORY_LIMIT"
@@ -38,7 +38,8 @@ class RunaiStreamer:
             raise CheckpointError(f"{_NEEDS_THE_EXTRA}: {error}") from error
         needed = {name: tensor for name, tensor in self.listed.items() if wanted(name)}
         limit, access = _memory_limit(needed), self._access()
-        with _variables({_MEMORY_LIMIT: limit} | _bucket_variables(access)):
+        # The streamer reads its settings from variables, which the next load must not find.
+        with environment({_MEMORY_LIMIT: limit} | _bucket_variables(access)):
             # File by file, because another file may hold a stale tensor of the same name, and
             # because a streamer keeps the keys that it was first given, which may expire.
             for file in sorted({tensor.file for tensor in needed.values()}):
@@ -113,16 +114,3 @@ def _s3_credentials(access: S3Access) -> Any:
         region_name=access.region,
         endpoint=access.endpoint or None,
     )
-
-
-@contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Sets the streamer's environment variables for one load, and then restores them."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from workers.checkpoint.headers import StoredTensor
-from workers.checkpoint.reader import Region
+from workers.checkpoint.reader import Region, StoredTensor
 from workers.checkpoint.sources import Source
 from workers.specs.backends import LocalArray, ceil_div
 from workers.specs.layout import Layout

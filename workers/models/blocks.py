@@ -1,4 +1,4 @@
-"""What every block is made of: projections, norms and embeddings.
+"""What every block is made of: projections, norms, embeddings and residual connections.
 
 All of them run inside `shard_map`, so each sees one device's part of its weights. A layer needs two
 all-reduces: one after its mixer, and one after its feed-forward block.
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
@@ -15,10 +16,10 @@ from jax import Array, lax
 from workers.kernels.batch import Batch, Routes, Tensors, Weights
 from workers.kernels.low_rank import LowRank, look_up
 from workers.kernels.matrix import MATRICES, Matrix
-from workers.kernels.plain import Kernels
+from workers.kernels.plain import MANTISSA_BITS, Kernels
 from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
-from workers.specs.layers import NormSpec
+from workers.specs.layers import HyperConnectionSpec, NormSpec, ResidualSpec
 from workers.specs.layout import Layout, Placement
 from workers.specs.tensors import Sharding, Tensor
 
@@ -147,3 +148,50 @@ def embed(
         return rows
     here = token_ids // held == lax.axis_index(TENSOR_AXIS)
     return all_reduce(jnp.where(here[:, None], rows, 0), sharding)
+
+
+class Residual(nnx.Module):
+    """The connection around the block called `name`, for one stream."""
+
+    def __init__(self, scope: Scope, spec: ResidualSpec, weights: Parameters, name: str) -> None:
+        self.kernels = scope.kernels
+        self.scale = spec.scale
+        self.norm = RmsNorm(scope, weights[f"{name}_norm"])
+        output_norm = weights.get(f"{name}_output_norm")
+        self.output_norm = None if output_norm is None else RmsNorm(scope, output_norm)
+
+    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
+        """The block's input, and whatever `write` needs."""
+        return self.norm(x, rows), None
+
+    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
+        """The new stream, which if `rounded` has only the precision of the model's dtype."""
+        output = self.output_norm(output, rows) if self.output_norm else output
+        return self.kernels.add(x, output, rows, rounded, self.scale)
+
+
+class HyperConnection(Residual):
+    """The connection for streams of [T, streams, hidden]."""
+
+    def __init__(
+        self, scope: Scope, spec: HyperConnectionSpec, weights: Parameters, name: str
+    ) -> None:
+        super().__init__(scope, spec, weights, name)
+        kernels, inject = scope.kernels, f"{name}_inject"
+        self.down = Linear(kernels, weights, f"{name}_mix_down", spec.rank)
+        self.up = Linear(kernels, weights, f"{name}_mix_up", spec.streams * scope.hidden_size)
+        self.inject = Linear(kernels, weights, inject, spec.streams) if inject in weights else None
+
+    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
+        """A gated mean of the streams, and their [T, streams, 1] shares of the block's output."""
+        normed, count = self.norm(x, rows), x.shape[1]
+        flat = normed.reshape(len(x), -1)
+        gates = jax.nn.sigmoid(self.up(jax.nn.silu(self.down(flat, rows) / count), rows))
+        shares = self.inject(flat, rows) if self.inject else jnp.zeros(x.shape[:2])
+        mean = (gates.reshape(x.shape) * normed).mean(axis=1)
+        return mean, 2 * jax.nn.sigmoid(shares / count)[..., None]
+
+    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
+        x += kept * output[:, None]
+        bits = MANTISSA_BITS[self.kernels.sharding.dtype]
+        return lax.reduce_precision(x, 8, bits) if rounded else x

@@ -18,13 +18,23 @@ from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
 from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
-from workers.models.blocks import ADAPTED, Block, LayerStep, Linear, Parameters, Scope, embed, times
+from workers.models.blocks import (
+    ADAPTED,
+    Block,
+    HyperConnection,
+    LayerStep,
+    Linear,
+    Parameters,
+    Residual,
+    Scope,
+    embed,
+    times,
+)
 from workers.models.feed_forward import Mixture, Mlp
 from workers.models.mixers.attention import Attention
 from workers.models.mixers.delta_net import DeltaNet
 from workers.models.mixers.sparse_attention import SparseAttention
 from workers.models.ngram_embedding import NgramEmbedding
-from workers.models.residuals import HyperConnection, Residual
 from workers.models.stage_weights import Repeat, StageWeights
 from workers.specs.layers import (
     BlockSpec,

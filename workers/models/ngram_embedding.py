@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from workers.checkpoint.headers import STORED_DTYPES
+from workers.checkpoint.reader import STORED_DTYPES
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.recurrent import convolve
 from workers.loading.device_arrays import TENSOR_AXIS

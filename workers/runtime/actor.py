@@ -14,16 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers.machine import GPU_MEMORY_SHARE
-from workers.messages.startup import (
-    Heartbeat,
-    HostFacts,
-    HostSetup,
-    LoadReport,
-    Progress,
-    StagePlan,
-    WarmReport,
-    Wiring,
-)
+from workers.messages import startup
 from workers.private_names import JAX_NAMES, require_names
 from workers.runtime.transport.links import Inbox, Link, join_address
 
@@ -41,7 +32,7 @@ class Worker:
     _host: "Host"
 
     def __init__(self) -> None:
-        self._progress = Progress("starting", 0, 0)
+        self._progress = startup.Progress("starting", 0, 0)
         self._heartbeats = itertools.count()
         self._inbox: Inbox | None = None
         self._links: dict[str, Link] = {}
@@ -57,7 +48,7 @@ class Worker:
             probe.bind((address, 0))
             return join_address(address, probe.getsockname()[1])
 
-    def start(self, setup: HostSetup) -> HostFacts:
+    def start(self, setup: startup.HostSetup) -> startup.HostFacts:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
         overridden = apply_environment(setup.environment)
         require_names("jax", JAX_NAMES)
@@ -66,16 +57,16 @@ class Worker:
         self._host = Host(setup, self._note_progress)
         return replace(self._host.facts(), overridden=overridden)
 
-    def load(self, plan: StagePlan) -> LoadReport:
+    def load(self, plan: startup.StagePlan) -> startup.LoadReport:
         return self._host.load(plan)
 
     def allocate(self) -> None:
-        self._host.allocate()
+        self._host.runner = self._host.stage.allocate()
 
     def compile(self) -> None:
         self._host.compile()
 
-    def warm_up(self) -> WarmReport:
+    def warm_up(self) -> startup.WarmReport:
         return self._host.warm_up()
 
     def listen(self, address: str, epoch: bytes) -> str:
@@ -89,7 +80,7 @@ class Worker:
             self._epoch, self._inbox = epoch, Inbox(address, epoch)
             return self._inbox.address
 
-    def connect(self, wiring: Wiring, timeout_s: float) -> list[str]:
+    def connect(self, wiring: startup.Wiring, timeout_s: float) -> list[str]:
         """Opens this host's links. Returns the senders that could not reach it."""
         with self._wiring:
             assert self._inbox is not None
@@ -120,15 +111,15 @@ class Worker:
             serving[1].result()
             self._serving = None
 
-    def heartbeat(self) -> Heartbeat:
+    def heartbeat(self) -> startup.Heartbeat:
         number = next(self._heartbeats)
         cut = tuple(address for address, link in self._links.items() if link.was_cut())
         if not (serving := self._serving):
-            return Heartbeat(number, self._progress, cut)
+            return startup.Heartbeat(number, self._progress, cut)
         loop, host = serving[0], self._host
         counts = (loop.started, loop.finished, host.compilations_since_warm())
         use = (loop.utilization.read(), host.stage.table_use())
-        return Heartbeat(number, self._progress, cut, *counts, *use)
+        return startup.Heartbeat(number, self._progress, cut, *counts, *use)
 
     def trace(self, seconds: float) -> dict[str, int]:
         """Records a JAX trace. Returns the size of each of its files, by suffix."""
@@ -138,7 +129,7 @@ class Worker:
         return self._host.tracer.read(suffix, start, size)
 
     def _note_progress(self, activity: str, done: int, total: int) -> None:
-        self._progress = Progress(activity, done, total)
+        self._progress = startup.Progress(activity, done, total)
 
 
 def apply_environment(wanted: Mapping[str, str | None]) -> tuple[str, ...]:

@@ -18,14 +18,9 @@ from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
 from workers.loading.device_arrays import stage_mesh
 from workers.machine import usable_memory
-from workers.messages.startup import (
-    HostFacts,
-    HostSetup,
-    LoadReport,
-    StagePlan,
-    WarmReport,
-)
+from workers.messages.startup import HostFacts, HostSetup, LoadReport, StagePlan, WarmReport
 from workers.runtime.kernel_check import check_kernels
+from workers.runtime.runner import StageRunner
 from workers.runtime.stage import Stage
 
 _BACKENDS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
@@ -35,6 +30,8 @@ _SUFFIXES = ("xplane.pb", "trace.json.gz")
 
 class Host:
     """One host's JAX runtime and stage. The methods are the steps of start-up, in order."""
+
+    runner: StageRunner  # Once the stage is allocated.
 
     def __init__(self, setup: HostSetup, on_progress: OnProgress) -> None:
         self._setup = setup
@@ -53,9 +50,6 @@ class Host:
     def load(self, plan: StagePlan) -> LoadReport:
         self.stage = Stage(plan, self._mesh, self._setup.kernels)
         return self.stage.load(self._on_progress)
-
-    def allocate(self) -> None:
-        self.runner = self.stage.allocate()
 
     def compile(self) -> None:
         self.runner.compile(self._on_progress)

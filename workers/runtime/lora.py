@@ -27,18 +27,9 @@ from workers.messages.steps import Chunk, LoadLoRA
 from workers.runtime.batching import Executables
 from workers.runtime.programs import Feature, lower, partition_specs
 from workers.runtime.transport import Envelope, HostTensors
+from workers.specs import lora
 from workers.specs.backends import round_up
 from workers.specs.layout import Layout
-from workers.specs.lora import (
-    DOWN,
-    RANKS,
-    UP,
-    adapter_arrays,
-    adapter_sites,
-    one_adapter,
-    output_places,
-    padded_rank,
-)
 from workers.specs.tensors import Axis
 
 Shard = dict[str, NDArray[Any]]
@@ -50,11 +41,13 @@ class Lora(Feature):
 
     def __init__(self, plan: StagePlan, mesh: Mesh) -> None:
         layout, limits = plan.layout, plan.limits
-        self.arrays = adapter_arrays(layout, plan.layers, limits.adapter_slots, limits.adapter_rank)
+        self.arrays = lora.adapter_arrays(
+            layout, plan.layers, limits.adapter_slots, limits.adapter_rank
+        )
         self.head_keys = list(self.arrays)
         self.programs = [(self.fill, 1)]
         self._mesh = mesh
-        self._one = one_adapter(layout, plan.layers, limits.adapter_rank)
+        self._one = lora.one_adapter(layout, plan.layers, limits.adapter_rank)
         self._cut = partial(cut_adapter, layout, plan.layers, limits.adapter_rank)
         self._cpu_cache: dict[int, list[Shard]] = {}  # For each of this host's devices.
         self._fills: _Fills = []
@@ -107,17 +100,22 @@ def cut_adapter(
         piece = matrix[:, start:stop] if dimension else matrix[start:stop]
         return layout.sharding.pad_heads(axis, piece, dimension)
 
-    arrays = one_adapter(layout, layers, max_rank)
+    arrays = lora.one_adapter(layout, layers, max_rank)
     shard = {key: np.zeros(array.shape, array.dtype) for key, array in arrays.items()}
-    for site in adapter_sites(layout.config, layers):
-        downs, ups, ranks = (shard[site.key + suffix][site.depth] for suffix in (DOWN, UP, RANKS))
+    for site in lora.adapter_sites(layout.config, layers):
+        downs, ups, ranks = (
+            shard[site.key + suffix][site.depth] for suffix in (lora.DOWN, lora.UP, lora.RANKS)
+        )
         for number, part in enumerate(site.parameter.parts):
-            if (name := site.name(part)) + DOWN not in factors:
+            if (name := site.name(part)) + lora.DOWN not in factors:
                 continue
             outputs, inputs = part.axes[:: -1 if site.lookup else 1]
-            down, up = own(factors[name + DOWN], inputs, 1), own(factors[name + UP], outputs, 0)
-            _write(downs.T if site.lookup else downs, number * padded_rank(max_rank), down)
-            _write(ups.T if ups.ndim == 2 else ups, output_places(layout, site)[number], up)
+            down, up = (
+                own(factors[name + lora.DOWN], inputs, 1),
+                own(factors[name + lora.UP], outputs, 0),
+            )
+            _write(downs.T if site.lookup else downs, number * lora.padded_rank(max_rank), down)
+            _write(ups.T if ups.ndim == 2 else ups, lora.output_places(layout, site)[number], up)
             ranks[number] = round_up(len(down), 2)  # Inputs in bf16 go in pairs.
     return shard
 

@@ -12,14 +12,8 @@ from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.kernels.batch import Tensors, Weights
 from workers.loading.device_arrays import everywhere, zeros
 from workers.messages.steps import Chunk, Outcome, RequestSampling, Sampling
-from workers.runtime.batching import (
-    BatchShape,
-    Executables,
-    Ints,
-    pack_rows,
-    page_updates,
-    smallest_fit,
-)
+from workers.runtime import batching
+from workers.runtime.batching import BatchShape, Executables, Ints
 from workers.runtime.programs import StagePrograms
 from workers.runtime.sampling.penalties import Tokens
 from workers.runtime.sampling.sampler import Sampler, SamplerInputs, read_outcomes
@@ -101,11 +95,13 @@ class StageRunner:
     def prepare(self, chunks: Sequence[Chunk], at_least: int = 1, lead: int = 0) -> Prepared:
         """Packs a step. With a `lead`, its logits are for tokens that many positions later."""
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        size = smallest_fit(self.programs.token_sizes, max(tokens, at_least))
+        size = batching.smallest_fit(self.programs.token_sizes, max(tokens, at_least))
         of_features = [feature.prepare(chunks) for feature in self.programs.features]
         sampling = self._sampler.prepare(chunks, lead) if self.plan.is_last else None
         batch = self._shapes[size].pack(chunks)
-        return Prepared(chunks, tokens, size, batch, page_updates(chunks), sampling, of_features)
+        return Prepared(
+            chunks, tokens, size, batch, batching.page_updates(chunks), sampling, of_features
+        )
 
     def call(self, program: str, size: int, *arguments: Any) -> Array:
         """Runs a further program of the model's, which takes the weights first."""
@@ -140,7 +136,7 @@ class StageRunner:
         samples, size = None, len(step.settings)
         if step.rows:
             weights = {key: self.weights[key] for key in self.programs.head_keys}
-            packed = pack_rows([row.chunk for row in step.rows], size, self.plan.limits)
+            packed = batching.pack_rows([row.chunk for row in step.rows], size, self.plan.limits)
             logits = self._compiled["head", size](weights, outputs["hidden"], packed)
             samples = self._sampler.launch(step, logits, earlier)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from jax.sharding import Mesh
 
 from workers.checkpoint.sources import OnProgress, ignore_progress
-from workers.errors import ServingError
-from workers.kernels.choice import choose_kernels
+from workers.errors import LayoutError, ServingError
+from workers.kernels.cpu import CpuKernels, available_instruction_sets
 from workers.kernels.plain import Kernels
 from workers.loading.loader import load_stage
 from workers.messages.startup import KernelChoice, LoadReport, StagePlan, TableUse
@@ -16,7 +16,9 @@ from workers.runtime.programs import StagePrograms
 from workers.runtime.runner import StageRunner
 from workers.runtime.spec_decode.runner import DraftPrograms, EaglePrograms, SpecDecodeRunner
 from workers.runtime.tables import NgramTables
+from workers.specs.backends import PLAIN, TPU
 from workers.specs.tables import stage_tables
+from workers.specs.tensors import Sharding
 
 
 class Stage:
@@ -73,3 +75,21 @@ def _draft_programs(
     if plan.layout.config.eagle is None:
         return DraftPrograms(plan, mesh, kernels, _network(plan, mesh, kernels))
     return EaglePrograms(plan, mesh, kernels, target)
+
+
+def choose_kernels(sharding: Sharding, choice: KernelChoice = "auto") -> Kernels:
+    if choice == "jax" or sharding.backend == PLAIN:
+        return Kernels(sharding)
+    if sharding.backend == TPU:
+        from workers.kernels.tpu import TpuKernels  # Pallas is slow to import.
+
+        return TpuKernels(sharding)
+    available = available_instruction_sets()
+    if choice == "auto" and available:
+        return CpuKernels(sharding, available[0])
+    if choice not in available:
+        raise LayoutError(
+            f"--kernels {choice} cannot run on this host, which has "
+            f"{', '.join((*available, 'jax'))}"
+        )
+    return CpuKernels(sharding, choice)

@@ -28,8 +28,7 @@ from workers.specs.tables import (
     table_key,
     table_shards,
 )
-from workers.tables.fetching import strips
-from workers.tables.table import Inputs, Lookups, MadeUpRows, open_table
+from workers.tables.table import Inputs, Lookups, MadeUpRows, open_table, strips
 
 _MADE_UP_ROWS = 1 << 14
 

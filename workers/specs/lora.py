@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from workers.checkpoint.headers import StoredTensor
+from workers.checkpoint.reader import StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.backends import PANEL, LocalArray, round_up
 from workers.specs.config import EMBEDDING_TENSOR, ModelConfig

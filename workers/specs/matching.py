@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
+from workers.checkpoint.reader import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig, VllmModel
 from workers.specs.layout import HEAD_MODULE, layer_parameters, stage_tensors

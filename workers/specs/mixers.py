@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from workers.errors import CheckpointError
 from workers.specs.backends import LocalArray, PagedHeads, ceil_div
@@ -23,13 +23,33 @@ class KvScaleNames:
 
 
 @dataclass(frozen=True)
-class AttentionSpec(BlockSpec):
-    """Grouped-query attention over a paged KV cache."""
+class GroupedQuerySpec(BlockSpec):
+    """What the kinds of attention share: query heads in groups, each with a key and a value."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
     rope: Rope
+    paged: ClassVar[bool] = False  # Whether heads are padded for the paged attention kernel.
+
+    @property
+    def queries(self) -> Heads:
+        return Heads(self.num_heads, self.head_dim, self.num_kv_heads, paged=self.paged)
+
+    @property
+    def keys(self) -> Heads:
+        """The axis of the keys, and that of the values."""
+        return replace(self.queries, count=self.num_kv_heads, shared=True)
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        return 4 * sharding.size(self.queries)
+
+
+@dataclass(frozen=True)
+class AttentionSpec(GroupedQuerySpec):
+    """Grouped-query attention over a paged KV cache."""
+
+    paged = True
     window: int | None = None  # None attends to everything.
     scale: float | None = None  # Of scores. None is one over the root of the head size.
     cap: float | None = None  # Scores become `cap * tanh(score / cap)`.
@@ -38,15 +58,6 @@ class AttentionSpec(BlockSpec):
     qk_norm: bool = False
     kv_scales: KvScaleNames | None = None
     input_size: int | None = None  # None is the hidden size.
-
-    @property
-    def queries(self) -> Heads:
-        return Heads(self.num_heads, self.head_dim, self.num_kv_heads, paged=True)
-
-    @property
-    def keys(self) -> Heads:
-        """The axis of the keys, and that of the values."""
-        return replace(self.queries, count=self.num_kv_heads, shared=True)
 
     @property
     def score_scale(self) -> float:
@@ -79,9 +90,6 @@ class AttentionSpec(BlockSpec):
         page = sharding.backend.kv_page(self.paged_heads(sharding), page_size, sharding.kv_item)
         return [CacheSpec("pool", "pages", page)]
 
-    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
-        return 4 * sharding.size(self.queries)
-
 
 @dataclass(frozen=True)
 class Indexer:
@@ -94,23 +102,11 @@ class Indexer:
 
 
 @dataclass(frozen=True)
-class SparseAttentionSpec(BlockSpec):
+class SparseAttentionSpec(GroupedQuerySpec):
     """Attention to the blocks that an indexer picks, with normed heads and a gated output."""
 
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    rope: Rope  # It may turn only the first features of a head.
     indexer: Indexer
     bias: bool = False
-
-    @property
-    def queries(self) -> Heads:
-        return Heads(self.num_heads, self.head_dim, self.num_kv_heads)
-
-    @property
-    def keys(self) -> Heads:
-        return replace(self.queries, count=self.num_kv_heads, shared=True)
 
     def weights(self, own: Describer) -> Iterator[Parameter]:
         module, indexer = own.names.attention, self.indexer
@@ -136,9 +132,6 @@ class SparseAttentionSpec(BlockSpec):
             CacheSpec("index", "pages", LocalArray(shape, held_as(sharding.dtype), None)),
             tail_cache("index_tail", indexer.ratio - 1, indexer.head_dim),
         ]
-
-    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
-        return 4 * sharding.size(self.queries)
 
 
 @dataclass(frozen=True)

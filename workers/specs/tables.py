@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from workers.checkpoint.headers import STORED_DTYPES, StoredTensor
+from workers.checkpoint.reader import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.backends import LocalArray, ceil_div, round_up
 from workers.specs.config import ModelConfig

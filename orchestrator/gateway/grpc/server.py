@@ -22,8 +22,7 @@ from orchestrator.gateway.grpc.service import Context, InferenceService, header
 from orchestrator.metrics import Metrics
 from orchestrator.offloading import collected_afterwards, offload
 from sliceway import SlicewayError
-from sliceway.errors import RETRY_HINT
-from sliceway.errors import invalid as invalid
+from sliceway.errors import RETRY_HINT, invalid
 from sliceway.requests import REQUEST_ID
 from sliceway.v1 import inference_pb2 as pb
 from sliceway.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server

@@ -4,16 +4,9 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
-from orchestrator.gateway.http.exchange import (
-    ChoiceWriter,
-    Endpoint,
-    Job,
-    Json,
-    encoded,
-    finite,
-    token_name,
-)
-from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, read_options
+from orchestrator.gateway.http import protocol
+from orchestrator.gateway.http.exchange import ChoiceWriter, Endpoint, Job
+from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, Json
 from orchestrator.text.chat_messages import VALUES_PER_PART, ValueCounter, check_length
 from sliceway.requests import chat_message, options_message
 from sliceway.results import call_as_json
@@ -22,7 +15,7 @@ from sliceway.v1 import inference_pb2 as pb
 
 def _read(body: Body, generator: Generator) -> Job:
     delivery = Delivery(body)
-    options = read_options(body)
+    options = protocol.read_options(body)
     messages = body.need("messages", list[Any])
     limits.check("the number of messages", len(messages), limits.CHAT_MESSAGES)
     _check_size(messages)
@@ -63,7 +56,9 @@ class _Writer(ChoiceWriter):
         logprobs = None
         if self.job.options.HasField("logprobs"):
             content = [
-                encoded(self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))})
+                protocol.encoded(
+                    self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))}
+                )
                 for entry in output.logprobs
             ]
             logprobs = {"content": content, "refusal": None}
@@ -90,7 +85,11 @@ class _Writer(ChoiceWriter):
 
     def _token(self, entry: pb.TokenLogprobs | pb.Candidate) -> Json:
         data = self.generator.token_bytes(entry.token_id)
-        return {"token": token_name(data), "logprob": finite(entry.logprob), "bytes": list(data)}
+        return {
+            "token": protocol.token_name(data),
+            "logprob": protocol.finite(entry.logprob),
+            "bytes": list(data),
+        }
 
 
 CHAT = Endpoint("chatcmpl", "chat.completion", "chat.completion.chunk", _read, _Writer)

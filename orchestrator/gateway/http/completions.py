@@ -6,16 +6,9 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Generator
-from orchestrator.gateway.http.exchange import (
-    ChoiceWriter,
-    Endpoint,
-    Job,
-    Json,
-    encoded,
-    finite,
-    token_name,
-)
-from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, read_options
+from orchestrator.gateway.http import protocol
+from orchestrator.gateway.http.exchange import ChoiceWriter, Endpoint, Job
+from orchestrator.gateway.http.protocol import BadRequest, Body, Delivery, Json
 from sliceway.requests import options_message, prompt_message
 from sliceway.v1 import inference_pb2 as pb
 
@@ -25,7 +18,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 def _read(body: Body, generator: Generator) -> Job:
     delivery = Delivery(body)
-    options = read_options(body)
+    options = protocol.read_options(body)
     prompts = body.need("prompt", str | list[Any])
     if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
         prompts = [prompts]
@@ -90,7 +83,7 @@ class _Writer(ChoiceWriter):
 
     def _add(self, logprobs: Json, token: int, entry: pb.TokenLogprobs | None) -> None:
         data = self.generator.token_bytes(token)
-        logprobs["tokens"].append(token_name(data))
+        logprobs["tokens"].append(protocol.token_name(data))
         logprobs["text_offset"].append(max(self._offset, 0))
         self._offset += len(self._characters.decode(data))
         top: dict[str, float] | None = None
@@ -98,10 +91,10 @@ class _Writer(ChoiceWriter):
             top = {}
             candidates: list[Any] = [*entry.top, entry]
             for each in candidates:
-                name = token_name(self.generator.token_bytes(each.token_id))
-                top.setdefault(name, finite(each.logprob))
-        logprobs["token_logprobs"].append(None if entry is None else finite(entry.logprob))
-        logprobs["top_logprobs"].append(encoded(top))
+                name = protocol.token_name(self.generator.token_bytes(each.token_id))
+                top.setdefault(name, protocol.finite(each.logprob))
+        logprobs["token_logprobs"].append(None if entry is None else protocol.finite(entry.logprob))
+        logprobs["top_logprobs"].append(protocol.encoded(top))
 
 
 COMPLETIONS = Endpoint("cmpl", "text_completion", "text_completion", _read, _Writer)

@@ -6,21 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 from grpc import StatusCode
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Backend, Choice, Generator, ParentRequest
-from orchestrator.gateway.http.protocol import Body, Delivery
+from orchestrator.gateway.http.protocol import Body, Delivery, Json, encoded
 from orchestrator.offloading import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.results import FINISH_REASONS
 from sliceway.v1 import inference_pb2 as pb
-
-Json = dict[str, Any]
 
 _SMALL_BODY = 1 << 14  # Bytes. Reading this takes less than handing it to a thread.
 _QUICK_WRITE = 1 << 11  # The same for writing a choice, in the measure of `offload`.
@@ -187,21 +184,3 @@ async def _start(
             if several:
                 await asyncio.sleep(0)
     return writers
-
-
-def token_name(data: bytes) -> str:
-    """A token as text. Part of a character is spelt as by OpenAI, so that no two look the same."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def finite(logprob: float) -> float:
-    """The log-probability with a floor, since JSON has no infinity."""
-    return max(logprob, -9999.0)
-
-
-def encoded(value: Any) -> msgspec.Raw:
-    """The value as JSON, for a long reply to hold. As objects it takes several times the memory."""
-    return msgspec.Raw(msgspec.json.encode(value))

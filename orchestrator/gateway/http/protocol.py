@@ -1,4 +1,4 @@
-"""OpenAI's errors, and the parameters that its generating endpoints share."""
+"""OpenAI's errors, and the parameters and spellings that its generating endpoints share."""
 
 import difflib
 import math
@@ -11,6 +11,8 @@ from orchestrator import limits
 from orchestrator.limits import TOO_LONG
 from orchestrator.text.chat_messages import explain_json_error
 from sliceway import Options, SlicewayError
+
+Json = dict[str, Any]
 
 # The HTTP status, and OpenAI's type and code.
 _KINDS = {
@@ -226,3 +228,21 @@ def _read_structure(body: Body) -> dict[str, Any]:
     if len(given) > 1:
         raise BadRequest("give only one schema, regex or choice", "response_format")
     return dict(given)
+
+
+def token_name(data: bytes) -> str:
+    """A token as text. Part of a character is spelt as by OpenAI, so that no two look the same."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def finite(logprob: float) -> float:
+    """The log-probability with a floor, since JSON has no infinity."""
+    return max(logprob, -9999.0)
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """The value as JSON, for a long reply to hold. As objects it takes several times the memory."""
+    return msgspec.Raw(msgspec.json.encode(value))

@@ -1,18 +1,193 @@
-"""Runs uvicorn on the controller's event loop."""
+"""The HTTP port: its routes, what each request passes on its way to them, and uvicorn."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator import limits
 from orchestrator.frontend.generation import Backend
-from orchestrator.gateway.access import GRACE_S, Access, listen
-from orchestrator.gateway.http.app import make_app
-from orchestrator.tasks import start_vital
+from orchestrator.frontend.stats import choose_request_id, note_failure
+from orchestrator.gateway.access import GRACE_S, Access, ApiKeys, listen
+from orchestrator.gateway.http.chat import CHAT
+from orchestrator.gateway.http.completions import COMPLETIONS
+from orchestrator.gateway.http.exchange import Endpoint, Exchange, adapter_name, open_exchange
+from orchestrator.gateway.http.protocol import (
+    BadRequest,
+    Json,
+    error_body,
+    error_headers,
+    error_status,
+)
+from orchestrator.offloading import collected_afterwards
+from orchestrator.tasks import background, first_of, start_vital
+from sliceway.requests import REQUEST_ID
 from workers.runtime.transport.links import join_address
+
+_OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.
+_PING_S = 15  # So that no proxy gives up on a stream while it is queued or its pipeline recovers.
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+def make_app(backend: Backend, keys: ApiKeys) -> ASGIApp:
+    created = int(time.time())
+
+    def model_card(name: str) -> Json:
+        context = backend.generator().rules.max_model_len
+        parent = backend.model_name if adapter_name(backend, name) else None
+        card = {"id": name, "object": "model", "created": created, "parent": parent}
+        return card | {"owned_by": "sliceway", "max_model_len": context}
+
+    async def models(request: Request) -> Response:
+        names = [backend.model_name, *backend.generator().adapters.by_name]
+        return JsonReply({"object": "list", "data": [model_card(name) for name in names]})
+
+    async def model(request: Request) -> Response:
+        return JsonReply(model_card(request.path_params["name"]))
+
+    async def health(request: Request) -> Response:
+        # The detail names hosts.
+        trusted = keys.admit(request.headers.get("authorization", ""))
+        content = {"healthy": backend.healthy, "detail": backend.detail if trusted else ""}
+        return JsonReply(content, 200 if backend.healthy else 503)
+
+    async def metrics(request: Request) -> Response:
+        text = generate_latest(backend.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        message = f"there is no {request.method} {request.scope['path'][:200]}"
+        return JsonReply(error_body(BadRequest(message)), error.status_code, error.headers)
+
+    routes = [
+        Route("/v1/completions", _Generating(backend, COMPLETIONS), methods=["POST"]),
+        Route("/v1/chat/completions", _Generating(backend, CHAT), methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    app = Starlette(
+        routes=routes,
+        middleware=[Middleware(_Guard, backend, keys)],
+        exception_handlers={HTTPException: no_route},
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+@dataclass
+class _Guard:
+    """Names the request, checks its key, and turns a refusal into a reply."""
+
+    _app: ASGIApp
+    _backend: Backend
+    _keys: ApiKeys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = scope["request_id"] = choose_request_id(headers.get(REQUEST_ID))
+
+        async def send_named(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                self._keys.require(headers.get("authorization", ""))
+            await self._app(scope, receive, send_named)
+        except Exception as failure:
+            error = note_failure(self._backend.metrics, request_id, failure)
+            reply = JsonReply(error_body(error), error_status(error), error_headers(error))
+            await reply(scope, receive, send_named)
+
+
+@dataclass
+class _Generating:
+    """Answers at an endpoint, whole or in server-sent events. A disconnect cancels the work."""
+
+    _backend: Backend
+    _endpoint: Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = scope["request_id"]
+        try:
+            data = await _read_body(Request(scope, receive))
+        except ClientDisconnect:
+            return
+
+        async def answer() -> None:
+            async with open_exchange(self._backend, self._endpoint, data, request_id) as exchange:
+                if exchange.delivery.stream:
+                    await self._stream(exchange, request_id, send)
+                else:
+                    reply = JsonReply(await exchange.whole())
+            if exchange.delivery.stream:
+                await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            else:
+                await reply(scope, receive, send)
+
+        # After the body, the only thing left to receive is the disconnection.
+        with collected_afterwards(len(data)):
+            await first_of(answer(), receive())
+
+    async def _stream(self, exchange: Exchange, request_id: str, send: Send) -> None:
+        def write(data: bytes) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": data, "more_body": True})
+
+        def event(content: Json) -> Awaitable[None]:
+            return write(b"data: %s\n\n" % msgspec.json.encode(content))
+
+        async def ping() -> None:
+            while True:
+                await asyncio.sleep(_PING_S)
+                await write(b":\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        with background(ping()):
+            try:
+                await exchange.stream(event)
+            except Exception as failure:
+                await event(error_body(note_failure(self._backend.metrics, request_id, failure)))
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = BadRequest(f"the body is over the limit of {limits.MESSAGE_BYTES} bytes", None, 413)
+    if int(request.headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limits.MESSAGE_BYTES:
+            raise too_large
+    return bytes(body)
+
 
 # Longer than load balancers keep an idle connection, so that none is closed as it is being reused.
 _KEEP_ALIVE_S = 620

@@ -33,7 +33,7 @@ from orchestrator.text.grammars.matching import (
 from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tools import Toolbox
 from sliceway import SlicewayError
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)

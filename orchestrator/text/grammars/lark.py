@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from orchestrator.text.chat_messages import read_object
 from orchestrator.text.grammars.enforcing import SchemaError, enforce, loosen
 from orchestrator.text.tools import END_THINK, THINK, CallFormat, Tool, Toolbox
-from sliceway.errors import invalid as invalid
+from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
 
 # JSON on one line. Given free rein with whitespace, a model may write nothing else.

@@ -9,8 +9,8 @@ import yaml
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.layouts import plan_on
 from orchestrator.planning.model import inspect_model
+from orchestrator.planning.planner import plan_on
 from orchestrator.planning.report import make_report
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.hybrid import FULL_SIZE

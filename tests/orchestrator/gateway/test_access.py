@@ -113,12 +113,6 @@ def test_an_empty_vllm_variable_is_no_key_as_in_vllm_and_is_warned_of(monkeypatc
     assert "VLLM_API_KEY is empty" in caplog.text
 
 
-@pytest.mark.parametrize("load_format", ["auto", "dummy"])
-def test_the_log_warns_of_random_weights(caplog, load_format):
-    with_gateway(lambda *_: None, load_format=load_format)
-    assert ("The weights are random" in caplog.text) == (load_format == "dummy")
-
-
 def test_only_an_admin_key_opens_the_admin_methods(tmp_path, monkeypatch):
     def expect(**codes):
         def check(address, url):

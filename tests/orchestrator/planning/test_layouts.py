@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware, named_hardware, parse_slice
-from orchestrator.planning.layouts import choose_layout
 from orchestrator.planning.model import GenerationDefaults, Model
+from orchestrator.planning.planner import choose_layout
 from tests.support.kernels import LLAMA_3_8B, LLAMA_3_70B, LLAMA_3_405B
 from workers.checkpoint.sources import Folder
 from workers.errors import LayoutError

@@ -87,7 +87,7 @@ class Rig:
                 ahead = chunk.draft_request.count if chunk.draft_request else 0
                 self.pages_of[id(chunk)] = self.page_table[chunk.slot][: (last + ahead) // PAGE + 1]
             self.fills.append(self.scheduler.adapters.take_fills())
-        pages = self.scheduler.pages
+        pages = self.scheduler.kv_cache.pages
         assert len(self.steps) <= self.depth
         assert pages.num_free + pages.num_cached + pages.num_used == pages.total
         # Whatever a step in flight touches still belongs to someone.
@@ -118,7 +118,10 @@ class Rig:
     def assert_idle(self):
         scheduler = self.scheduler
         assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
-        assert scheduler.pages.num_free + scheduler.pages.num_cached == scheduler.pages.total
+        assert (
+            scheduler.kv_cache.pages.num_free + scheduler.kv_cache.pages.num_cached
+            == scheduler.kv_cache.pages.total
+        )
 
     def _run(self, chunk, earlier):
         pages, end = self.pages_of[id(chunk)], chunk.start + len(chunk.token_ids)

@@ -120,7 +120,7 @@ def test_a_page_whose_last_token_was_never_learnt_is_not_cached():
     rig.fill()
     rig.scheduler.cancel(request)
     rig.advance()
-    assert rig.scheduler.pages.num_cached == 0
+    assert rig.scheduler.kv_cache.pages.num_cached == 0
 
 
 def test_prompts_go_in_small_chunks_only_while_someone_decodes():

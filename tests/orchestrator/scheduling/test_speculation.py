@@ -44,9 +44,11 @@ def test_rejected_guesses_give_their_pages_back():
     rig.advance(3)
     rig.fill()
     assert rig.steps[0].chunks[0].num_draft_tokens == 12
-    most = rig.scheduler.pages.num_used
+    most = rig.scheduler.kv_cache.pages.num_used
     rig.retire()
-    assert rig.scheduler.pages.num_used == ceil_div(len(request.token_ids) + 12, PAGE) < most
+    assert (
+        rig.scheduler.kv_cache.pages.num_used == ceil_div(len(request.token_ids) + 12, PAGE) < most
+    )
 
 
 def num_drafted(updates):

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator.cluster.agreement import agree
 from orchestrator.scheduling.request import Request
 from tests.support.checkpoints import copy_of, edit_tensors
 from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, mesh_of, plan
 from tests.support.processes import free_port
 from workers.errors import ServingError
+from workers.loading.fingerprint import agree
 from workers.loading.loader import load_stage
 from workers.messages.steps import Sampling
 

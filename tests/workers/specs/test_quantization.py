@@ -11,6 +11,7 @@ from tests.support.fp8 import FORMATS, write_fp8
 from tests.support.kernels import LLAMA
 from tests.support.plans import fingerprint, plan
 from workers.errors import CheckpointError, LayoutError
+from workers.specs import quantization_config
 from workers.specs.architectures import translate_config
 from workers.specs.backends import FP8
 from workers.specs.layout import stage_parameters
@@ -28,7 +29,7 @@ def schemes(config):
 
 
 def test_rules_have_the_fields_and_defaults_of_qwix():
-    ours = rules._QwixRule()
+    ours = quantization_config._QwixRule()
     for field in dataclasses.fields(qwix.QuantizationRule):
         if field.name != "act_batch_axes":
             assert (getattr(ours, field.name) or None) == (field.default or None)
@@ -44,7 +45,7 @@ def test_rules_have_the_fields_and_defaults_of_qwix():
     ],
 )
 def test_a_file_and_its_inline_form_choose_the_same(tmp_path, text):
-    (path := tmp_path / "quantization_config.yaml").write_text(text)
+    (path := tmp_path / "rules.yaml").write_text(text)
     expected = dict.fromkeys([(1, "gate_up"), (1, "down")], Scheme("int8", activations=True))
     assert schemes(quantization_config.quantized(CONFIG, str(path))) == expected
     inline = quantization_config.inline(str(path))

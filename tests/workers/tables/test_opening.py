@@ -23,7 +23,6 @@ from workers.messages.startup import LoadReport
 from workers.messages.steps import Chunk
 from workers.runtime.stage import Stage
 from workers.runtime.tables import NgramTables
-from workers.tables import fetching
 
 DISK = {"table_placement": "disk"}
 HASH = TABLE.removesuffix("ngram_embedding")

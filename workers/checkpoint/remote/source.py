@@ -16,9 +16,8 @@ from uuid import uuid4
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.checkpoint.headers import STORED_DTYPES
 from workers.checkpoint.hub import HubRevision
-from workers.checkpoint.reader import Read
+from workers.checkpoint.reader import STORED_DTYPES, Read
 from workers.checkpoint.remote.objects import Objects, Version
 from workers.checkpoint.sources import OnProgress, ignore_progress
 from workers.errors import CheckpointError

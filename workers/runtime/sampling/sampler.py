@@ -11,16 +11,10 @@ from numpy.typing import NDArray
 
 from workers.kernels.batch import Samples
 from workers.kernels.plain_sampling import SETTINGS
-from workers.loading.digests import scramble
+from workers.loading.fingerprint import scramble
+from workers.messages import steps
 from workers.messages.startup import StepLimits
-from workers.messages.steps import (
-    MAX_TOP_LOGPROBS,
-    Chunk,
-    Outcome,
-    RequestSampling,
-    Sampling,
-    TokenLogprobs,
-)
+from workers.messages.steps import Chunk, Outcome, RequestSampling, Sampling, TokenLogprobs
 from workers.runtime.batching import Executables, smallest_fit
 from workers.runtime.sampling.penalties import (
     Row,
@@ -34,7 +28,7 @@ from workers.specs.backends import ceil_div
 NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
 
 _FOR_SCORES = [
-    SamplingState(RequestSampling(Sampling(logprobs=n))) for n in range(MAX_TOP_LOGPROBS + 1)
+    SamplingState(RequestSampling(Sampling(logprobs=n))) for n in range(steps.MAX_TOP_LOGPROBS + 1)
 ]
 
 

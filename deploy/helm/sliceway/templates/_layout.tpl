@@ -1,6 +1,6 @@
 {{/*
 The workers' hardware, and whether the layout in `server` can run on it. The rules are those of
-orchestrator/planning/layouts.py that hold for every model; a test compares the two.
+orchestrator/planning/planner.py that hold for every model; a test compares the two.
 */}}
 
 {{- define "sliceway.chipsPerSlice" -}}
