@@ -109,7 +109,7 @@ def main() -> None:
         for client in pair:
             answer(client, _PROSE[0], 1, max_tokens=16)
         print(
-            "| Task | Clients | Off | On | Ratio | Guesses a token | Right |",
+            "| Task | Clients | Off | On | Ratio | Drafted for each token | Accepted |",
             "|---" * 7 + "|",
             sep="\n",
         )

@@ -4,13 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-)
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -40,7 +35,7 @@ class Metrics(Collector):
         status: Callable[[], pb.GetStatusResponse],
         adapter_load: Callable[[], AdapterLoad | None] = lambda: None,
     ) -> None:
-        disable_created_metrics()  # They would double the series, and nothing reads them.
+        prometheus_client.disable_created_metrics()  # They would double the series, unread.
         self._model = model_name
         self._status = status
         self._adapter_load = adapter_load

@@ -10,11 +10,11 @@ from contextlib import AsyncExitStack, nullcontext
 from typing import NamedTuple
 
 from orchestrator.cluster.connection import ray_session, warn_of_short_stop
-from orchestrator.cluster.nodes import until_evicted, watch_own_node
 from orchestrator.cluster.pipeline import Pipeline
 from orchestrator.cluster.placement import open_pool
 from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
 from orchestrator.cluster.survey import survey
+from orchestrator.cluster.topology import until_evicted, watch_own_node
 from orchestrator.cluster.worker_group import ShowProgress
 from orchestrator.config.settings import RANDOM_WEIGHTS, Settings
 from orchestrator.engine.router import Router

@@ -17,7 +17,7 @@ from orchestrator.frontend import stats
 from orchestrator.server import Ready, run_server
 from sliceway import Client
 from sliceway.credentials import ADMIN_KEY_VARIABLE
-from workers.checkpoint.remote.retries import end_pauses
+from workers.checkpoint.retries import end_pauses
 from workers.messages.startup import WeightsFactory
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import ray
 
 from orchestrator.cluster import worker_group
 from orchestrator.cluster.channel import CONTROLLER, Channel, LoraCacheIndex, open_links
-from orchestrator.cluster.nodes import until_draining
 from orchestrator.cluster.ray_internals import await_chips
 from orchestrator.cluster.replica_plan import Deployment, ReplicaPlan
+from orchestrator.cluster.topology import until_draining
 from orchestrator.tasks import first_of
 from workers.messages.startup import Heartbeat, HostSetup
 

@@ -11,23 +11,10 @@ from dataclasses import dataclass
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.tpu import SlicePlacementGroup
 
+from orchestrator.cluster import topology
 from orchestrator.cluster.connection import cluster_address
-from orchestrator.cluster.nodes import (
-    NODE_ID_LABEL,
-    SLICE_LABEL,
-    UNLABELLED,
-    Node,
-    Slice,
-    bundle_nodes,
-    describe_nodes,
-    find_group,
-    find_slices,
-    live_nodes,
-    placed_nodes,
-    shape_of,
-    tpu_environment,
-)
 from orchestrator.cluster.ray_internals import draining_nodes, free_resources
+from orchestrator.cluster.topology import SLICE_LABEL, Node, Slice, live_nodes, placed_nodes
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware
 from orchestrator.tasks import poll
@@ -59,7 +46,7 @@ class Reservation:
     @property
     def tpu_slice(self) -> str | None:
         """The slice of several hosts that it is replaced along with."""
-        shape = shape_of(self.node)
+        shape = topology.shape_of(self.node)
         return None if shape and shape.hosts == 1 else self.node.labels.get(SLICE_LABEL)
 
 
@@ -83,7 +70,9 @@ class HostPool(ABC):
     def environment(self, stage: Sequence[Reservation], rank: int) -> dict[str, str | None]:
         """What must be set on one of a stage's hosts before JAX starts."""
         shape = self._hardware.tpu
-        return tpu_environment(shape, [host.address for host in stage], rank) if shape else {}
+        return (
+            topology.tpu_environment(shape, [host.address for host in stage], rank) if shape else {}
+        )
 
     async def reserve(
         self, count: int, timeout_s: float, doubtful: Collection[str]
@@ -121,7 +110,7 @@ class HostPool(ABC):
         )
 
     def _slices_among(self, nodes: Iterable[Node]) -> list[Slice]:
-        return [each for each in find_slices(nodes) if each.shape == self._hardware.tpu]
+        return [each for each in topology.find_slices(nodes) if each.shape == self._hardware.tpu]
 
     def _in_order(self, hosts: list[Reservation]) -> list[Reservation]:
         return hosts
@@ -162,7 +151,7 @@ class NodePool(HostPool):
         return sorted(hosts, key=lambda host: (host.address, host.node.id))
 
     def _describe(self) -> tuple[str, str]:
-        there = describe_nodes(live_nodes(), self._resource)
+        there = topology.describe_nodes(live_nodes(), self._resource)
         return f"with {self._amount:g} {self._resource} free on each", f"The cluster has {there}"
 
     def _occupied(self) -> set[str]:
@@ -184,7 +173,7 @@ class NodePool(HostPool):
         while True:
             occupied = self._occupied()
             excluded = ",".join(sorted(occupied.union(avoided)))
-            selector = [{NODE_ID_LABEL: f"!in({excluded})"}] if excluded else None
+            selector = [{topology.NODE_ID_LABEL: f"!in({excluded})"}] if excluded else None
             group = placement_group([bundle], bundle_label_selector=selector)
             with ExitStack() as undo:
                 undo.callback(remove_placement_group, group)
@@ -265,10 +254,10 @@ class SlicePool(HostPool):
     def _describe(self) -> tuple[str, str]:
         ours = {host.node.id for host in self._held}
         listed = []
-        for each in find_slices(live_nodes()):
+        for each in topology.find_slices(live_nodes()):
             taken = not (each.fault or each.nodes[0].id in ours or _is_idle(each))
             listed.append(f"{each}, which is in use" if taken else str(each))
-        there = "; ".join(listed[:16]) if listed else f"no slice. {UNLABELLED}"
+        there = "; ".join(listed[:16]) if listed else f"no slice. {topology.UNLABELLED}"
         return (
             f"on {self._layout.slices} whole {self._hardware.tpu} slice(s)",
             f"The cluster has {there}",
@@ -278,7 +267,9 @@ class SlicePool(HostPool):
         shape, first = wanted.shape, wanted.nodes[0]
         resources = {"TPU": first.amount("TPU")}
         # Told which slice, Ray neither picks a broken one nor blocks.
-        selector = {SLICE_LABEL: wanted.name} if shape.hosts > 1 else {NODE_ID_LABEL: first.id}
+        selector = (
+            {SLICE_LABEL: wanted.name} if shape.hosts > 1 else {topology.NODE_ID_LABEL: first.id}
+        )
         hosts = SlicePlacementGroup(
             shape.topology,
             shape.generation.ray_name,
@@ -325,7 +316,7 @@ class BundlePool(HostPool):
     def __init__(self, layout: Settings, hardware: Hardware) -> None:
         super().__init__(layout, hardware)
         assert layout.placement_group is not None
-        self._group = find_group(layout.placement_group)
+        self._group = topology.find_group(layout.placement_group)
         self._amount = 1 if hardware.platform == "cpu" else layout.host_devices
         if hardware.tpu is not None:
             self._amount = hardware.tpu.chips_per_host
@@ -364,7 +355,7 @@ class BundlePool(HostPool):
         return f"from the placement group {self._layout.placement_group}", there
 
     def _hosts(self) -> list[Reservation]:
-        nodes = bundle_nodes(self._group)
+        nodes = topology.bundle_nodes(self._group)
         return [
             Reservation(self._group, index, {self._resource: amount}, nodes[index])
             for index, amount in self._bundles.items()

@@ -5,7 +5,7 @@ They are imported only where they are used, so that `check_ray` gets to say whic
 
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from workers.private_names import require_names
 
@@ -37,16 +37,14 @@ def free_resources() -> Mapping[str, Mapping[str, float]]:
     """What is not reserved on each node, by its id. Ray's own slice API asks this too."""
     from ray._private.state import available_resources_per_node
 
-    free: Mapping[str, Mapping[str, float]] = available_resources_per_node()
-    return free
+    return cast(Mapping[str, Mapping[str, float]], available_resources_per_node())
 
 
 def await_chips(actor: Any) -> Awaitable[None]:
     """Waits on the actor's host for its chips, which a killed worker keeps for a few seconds."""
     from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
-    call: Awaitable[None] = actor.__ray_call__.remote(lambda _: wait_for_tpu_vfio_ready())
-    return call
+    return cast(Awaitable[None], actor.__ray_call__.remote(lambda _: wait_for_tpu_vfio_ready()))
 
 
 def forget_token() -> None:

@@ -12,7 +12,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.estimates import plan_speculation
 from orchestrator.planning.memory import describe_weights, format_bytes
 from orchestrator.planning.model import Model
-from orchestrator.planning.planner import FP8_SAVES_NOTHING, make_plan, switched_off
+from orchestrator.planning.planner import make_plan, plan_warnings
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.errors import CheckpointError
@@ -134,15 +134,8 @@ def _log_plan(plans: Sequence[StagePlan], settings: Settings, device_kind: str) 
     if tables := table_bytes(layout.config, layout.layers):
         where = "on disk" if layout.tables_on_disk else "on the devices"
         logger.info("N-gram tables: %s, %s", format_bytes(tables), where)
-    for message in switched_off(layout.config, settings):
+    for message in plan_warnings(plans[0], settings):
         logger.warning(message)
-    if layout.kv_dtype == "fp8" and not layout.sharding.kv_is_fp8:
-        logger.warning(FP8_SAVES_NOTHING)
-    if settings.max_model_len is None and limits.max_model_len < layout.config.max_positions:
-        logger.warning(
-            "The KV cache holds less than the model's context of %d tokens; see --kv-cache-tokens",
-            layout.config.max_positions,
-        )
     if device_kind == "cpu" and layout.backend == PLAIN and settings.kernels == "auto":
         logger.warning(
             "The CPU kernels are missing on some host, so plain JAX runs, which is much slower. "

@@ -11,19 +11,9 @@ import ray
 from ray.exceptions import RayError
 
 from _sliceway.remote import measure_capacity
+from orchestrator.cluster import topology
 from orchestrator.cluster.connection import cluster_address
-from orchestrator.cluster.nodes import (
-    NODE_ID_LABEL,
-    UNLABELLED,
-    Node,
-    all_nodes,
-    describe_nodes,
-    find_group,
-    find_slices,
-    live_nodes,
-    placed_nodes,
-    shape_of,
-)
+from orchestrator.cluster.topology import Node, all_nodes, describe_nodes, live_nodes
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Hardware, SliceShape
 from orchestrator.tasks import poll
@@ -39,8 +29,8 @@ async def survey(settings: Settings, must_measure: bool = False) -> Hardware:
     offers: list[tuple[Node, Mapping[str, float]]]
     timeout_s = settings.placement_timeout
     if settings.placement_group is not None:
-        group = find_group(settings.placement_group)
-        if not (nodes := await poll(lambda: placed_nodes(group), timeout_s)):
+        group = topology.find_group(settings.placement_group)
+        if not (nodes := await poll(lambda: topology.placed_nodes(group), timeout_s)):
             raise LayoutError(f"Ray did not place the given placement group in {timeout_s:g} s")
         platform = _choose_platform(settings, nodes)
         offers = list(zip(nodes, group.bundle_specs, strict=True))
@@ -83,7 +73,7 @@ def _choose_platform(settings: Settings, nodes: Sequence[Node]) -> Platform:
     """The nodes' best kind of device. Dead ones count: their replacements may be on their way."""
     if settings.device != "auto":
         return settings.device
-    if any(node.amount("TPU") or shape_of(node) for node in nodes):
+    if any(node.amount("TPU") or topology.shape_of(node) for node in nodes):
         return "tpu"
     if not any(node.amount("GPU") for node in nodes):
         return "cpu"
@@ -102,16 +92,18 @@ async def _await_gpus(timeout_s: float) -> None:
 
 
 def _tpu_hardware(nodes: Sequence[Node]) -> Hardware:
-    slices = find_slices(nodes)
+    slices = topology.find_slices(nodes)
     shapes: Counter[SliceShape] = Counter(each.shape for each in slices if not each.fault)
     kinds = (
-        set(shapes) or {each.shape for each in slices} or set(filter(None, map(shape_of, nodes)))
+        set(shapes)
+        or {each.shape for each in slices}
+        or set(filter(None, map(topology.shape_of, nodes)))
     )
     if not kinds:
         live = describe_nodes([node for node in nodes if node.alive], "TPU")
         raise LayoutError(
-            f"the cluster has no TPU slice among its {live}. {UNLABELLED}. To wait for slices "
-            "that have yet to join, name their kind with --tpu."
+            f"the cluster has no TPU slice among its {live}. {topology.UNLABELLED}. To wait for "
+            "slices that have yet to join, name their kind with --tpu."
         )
     if len(kinds) > 1:
         named = ", ".join(sorted(map(str, kinds)))
@@ -127,7 +119,9 @@ async def _measure(nodes: Sequence[Node], settings: Settings) -> list[Capacity]:
         return [await asyncio.to_thread(measure_capacity)]
     task = ray.remote(num_cpus=0, max_retries=0)(measure_capacity)
     places = {node.id for node in nodes}
-    calls = [task.options(label_selector={NODE_ID_LABEL: place}).remote() for place in places]
+    calls = [
+        task.options(label_selector={topology.NODE_ID_LABEL: place}).remote() for place in places
+    ]
     try:
         # Ray may have to install the job's environment first.
         return await asyncio.wait_for(asyncio.gather(*calls), settings.startup_timeout)

@@ -13,8 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from _sliceway.remote import Worker
-from orchestrator.cluster.nodes import live_nodes
 from orchestrator.cluster.placement import Reservation
+from orchestrator.cluster.topology import live_nodes
 from orchestrator.config.settings import Settings
 from orchestrator.tasks import all_of, background, first_of
 from workers.errors import ServingError

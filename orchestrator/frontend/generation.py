@@ -13,14 +13,13 @@ from orchestrator.frontend.lora_registry import AdapterRegistry
 from orchestrator.frontend.output_processor import OutputProcessor, TextOptions
 from orchestrator.frontend.stats import RequestStats
 from orchestrator.frontend.validation import CheckedOptions, RequestRules
-from orchestrator.limits import overloaded, unavailable, unsupported
+from orchestrator.limits import offload, overloaded, unavailable, unsupported
 from orchestrator.metrics import Metrics
-from orchestrator.offloading import offload
 from orchestrator.scheduling.request import Request
 from orchestrator.text.grammars.compiler import GrammarCompiler, GrammarSource, RequestGrammar
 from orchestrator.text.processor import TextProcessor
 from orchestrator.text.tokenizer import PIECE
-from orchestrator.text.tools import Tool, Toolbox, open_toolbox, opens_thought, read_tools
+from orchestrator.text.tool_calls import Tool, Toolbox, open_toolbox, opens_thought, read_tools
 from sliceway import SlicewayError
 from sliceway.errors import invalid
 from sliceway.results import WholeOutput

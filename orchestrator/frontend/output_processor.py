@@ -7,7 +7,7 @@ from grpc import StatusCode
 from orchestrator.scheduling.request import Request, Update
 from orchestrator.text.detokenizer import Detokenizer, StopMatcher, StopStrings
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools import END_THINK, THINK, CallParser, Toolbox
+from orchestrator.text.tool_calls import END_THINK, THINK, CallParser, Toolbox
 from sliceway import SlicewayError
 from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb

@@ -34,7 +34,7 @@ from sliceway.chats import Messages
 from sliceway.errors import invalid
 from sliceway.requests import ChatOptions, prompt_message, tokenize_message
 from sliceway.results import WholeOutput
-from workers.checkpoint.remote.retries import end_pauses
+from workers.checkpoint.retries import end_pauses
 from workers.errors import ServingError
 from workers.messages.startup import WeightsFactory
 

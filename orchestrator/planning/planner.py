@@ -23,11 +23,6 @@ from workers.specs.tables import table_arrays, table_bytes
 _LARGE_TABLE_BYTES = 1 << 30
 _Cost = Callable[[int, range], float]  # Of giving a stage these layers.
 
-FP8_SAVES_NOTHING = (
-    "The KV cache is not in fp8, which would save nothing here: each device has one KV head, and "
-    "the TPU kernel packs fp8 heads in pairs. Use a smaller -tp and more stages."
-)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -188,15 +183,25 @@ def _cheapest(
     return best[layers]
 
 
-def switched_off(config: ModelConfig, settings: Settings) -> list[str]:
-    """Messages for what the settings ask for, and this model has to go without."""
-    if not config.is_recurrent:
-        return []
-    reasons = {
-        "Prefix caching is off: pages alone do not hold a prefix": settings.enable_prefix_caching,
-        "Speculation is off: draft tokens cannot be taken back": settings.speculation,
-    }
-    return [f"{reason} in a model with recurrent layers." for reason, on in reasons.items() if on]
+def plan_warnings(plan: StagePlan, settings: Settings, fits: bool = True) -> list[str]:
+    """Messages for what the settings ask for, and this plan has to go without."""
+    layout, config, warnings = plan.layout, plan.layout.config, []
+    recurrent = "in a model with recurrent layers."
+    if config.is_recurrent and settings.enable_prefix_caching:
+        warnings.append(f"Prefix caching is off: pages alone do not hold a prefix {recurrent}")
+    if config.is_recurrent and settings.speculation:
+        warnings.append(f"Speculation is off: draft tokens cannot be taken back {recurrent}")
+    if fits and plan.limits.max_model_len < (settings.max_model_len or config.max_positions):
+        warnings.append(
+            f"The KV cache holds less than the model's context of {config.max_positions:,} tokens. "
+            "See --kv-cache-tokens."
+        )
+    if layout.kv_dtype == "fp8" and not layout.sharding.kv_is_fp8:
+        warnings.append(
+            "The KV cache is not in fp8, which would save nothing here: each device has one KV "
+            "head, and the TPU kernel packs fp8 heads in pairs. Use a smaller -tp and more stages."
+        )
+    return warnings
 
 
 def _tables_on_disk(config: ModelConfig, settings: Settings) -> bool:

@@ -99,12 +99,7 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
         )
         for stage, memory in zip(plan.stages, plan.memory, strict=True)
     ]
-    warnings = planner.switched_off(model.config, layout)
-    context = layout.max_model_len or model.config.max_positions
-    if plan.fits and first.limits.max_model_len < context:
-        warnings.append(f"The KV cache holds less than the model's context of {context:,} tokens.")
-    if first.layout.kv_dtype == "fp8" and not first.layout.sharding.kv_is_fp8:
-        warnings.append(planner.FP8_SAVES_NOTHING)
+    warnings = planner.plan_warnings(first, layout, plan.fits)
     if (saving := _saving_of_whole_experts(plan)) > 0.1:
         warnings.append(f"With --enable-expert-parallel, the weights would take {saving:.0%} less.")
     bound = None

@@ -23,18 +23,9 @@ from typing import Any
 
 from orchestrator import limits
 from orchestrator.limits import unsupported
-from orchestrator.text import chat_messages
+from orchestrator.text import chat_messages, tool_calls
 from orchestrator.text.chat_messages import Message
-from orchestrator.text.tools import (
-    FORMATS,
-    HERMES,
-    LLAMA3,
-    Tool,
-    detect_format,
-    knows_tools,
-    one_call_a_turn,
-    spell_out,
-)
+from orchestrator.text.tool_calls import FORMATS, HERMES, LLAMA3, Tool, knows_tools
 from sliceway import SlicewayError
 from sliceway.errors import invalid
 from sliceway.requests import lone_surrogate
@@ -101,7 +92,9 @@ class ChatTemplate:
 
     def __init__(self, pretrained: Any, parser: str = "auto") -> None:
         self._pretrained = pretrained
-        self.call_format = FORMATS.get(parser) or detect_format(self._source(with_tools=True))
+        self.call_format = FORMATS.get(parser) or tool_calls.detect_format(
+            self._source(with_tools=True)
+        )
         # As variables, these would change how it is rendered, or bring another template.
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages"} - {"documents"}
@@ -144,10 +137,10 @@ class ChatTemplate:
             if arrangement.instructions is not _Instructions.IN_PLACE:
                 messages = chat_messages.merge_instructions(messages)
             if arrangement.spelled_out:
-                messages = spell_out(messages, tools, self.call_format or HERMES)
+                messages = tool_calls.spell_out(messages, tools, self.call_format or HERMES)
                 tools = []
             elif self.call_format is LLAMA3:
-                messages = one_call_a_turn(messages)  # Its templates refuse more.
+                messages = tool_calls.one_call_a_turn(messages)  # Its templates refuse more.
             if arrangement.instructions is _Instructions.IN_USER_TURN:
                 messages = chat_messages.instruct_as_user(messages)
             messages = [_fit_content(message, traits.content_forms) for message in messages]

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, takewhile
-from typing import Any
+from typing import Any, cast
 
 from orchestrator import limits
 from orchestrator.limits import TOO_LONG, too_long
@@ -118,8 +118,7 @@ class Tokenizer:
         return None
 
     def _ids(self, text: str) -> list[int]:
-        ids: list[int] = self._encode(text, add_special_tokens=False).ids
-        return ids
+        return cast(list[int], self._encode(text, add_special_tokens=False).ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         # Unlike the backend's `encode`, this lets other threads run meanwhile.

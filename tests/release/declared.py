@@ -10,6 +10,7 @@ import types
 import typing
 from pathlib import Path
 
+from sliceway.connection import BaseClient
 from tests.deploy.programs import ROOT
 from tests.release import internals
 from tests.release.facts import shape
@@ -32,9 +33,13 @@ def python_names(module):
     return facts
 
 
+def _is_public(base):
+    return base is not object and base is not BaseClient
+
+
 def _class(name, kind):
     hints = typing.get_type_hints(kind)
-    facts = {name: {"is": [base.__name__ for base in kind.__mro__ if base is not object]}}
+    facts = {name: {"is": [base.__name__ for base in kind.__mro__ if _is_public(base)]}}
     facts |= {f"{name}.{key}": {"types": _types(hint)} for key, hint in hints.items()}
     if typing.is_typeddict(kind):
         facts[name]["requires"] = sorted(kind.__required_keys__)

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
+from functools import cache
 
 import msgspec
 
@@ -19,6 +20,7 @@ from tests.support import reference
 from tests.support.plans import mesh_of, plan
 from workers.loading.adapters import read_adapter
 from workers.messages.steps import Message, Sampling
+from workers.runtime.spec_decode.runner import SpecDecodeRunner
 from workers.runtime.stage import Stage
 from workers.runtime.step_loop import StepLoop
 from workers.runtime.transport import Envelope
@@ -72,6 +74,15 @@ class Inline(Executor):
         return done
 
 
+def compile_on_demand(runner):
+    """A test uses few of a stage's programs. Servers, in tests/e2e, compile them all."""
+    for lower, size in runner.programs.every():
+        compiled = cache(lambda lower=lower, size=size: lower(size).compile())
+        runner._compiled[lower.__name__, size] = lambda *given, get=compiled: get()(*given)
+    if isinstance(runner, SpecDecodeRunner):
+        compile_on_demand(runner._proposer.runner)
+
+
 class LocalPipeline:
     def __init__(self, folder, stages=1, width=1, kernel_class=None, **flags):
         self.folder, self.plans = folder, plan(folder, stages, width, **flags)
@@ -85,7 +96,7 @@ class LocalPipeline:
             stage = Stage(each, mesh_of(each), self.settings.kernels, kernels)
             stage.load()
             self.runners.append(stage.allocate())
-            self.runners[-1].compile()
+            compile_on_demand(self.runners[-1])
         self.kernels = stage.programs.kernels
         self.restart()
 

@@ -6,7 +6,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
-from orchestrator.text.grammars.lark import write_grammar
+from orchestrator.text.grammars.matching import write_grammar
 
 # A writer that favours these ends its strings, arrays and objects soon.
 _CLOSERS = b'"]},'

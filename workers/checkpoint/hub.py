@@ -16,8 +16,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from workers.checkpoint.remote import retries
-from workers.checkpoint.remote.retries import Backoff, Kind, RequestFailed, Retry, without_urls
+from workers.checkpoint import retries
+from workers.checkpoint.retries import Backoff, Kind, RequestFailed, Retry, without_urls
 from workers.checkpoint.sources import Folder, OnProgress, ignore_progress, read_local_start
 from workers.errors import CheckpointError
 

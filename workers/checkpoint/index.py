@@ -9,8 +9,8 @@ from typing import Any
 from workers.checkpoint import hub, reader
 from workers.checkpoint.reader import FileReader, Reader, StoredTensor
 from workers.checkpoint.remote.opening import open_url, pin, refuse_revision, stream_from_hub
-from workers.checkpoint.remote.retries import Retry, for_each_file
 from workers.checkpoint.remote.source import RangeReader, RemoteSource
+from workers.checkpoint.retries import Retry, for_each_file
 from workers.checkpoint.sources import MODEL, Contents, Folder, OnProgress, Source, read_local_start
 from workers.errors import CheckpointError
 

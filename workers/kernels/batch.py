@@ -1,7 +1,7 @@
 """A step's ragged batch and a walk through it, and what else kernels take and give."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -99,5 +99,4 @@ def walk(
         inside = offsets < counts[sequence]
         return visit(piece(sequence[None], starts[sequence] + offsets, inside), carry)
 
-    done: Carry = lax.fori_loop(0, tile_ends[-1], visit_tile, carry)
-    return done
+    return cast(Carry, lax.fori_loop(0, tile_ends[-1], visit_tile, carry))

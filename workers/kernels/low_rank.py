@@ -25,31 +25,27 @@ class LowRank:
     slots: Array  # [T] Each token's; -1 for the base model.
     sizes: tuple[int, ...] = field(metadata={"static": True})  # Each part's outputs.
 
+    def shrink(self, x: Array, dtype: str) -> Array:
+        """[T, inputs] -> [T, parts * rank]"""
+        every = _product("ti,sri->tsr", x, self.down[self.depth], dtype)
+        return jnp.where(self._chosen(), every, 0).sum(axis=1)
 
-def shrink(x: Array, own: LowRank, dtype: str) -> Array:
-    """[T, inputs] -> [T, parts * rank]"""
-    every = _product("ti,sri->tsr", x, own.down[own.depth], dtype)
-    return jnp.where(_chosen(own), every, 0).sum(axis=1)
+    def look_up(self, ids: Array) -> Array:
+        """What `shrink` would give for rows that are one at `ids`, and zero elsewhere."""
+        return self.down[self.depth, jnp.maximum(self.slots, 0), ids].astype(jnp.float32)
 
+    def expand(self, thin: Array, y: Array, dtype: str) -> Array:
+        """Adds the products of [T, parts * rank] to [T, outputs]."""
+        spread = jnp.where(self._chosen(), thin[:, None], 0)
+        added, start = [], 0
+        for part, size in zip(jnp.split(spread, len(self.sizes), axis=2), self.sizes, strict=True):
+            up = self.up[self.depth, :, :, start : start + size]
+            added.append(_product("tsr,sro->to", part, up, dtype))
+            start += size
+        return y + jnp.concatenate(added, axis=1)
 
-def look_up(ids: Array, own: LowRank) -> Array:
-    """What `shrink` would give for rows that are one at `ids`, and zero elsewhere."""
-    return own.down[own.depth, jnp.maximum(own.slots, 0), ids].astype(jnp.float32)
-
-
-def expand(thin: Array, y: Array, own: LowRank, dtype: str) -> Array:
-    """Adds the products of [T, parts * rank] to [T, outputs]."""
-    spread = jnp.where(_chosen(own), thin[:, None], 0)
-    added, start = [], 0
-    for part, size in zip(jnp.split(spread, len(own.sizes), axis=2), own.sizes, strict=True):
-        up = own.up[own.depth, :, :, start : start + size]
-        added.append(_product("tsr,sro->to", part, up, dtype))
-        start += size
-    return y + jnp.concatenate(added, axis=1)
-
-
-def _chosen(own: LowRank) -> Array:
-    return (own.slots[:, None] == jnp.arange(own.down.shape[1]))[:, :, None]
+    def _chosen(self) -> Array:
+        return (self.slots[:, None] == jnp.arange(self.down.shape[1]))[:, :, None]
 
 
 def _product(axes: str, x: Array, factor: Array, dtype: str) -> Array:

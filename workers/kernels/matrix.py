@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class Matrix:
     """One device's part of a matrix in the model's dtype. Experts add a first axis."""
 
     values: Array  # [outputs, inputs], or panels for the native kernels.
+    outputs: int = field(default=0, kw_only=True, metadata={"static": True})
     # If set, the arrays are a stack of layers, and this is the one that is meant.
     depth: Array | None = field(default=None, kw_only=True)
 
@@ -42,7 +43,7 @@ class Matrix:
 
     @classmethod
     def of(cls, placed: Placement, sharding: Sharding, weights: Weights) -> Self:
-        return cls(weights[placed.key])
+        return cls(weights[placed.key], outputs=placed.parameter.outputs(sharding))
 
     @property
     def tiles(self) -> int:
@@ -51,8 +52,7 @@ class Matrix:
 
     def at(self, index: Array) -> Self:
         """One of a stack."""
-        one: Self = jax.tree.map(lambda array: array[index], replace(self, depth=None))
-        return one
+        return cast(Self, jax.tree.map(lambda array: array[index], replace(self, depth=None)))
 
     def multiply(self, x: Array, dtype: str) -> Array:
         """[T, inputs] -> [T, outputs] in float32. The inputs are rounded to `dtype`."""
@@ -88,7 +88,8 @@ class ScaledMatrix(Matrix):
         method, inputs = placed.parameter.method, placed.parameter.inputs
         assert placed.scales is not None and method.scheme is not None
         spare = placed.scales.shape[-2] - method.tiles(sharding, inputs)
-        return cls(weights[placed.key], weights[placed.key + SCALES], method.scheme, spare)
+        arrays = weights[placed.key], weights[placed.key + SCALES]
+        return cls(*arrays, method.scheme, spare, outputs=placed.parameter.outputs(sharding))
 
     @property
     def tiles(self) -> int:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workers.kernels import low_rank, plain_attention, plain_sampling
+from workers.kernels import plain_attention, plain_sampling
 from workers.kernels.batch import Batch, Routes, Samples
 from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix
@@ -42,11 +42,11 @@ class Kernels:
 
     def shrink(self, x: Array, adapters: LowRank, rows: Array) -> Array:
         """[T, inputs] -> [T, parts * rank], each row by its adapter's first factor."""
-        return low_rank.shrink(x, adapters, self.sharding.dtype)
+        return adapters.shrink(x, self.sharding.dtype)
 
     def expand(self, thin: Array, y: Array, adapters: LowRank, rows: Array) -> Array:
         """Adds what the second factor makes of `shrink`'s result to [T, outputs]."""
-        return low_rank.expand(thin, y, adapters, self.sharding.dtype)
+        return adapters.expand(thin, y, self.sharding.dtype)
 
     def route(self, logits: Array, spec: ExpertsSpec, first: Array, rows: Array) -> Routes:
         """Picks each token's experts by [T, all experts]. This device has those from `first` on.
@@ -115,8 +115,7 @@ class Kernels:
     def glu(self, gate_up: Array, activation: Activation, rows: Array) -> Array:
         """[T, 2 * features] -> [T, features]: the activated first half, times the second."""
         gate, up = jnp.split(gate_up, 2, axis=-1)
-        gated: Array = (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate)) * up
-        return gated
+        return (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate)) * up
 
     def rotate(self, qkv: Array, cos: Array, sin: Array, heads: int, rows: Array) -> Array:
         """Rotates the first `heads` of [T, all heads, head_dim] by [T, head_dim / 2] angles."""

@@ -4,6 +4,8 @@ Temperature, top-k, top-p and min-p apply in that order, as in transformers. Tok
 are all kept. Log-probabilities are the model's own, before penalties and temperature.
 """
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -73,5 +75,4 @@ def _keep_heaviest(
         floor = lax.fori_loop(0, 32, refine, jnp.zeros(wanted.shape, jnp.uint32))
         return jnp.where(rows & (ranks < floor), 0, weights)
 
-    kept: Array = lax.cond(rows.any(), cut, lambda: weights)
-    return kept
+    return cast(Array, lax.cond(rows.any(), cut, lambda: weights))

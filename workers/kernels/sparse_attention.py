@@ -7,7 +7,7 @@ block once, and masks.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -131,8 +131,7 @@ def _attend(
     column = partial(jnp.full, (*queries.shape[:-1], 1), dtype=jnp.float32)
     empty = (column(_MASKED), column(0), jnp.zeros(queries.shape, jnp.float32))
     _, total, mixed = lax.fori_loop(0, -(-count // step), add, empty)
-    result: Array = mixed / jnp.where(total == 0, 1, total)
-    return result
+    return cast(Array, mixed / jnp.where(total == 0, 1, total))
 
 
 def _product(axes: str, a: Array, b: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,7 @@ def join(array: LocalArray, mesh: Mesh, shards: Sequence[Array]) -> Array:
 
 def zeros_on(device: jax.Device, array: LocalArray) -> Array:
     with jax.default_device(device):
-        committed: Array = jax.device_put(jnp.zeros(array.shape, array.dtype), device)
-    return committed
+        return cast(Array, jax.device_put(jnp.zeros(array.shape, array.dtype), device))
 
 
 def zeros(arrays: Mapping[str, LocalArray], mesh: Mesh) -> dict[str, Array]:
@@ -101,8 +100,7 @@ class _InHostMemory:
             within[*spans] = piece
 
     def finish(self) -> Array:
-        placed: Array = jax.device_put(self._values, self._device, may_alias=True)
-        return placed
+        return cast(Array, jax.device_put(self._values, self._device, may_alias=True))
 
 
 class _OnDevice:

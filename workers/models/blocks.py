@@ -14,12 +14,12 @@ from flax import nnx
 from jax import Array, lax
 
 from workers.kernels.batch import Batch, Routes, Tensors, Weights
-from workers.kernels.low_rank import LowRank, look_up
+from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import MATRICES, Matrix
 from workers.kernels.plain import MANTISSA_BITS, Kernels
 from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
-from workers.specs.layers import HyperConnectionSpec, NormSpec, ResidualSpec
+from workers.specs.layers import NormSpec
 from workers.specs.layout import Layout, Placement
 from workers.specs.tensors import Sharding, Tensor
 
@@ -47,8 +47,33 @@ class LayerStep(NamedTuple):
     prepared: dict[str, Any]  # By the block's field in `LayerSpec`: what its `prepare` gave.
 
 
-class Block(nnx.Module):
-    """The forward function of a `BlockSpec`. A subclass takes a scope, its spec and its weights."""
+class Module(nnx.Module):
+    """A part of a layer: its spec, and the layer's weights under the names that specs give them."""
+
+    def __init__(self, scope: Scope, spec: Any, weights: Parameters) -> None:
+        self.scope = scope
+        self.kernels = scope.kernels
+        self.spec = spec
+        self.weights = nnx.data(weights)
+
+    def linear(self, name: str, x: Array, rows: Array, partial: bool = False) -> Array:
+        return Linear(self.kernels, self.weights, name, partial)(x, rows)
+
+    def norm(self, name: str, x: Array, rows: Array, size: int = 0, plain: bool = False) -> Array:
+        """An RMS norm over the last axis, of which `size` features are not padding.
+
+        Its weight may span the last two axes. A `plain` one is not centred, even if the others are.
+        """
+        norms, length, size = self.scope.norms, x.shape[-1], size or self.scope.hidden_size
+        weight = 1 + self.weights[name] if norms.centred and not plain else self.weights[name]
+        if len(weight) == length:
+            return self.kernels.rms_norm(x, weight, size, norms.eps, rows)
+        normed = self.kernels.rms_norm(x, jnp.ones(length), size, norms.eps, rows)
+        return normed * jnp.reshape(weight, (-1, length))
+
+
+class Block(Module):
+    """The forward function of a `BlockSpec`."""
 
     @staticmethod
     def prepare(spec: Any, layout: Layout, weights: Weights, inputs: Tensors, batch: Batch) -> Any:
@@ -88,17 +113,16 @@ class Linear(nnx.Module):
     """A projection; all go through here. With `partial`, each device holds some of the inputs."""
 
     def __init__(
-        self, kernels: Kernels, weights: Parameters, name: str, features: int, partial: bool = False
+        self, kernels: Kernels, weights: Parameters, name: str, partial: bool = False
     ) -> None:
         self.kernels = kernels
-        self.features = features
         self.partial = partial
         self.weight = nnx.data(weights[name])
         self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
         self.adapters = nnx.data(weights.get(name + ADAPTED))
 
     def __call__(self, x: Array, rows: Array) -> Array:
-        y = self.kernels.matmul(x, self.weight, self.features, rows)
+        y = self.kernels.matmul(x, self.weight, self.weight.outputs, rows)
         if self.adapters is not None:  # Its result is partial if ours is, so one sum does for both.
             thin = self.kernels.shrink(x, self.adapters, rows)
             y = self.kernels.expand(thin, y, self.adapters, rows)
@@ -107,27 +131,7 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...]
 
     def by_expert(self, x: Array, routes: Routes, base: Array) -> Array:
-        return self.kernels.grouped_matmul(x, self.weight, self.features, routes, base)
-
-
-class RmsNorm(nnx.Module):
-    """A norm over the last axis, of which `size` features are not padding.
-
-    Its weight may span the last two axes.
-    """
-
-    def __init__(self, scope: Scope, weight: Array, size: int = 0) -> None:
-        self.scope = scope
-        self.size = size or scope.hidden_size
-        self.weight = nnx.Param(weight)
-
-    def __call__(self, x: Array, rows: Array) -> Array:
-        kernels, norms, length = self.scope.kernels, self.scope.norms, x.shape[-1]
-        weight = 1 + self.weight[...] if norms.centred else self.weight[...]
-        if len(weight) == length:
-            return kernels.rms_norm(x, weight, self.size, norms.eps, rows)
-        normed = kernels.rms_norm(x, jnp.ones(length), self.size, norms.eps, rows)
-        return normed * weight.reshape(-1, length)
+        return self.kernels.grouped_matmul(x, self.weight, self.weight.outputs, routes, base)
 
 
 def embed(
@@ -142,7 +146,7 @@ def embed(
     held = sharding.size(vocabulary)
     rows = kernels.take_rows(table, token_ids % held, features.size)
     if adapters is not None:
-        thin = look_up(token_ids % held, adapters)
+        thin = adapters.look_up(token_ids % held)
         rows = kernels.expand(thin, rows, adapters, jnp.array([len(rows)]))
     if sharding.tp_size == 1:
         return rows
@@ -150,48 +154,36 @@ def embed(
     return all_reduce(jnp.where(here[:, None], rows, 0), sharding)
 
 
-class Residual(nnx.Module):
-    """The connection around the block called `name`, for one stream."""
+class Residual(Module):
+    """The connection of one stream to a block. `name` says which block."""
 
-    def __init__(self, scope: Scope, spec: ResidualSpec, weights: Parameters, name: str) -> None:
-        self.kernels = scope.kernels
-        self.scale = spec.scale
-        self.norm = RmsNorm(scope, weights[f"{name}_norm"])
-        output_norm = weights.get(f"{name}_output_norm")
-        self.output_norm = None if output_norm is None else RmsNorm(scope, output_norm)
-
-    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
+    def read(self, name: str, x: Array, rows: Array) -> tuple[Array, Any]:
         """The block's input, and whatever `write` needs."""
-        return self.norm(x, rows), None
+        return self.norm(f"{name}_norm", x, rows), None
 
-    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
-        """The new stream, which if `rounded` has only the precision of the model's dtype."""
-        output = self.output_norm(output, rows) if self.output_norm else output
-        return self.kernels.add(x, output, rows, rounded, self.scale)
+    def write(self, name: str, x: Array, output: Array, kept: Any, rows: Array) -> Array:
+        """The new stream. A stage's end rounds it to the model's dtype, so every layer's does."""
+        if self.spec.norm_output:
+            output = self.norm(f"{name}_output_norm", output, rows)
+        return self.kernels.add(x, output, rows, name == "ffn", self.spec.scale)
 
 
 class HyperConnection(Residual):
     """The connection for streams of [T, streams, hidden]."""
 
-    def __init__(
-        self, scope: Scope, spec: HyperConnectionSpec, weights: Parameters, name: str
-    ) -> None:
-        super().__init__(scope, spec, weights, name)
-        kernels, inject = scope.kernels, f"{name}_inject"
-        self.down = Linear(kernels, weights, f"{name}_mix_down", spec.rank)
-        self.up = Linear(kernels, weights, f"{name}_mix_up", spec.streams * scope.hidden_size)
-        self.inject = Linear(kernels, weights, inject, spec.streams) if inject in weights else None
-
-    def read(self, x: Array, rows: Array) -> tuple[Array, Any]:
+    def read(self, name: str, x: Array, rows: Array) -> tuple[Array, Any]:
         """A gated mean of the streams, and their [T, streams, 1] shares of the block's output."""
-        normed, count = self.norm(x, rows), x.shape[1]
+        normed, count, inject = self.norm(f"{name}_norm", x, rows), x.shape[1], f"{name}_inject"
         flat = normed.reshape(len(x), -1)
-        gates = jax.nn.sigmoid(self.up(jax.nn.silu(self.down(flat, rows) / count), rows))
-        shares = self.inject(flat, rows) if self.inject else jnp.zeros(x.shape[:2])
+        thin = jax.nn.silu(self.linear(f"{name}_mix_down", flat, rows) / count)
+        gates = jax.nn.sigmoid(self.linear(f"{name}_mix_up", thin, rows))
+        shares = (
+            self.linear(inject, flat, rows) if inject in self.weights else jnp.zeros(x.shape[:2])
+        )
         mean = (gates.reshape(x.shape) * normed).mean(axis=1)
         return mean, 2 * jax.nn.sigmoid(shares / count)[..., None]
 
-    def write(self, x: Array, output: Array, kept: Any, rows: Array, rounded: bool) -> Array:
+    def write(self, name: str, x: Array, output: Array, kept: Any, rows: Array) -> Array:
         x += kept * output[:, None]
         bits = MANTISSA_BITS[self.kernels.sharding.dtype]
-        return lax.reduce_precision(x, 8, bits) if rounded else x
+        return lax.reduce_precision(x, 8, bits) if name == "ffn" else x

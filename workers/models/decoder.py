@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -10,32 +10,21 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from workers.kernels.batch import Batch, Tensors, Weights
+from workers.kernels.batch import Batch, Carry, Tensors, Weights
+from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
 from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
-from workers.models.blocks import (
-    ADAPTED,
-    Block,
-    HyperConnection,
-    LayerStep,
-    Linear,
-    Parameters,
-    Residual,
-    Scope,
-    embed,
-    times,
-)
+from workers.models import blocks
+from workers.models.blocks import ADAPTED, LayerStep, Parameters, Residual, Scope, embed, times
 from workers.models.feed_forward import Mixture, Mlp
 from workers.models.mixers.attention import Attention
 from workers.models.mixers.delta_net import DeltaNet
 from workers.models.mixers.sparse_attention import SparseAttention
 from workers.models.ngram_embedding import NgramEmbedding
-from workers.models.stage_weights import Repeat, StageWeights
 from workers.specs.layers import (
     BlockSpec,
     ExpertsSpec,
@@ -44,22 +33,107 @@ from workers.specs.layers import (
     MlpSpec,
     ResidualSpec,
 )
-from workers.specs.layout import LayerGroup, Layout, end_parameters
+from workers.specs.layout import LayerGroup, Layout, Placement, end_parameters
+from workers.specs.lora import DOWN, RANKS, UP, Site, adapter_sites
 from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
+from workers.specs.parameters import Parameter
 from workers.specs.tables import NgramSpec
 
+
+class Repeat(NamedTuple):
+    """One layer of a `LayerGroup`. Under a scan, only `like` is known while tracing."""
+
+    weights: Parameters
+    like: int  # The layer at its place in the group's first repeat.
+    number: Any  # Of the repeat.
+
+
+class StageWeights:
+    """A stage's weights for one trace. `slots` has each token's adapter, if there can be any."""
+
+    def __init__(self, layout: Layout, layers: range, weights: Weights, slots: Array) -> None:
+        self._sharding = layout.sharding
+        self._weights = weights
+        self._slots = slots
+        self._placements = layout.placements(layers)
+        sites = adapter_sites(layout.config, layers) if len(slots) else ()
+        self._sites = {(site.parameter.parts, site.lookup): site for site in sites}
+
+    def site(self, parameter: Parameter, lookup: bool = False) -> Site | None:
+        return self._sites.get((parameter.parts, lookup))
+
+    def adapters(self, parameter: Parameter, lookup: bool = False) -> LowRank | None:
+        if (site := self.site(parameter, lookup)) is None:
+            return None
+        down, up, ranks = (self._weights[site.key + suffix] for suffix in (DOWN, UP, RANKS))
+        sizes = tuple(self._sharding.size(part.axes[lookup]) for part in parameter.parts)
+        return LowRank(down, up, ranks, jnp.int32(site.depth), self._slots, sizes)
+
+    def of_end(self, wanted: Iterable[Parameter], lookup: bool = False) -> Parameters:
+        """Parameters outside the layers, by their own names even where they are tied."""
+        held = {placed.parameter.parts: placed for placed in self._placements}
+        found = {}
+        for parameter in wanted:
+            (found[parameter.name],) = self._of([held[parameter.parts]]).values()
+            found[parameter.name + ADAPTED] = self.adapters(parameter, lookup)
+        return found
+
+    def run(
+        self, group: LayerGroup, layer: Callable[[Carry, Repeat], Carry], carry: Carry
+    ) -> Carry:
+        """Runs a group's layers: once or, if their weights are stacked, under `lax.scan`.
+
+        A kernel's operand that is sliced from a stack is copied first. So the scan slices neither
+        the caches nor the experts: each stays one flat array, and a layer is told where its part
+        begins. Nor does it slice a matrix with several tiles of scales, which goes to a kernel too.
+        """
+        stacked, period = group.repeats > 1, range(group.first, group.first + group.period)
+        sliced, tiled, experts = [], [], []
+        for number in period:
+            own = [placed for placed in self._placements if placed.parameter.layer == number]
+            experts.append(self._of(placed for placed in own if placed.parameter.num_experts))
+            dense = self._of(placed for placed in own if not placed.parameter.num_experts)
+            tiled.append({k: v for k, v in dense.items() if stacked and getattr(v, "tiles", 1) > 1})
+            sliced.append({k: v for k, v in dense.items() if k not in tiled[-1]})
+        if stacked:
+            experts = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), experts)
+
+        def once(carry: Carry, each: tuple[list[dict[str, Any]], Any]) -> tuple[Carry, None]:
+            sliced, repeat = each
+            for n, like in enumerate(period):
+                weights = {name: replace(matrix, depth=repeat) for name, matrix in tiled[n].items()}
+                weights |= {**sliced[n], **experts[n], **self._adapters_of(like, period, repeat)}
+                carry = layer(carry, Repeat(weights, like, repeat))
+            return carry, None
+
+        if not stacked:
+            return once(carry, (sliced, 0))[0]
+        return lax.scan(once, carry, (sliced, jnp.arange(group.repeats)))[0]
+
+    def _of(self, placements: Iterable[Placement]) -> Parameters:
+        return blocks.as_parameters(self._sharding, self._weights, placements)
+
+    def _adapters_of(self, like: int, period: range, repeat: Any) -> dict[str, LowRank]:
+        sites = [site for site in self._sites.values() if site.parameter.layer in period]
+        found = {}
+        for site in sites:
+            if site.parameter.layer == like and (own := self.adapters(site.parameter)):
+                stride = sum(other.key == site.key for other in sites)
+                depth = jnp.int32(site.depth + repeat * stride)
+                found[site.parameter.name + ADAPTED] = replace(own, depth=depth)
+        return found
+
+
 # The forward function of each kind in the layer vocabulary.
-_BLOCKS: dict[type[BlockSpec], Any] = {
+_MODULES: dict[type, Any] = {
     AttentionSpec: Attention,
     SparseAttentionSpec: SparseAttention,
     DeltaNetSpec: DeltaNet,
     MlpSpec: Mlp,
     ExpertsSpec: Mixture,
     NgramSpec: NgramEmbedding,
-}
-_RESIDUALS: dict[type[ResidualSpec], Any] = {
     ResidualSpec: Residual,
-    HyperConnectionSpec: HyperConnection,
+    HyperConnectionSpec: blocks.HyperConnection,
 }
 
 
@@ -81,35 +155,25 @@ class Network(Protocol):
         """The logits. `adapters` is like a batch's, for these rows."""
 
 
-class Layer(nnx.Module):
-    def __init__(self, scope: Scope, spec: LayerSpec, weights: Parameters) -> None:
-        def build(block: BlockSpec) -> Block:
-            built: Block = _BLOCKS[type(block)](scope, block.program(), weights)
-            return built
-
-        residual = _RESIDUALS[type(spec.residual)]
-        self.embedding = build(spec.embedding) if spec.embedding else None
-        self.around_mixer: Residual = residual(scope, spec.residual, weights, "mixer")
-        self.mixer = build(spec.mixer)
-        self.around_ffn: Residual = residual(scope, spec.residual, weights, "ffn")
-        self.ffn = build(spec.ffn)
-
-    def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
-        rows = step.batch.num_tokens
-        if self.embedding:
-            x, updated = self.embedding(x, caches, step)
-            caches = caches | updated
-        for around, block in ((self.around_mixer, self.mixer), (self.around_ffn, self.ffn)):
-            inputs, kept = around.read(x, rows)
-            output, updated = block(inputs, caches, step)
-            # A stage boundary rounds to the model's dtype, so every layer boundary does the same.
-            x = around.write(x, output, kept, rows, rounded=block is self.ffn)
-            caches = caches | updated
-        return x, caches
-
-
 # Layers of the same kind share one trace.
-_run_layer = jax.jit(Layer.__call__)
+@partial(jax.jit, static_argnums=(0, 1))
+def _run_layer(
+    scope: Scope, spec: LayerSpec, weights: Parameters, x: Array, caches: Tensors, step: LayerStep
+) -> tuple[Array, Tensors]:
+    rows, residual = step.batch.num_tokens, build(scope, spec.residual, weights)
+    if spec.embedding:
+        x, updated = build(scope, spec.embedding, weights)(x, caches, step)
+        caches = caches | updated
+    for name, block in (("mixer", spec.mixer), ("ffn", spec.ffn)):
+        inputs, kept = residual.read(name, x, rows)
+        output, updated = build(scope, block, weights)(inputs, caches, step)
+        x = residual.write(name, x, output, kept, rows)
+        caches = caches | updated
+    return x, caches
+
+
+def build(scope: Scope, spec: BlockSpec | ResidualSpec, weights: Parameters) -> Any:
+    return _MODULES[type(spec)](scope, spec, weights)
 
 
 class _Carry(NamedTuple):
@@ -149,8 +213,8 @@ class Decoder:
             x = self._embed(own, batch.token_ids)
         else:
             x = inputs["hidden"].astype(jnp.float32).reshape(-1, *self._stream)
-        blocks = dict.fromkeys(b.program() for spec in self._specs.values() for b in spec.blocks)
-        prepared = {b: _BLOCKS[type(b)].prepare(b, layout, weights, inputs, batch) for b in blocks}
+        kinds = dict.fromkeys(b.program() for spec in self._specs.values() for b in spec.blocks)
+        prepared = {b: _MODULES[type(b)].prepare(b, layout, weights, inputs, batch) for b in kinds}
 
         taps = {tap: inputs[_tap_name(tap)] for tap in config.taps if tap < self._layers.start}
         for group in layout.layer_groups(self._layers):
@@ -168,11 +232,9 @@ class Decoder:
         """The logits. Each device computes a range of the vocabulary, and then all share."""
         layout, config = self._layout, self._layout.config
         own = StageWeights(layout, self._layers, weights, adapters).of_end(self._last)
-        spec = config.layers[-1].residual
-        residual: Residual = _RESIDUALS[type(spec)](self._scope, spec, own, "final")
-        x, _ = residual.read(hidden.astype(jnp.float32).reshape(-1, *self._stream), rows)
-        held = layout.sharding.size(config.vocabulary)
-        logits = Linear(self._scope.kernels, own, "head", held)(x, rows)
+        residual: Residual = build(self._scope, config.layers[-1].residual, own)
+        x, _ = residual.read("final", hidden.astype(jnp.float32).reshape(-1, *self._stream), rows)
+        logits = residual.linear("head", x, rows)
         if layout.tp_size > 1:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
         return times(logits[:, : config.vocab_size], config.logit_scale)
@@ -215,10 +277,11 @@ class Decoder:
             first_expert=jnp.int32(repeat.number * sharding.experts(experts)),
             prepared={k: prepared[v.program()] for k, v in vars(spec).items() if v in spec.blocks},
         )
-        layer = Layer(replace(self._scope, norms=spec.norms), spec, repeat.weights)
-        x, updated = _run_layer(
-            layer, carry.hidden, {k: carry.caches[k] for k in step.depths}, step
+        scope, own = (
+            replace(self._scope, norms=spec.norms),
+            {k: carry.caches[k] for k in step.depths},
         )
+        x, updated = _run_layer(scope, spec.program(), repeat.weights, carry.hidden, own, step)
         return _Carry(x, carry.caches | updated, taps)
 
     def _cache_users(self, layers: range) -> Counter[str]:

@@ -8,8 +8,9 @@ from jax import Array
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
 from workers.messages.startup import StepLimits
-from workers.models.blocks import LayerStep, Linear, Parameters, RmsNorm, as_parameters, embed
-from workers.models.decoder import Decoder, Layer
+from workers.models.blocks import LayerStep, Module, as_parameters, embed
+from workers.models.decoder import Decoder
+from workers.models.feed_forward import Mlp
 from workers.models.mixers.attention import Attention
 from workers.specs.layout import Layout, Placement
 from workers.specs.mixers import AttentionSpec
@@ -29,22 +30,20 @@ class EagleNetwork(Decoder):
 
     def combine(self, weights: Weights, taps: Array, rows: Array) -> Array:
         """[T, all tapped hidden states] -> [T, hidden]"""
-        scope, own, x = self._scope, self._parameters(weights), taps.astype(jnp.float32)
+        own, x = self._module(weights), taps.astype(jnp.float32)
         if self._eagle.norm_before_fc:
-            x = RmsNorm(scope, own["fc_norm"], x.shape[1])(x, rows)
-        return Linear(scope.kernels, own, "fc", scope.hidden_size)(x, rows).astype(
-            self._layout.dtype
-        )
+            x = own.norm("fc_norm", x, rows, x.shape[1])
+        return own.linear("fc", x, rows).astype(self._layout.dtype)
 
     def layers(
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
         """Runs the layer. A source is a row of "combined" or, from -1 down, of "previous"."""
-        scope, kernels, own = self._scope, self._scope.kernels, self._parameters(weights)
+        scope, kernels, own = self._scope, self._scope.kernels, self._module(weights)
         rows, sources = batch.num_tokens, inputs["sources"]
         previous = inputs["previous"].take(-1 - sources, axis=0, mode="clip").astype(jnp.float32)
         if self._eagle.norm_output:
-            previous = RmsNorm(scope, own["final_norm"])(previous, rows)
+            previous = own.norm("final_norm", previous, rows)
         combined = inputs["combined"].take(sources, axis=0, mode="clip").astype(jnp.float32)
         x = jnp.where(sources[:, None] < 0, previous, combined)
 
@@ -55,12 +54,11 @@ class EagleNetwork(Decoder):
         assert isinstance(spec.mixer, AttentionSpec)
         rotation = Attention.prepare(spec.mixer, self._layout, weights, inputs, batch)
         step = LayerStep(batch, {"pool": jnp.int32(0)}, jnp.int32(0), {"mixer": rotation})
-        layer = Layer(scope, spec, own)
-        tokens, _ = layer.around_mixer.read(embedded, rows)
-        normed = RmsNorm(scope, own["hidden_norm"])(x, rows)
-        mixed, caches = layer.mixer(jnp.concatenate([tokens, normed], axis=1), caches, step)
+        normed = own.norm("hidden_norm", x, rows)
+        both = jnp.concatenate([own.norm("mixer_norm", embedded, rows), normed], axis=1)
+        mixed, caches = Attention(scope, spec.mixer, own.weights)(both, caches, step)
         x = kernels.add(normed if self._eagle.norm_before_residual else x, mixed, rows)
-        update, _ = layer.ffn(layer.around_ffn.read(x, rows)[0], caches, step)
+        update = Mlp(scope, spec.ffn, own.weights).run(own.norm("ffn_norm", x, rows), rows)
         return {"hidden": kernels.add(x, update, rows).astype(self._layout.dtype)}, caches
 
     def translate(self, weights: Weights, tokens: Array) -> Array:
@@ -70,5 +68,6 @@ class EagleNetwork(Decoder):
         moved = tokens + weights["token_map"].take(tokens, mode="clip").astype(jnp.int32)
         return jnp.where(tokens < 0, tokens, moved.clip(0, self._eagle.target_vocab_size - 1))
 
-    def _parameters(self, weights: Weights) -> Parameters:
-        return as_parameters(self._layout.sharding, weights, self._layout.placements(self._layers))
+    def _module(self, weights: Weights) -> Module:
+        own = as_parameters(self._layout.sharding, weights, self._layout.placements(self._layers))
+        return Module(self._scope, self._eagle, own)

@@ -2,14 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
 from workers.checkpoint.reader import STORED_DTYPES
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.recurrent import convolve
 from workers.loading.device_arrays import TENSOR_AXIS
-from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
+from workers.models.blocks import Block, LayerStep
 from workers.specs.layout import Layout
 from workers.specs.tables import NgramSpec, table_key
 
@@ -19,15 +18,7 @@ _LEAST_SCORE = 1e-6
 class NgramEmbedding(Block):
     """The n-gram embedding. Unlike other blocks, it takes and gives the residual streams."""
 
-    def __init__(self, scope: Scope, spec: NgramSpec, weights: Parameters) -> None:
-        self.scope = scope
-        self.spec = spec
-        self.kv = Linear(scope.kernels, weights, "table_kv", (spec.streams + 1) * scope.hidden_size)
-        self.scale = nnx.Param(weights["table_scale"]) if "table_scale" in weights else None
-        self.key_norm = RmsNorm(scope, weights["table_key_norm"])
-        self.query_norm = RmsNorm(scope, weights["table_query_norm"])
-        self.conv_norm = RmsNorm(scope, weights["table_conv_norm"])
-        self.taps = nnx.Param(weights["table_taps"])
+    spec: NgramSpec
 
     @staticmethod
     def prepare(
@@ -43,14 +34,16 @@ class NgramEmbedding(Block):
         batch, depth, (count, _, hidden) = step.batch, step.depths["table_tail"], x.shape
         bits, rows = step.prepared["embedding"][depth], batch.num_tokens
         found = lax.bitcast_convert_type(bits, STORED_DTYPES[self.spec.dtype]).astype(jnp.float32)
-        found = found if self.scale is None else found * self.scale[...]
-        projected = lax.optimization_barrier(self.kv(found, rows)).reshape(count, -1, hidden)
-        keys, value = self.key_norm(projected[:, :-1], rows), projected[:, -1:]
-        scores = (keys * self.query_norm(x, rows)).sum(axis=-1, keepdims=True) / hidden**0.5
+        found = found * self.weights["table_scale"] if "table_scale" in self.weights else found
+        projected = lax.optimization_barrier(self.linear("table_kv", found, rows))
+        projected = projected.reshape(count, -1, hidden)
+        keys, value = self.norm("table_key_norm", projected[:, :-1], rows), projected[:, -1:]
+        queries = self.norm("table_query_norm", x, rows)
+        scores = (keys * queries).sum(axis=-1, keepdims=True) / hidden**0.5
         softened = jnp.sign(scores) * jnp.sqrt(jnp.maximum(jnp.abs(scores), _LEAST_SCORE))
         gated = jax.nn.sigmoid(softened) * value
-        normed = self.conv_norm(gated, rows).reshape(count, -1)
-        taps = self.taps[...].reshape(-1, self.spec.taps)
+        normed = self.norm("table_conv_norm", gated, rows).reshape(count, -1)
+        taps = self.weights["table_taps"].reshape(-1, self.spec.taps)
         first = depth * self.scope.limits.state_slots
         nearby, tails = convolve(normed, taps, self.spec.order, caches["table_tail"], batch, first)
         return x + gated + jax.nn.silu(nearby).reshape(x.shape), {"table_tail": tails}

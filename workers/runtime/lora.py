@@ -13,15 +13,9 @@ from numpy.typing import NDArray
 
 from workers.checkpoint.sources import OnProgress
 from workers.kernels.batch import Tensors, Weights
+from workers.loading import device_arrays
 from workers.loading.adapters import Factors
-from workers.loading.device_arrays import (
-    describe_all,
-    join,
-    local_devices,
-    replicated,
-    write_panels,
-    zeros,
-)
+from workers.loading.device_arrays import describe_all, join, local_devices, replicated, zeros
 from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import Chunk, LoadLoRA
 from workers.runtime.batching import Executables
@@ -40,15 +34,13 @@ class Lora(Feature):
     """Fills slots with adapters. The controller says which goes where, so hosts never ask."""
 
     def __init__(self, plan: StagePlan, mesh: Mesh) -> None:
-        layout, limits = plan.layout, plan.limits
-        self.arrays = lora.adapter_arrays(
-            layout, plan.layers, limits.adapter_slots, limits.adapter_rank
-        )
+        layout, rank = plan.layout, plan.limits.adapter_rank
+        self.arrays = lora.adapter_arrays(layout, plan.layers, plan.limits.adapter_slots, rank)
         self.head_keys = list(self.arrays)
         self.programs = [(self.fill, 1)]
         self._mesh = mesh
-        self._one = lora.one_adapter(layout, plan.layers, limits.adapter_rank)
-        self._cut = partial(cut_adapter, layout, plan.layers, limits.adapter_rank)
+        self._one = lora.one_adapter(layout, plan.layers, rank)
+        self._cut = partial(cut_adapter, layout, plan.layers, rank)
         self._cpu_cache: dict[int, list[Shard]] = {}  # For each of this host's devices.
         self._fills: _Fills = []
 
@@ -124,4 +116,4 @@ def _write(matrix: NDArray[Any], top: int, rows: NDArray[Any]) -> None:
     if matrix.ndim == 2:
         matrix[top : top + len(rows), : rows.shape[1]] = rows
     elif rows.size:
-        write_panels(matrix, top, rows)
+        device_arrays.write_panels(matrix, top, rows)

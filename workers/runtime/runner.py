@@ -1,7 +1,7 @@
 """Runs one stage's steps. It works in one process, without Ray or sockets."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -105,8 +105,7 @@ class StageRunner:
 
     def call(self, program: str, size: int, *arguments: Any) -> Array:
         """Runs a further program of the model's, which takes the weights first."""
-        result: Array = self._compiled[program, size](self.weights, *arguments)
-        return result
+        return cast(Array, self._compiled[program, size](self.weights, *arguments))
 
     def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None = None) -> Launch:
         """Starts a step. Every host of the stage must launch the same steps in the same order.

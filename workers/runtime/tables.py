@@ -20,14 +20,8 @@ from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import Chunk
 from workers.runtime.batching import Executables
 from workers.runtime.programs import Feature
-from workers.specs.tables import (
-    NgramSpec,
-    stage_tables,
-    table_arrays,
-    table_inputs,
-    table_key,
-    table_shards,
-)
+from workers.specs import tables as specs
+from workers.specs.tables import NgramSpec, stage_tables, table_key, table_shards
 from workers.tables.table import Inputs, Lookups, MadeUpRows, open_table, strips
 
 _MADE_UP_ROWS = 1 << 14
@@ -35,8 +29,8 @@ _MADE_UP_ROWS = 1 << 14
 
 class NgramTables(Feature):
     def __init__(self, plan: StagePlan, mesh: Mesh) -> None:
-        self.arrays = table_arrays(plan.layout, plan.layers)
-        self.inputs = table_inputs(plan.layout, plan.layers)
+        self.arrays = specs.table_arrays(plan.layout, plan.layers)
+        self.inputs = specs.table_inputs(plan.layout, plan.layers)
         self._plan = plan
         self._mesh = mesh
 

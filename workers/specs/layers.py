@@ -6,7 +6,7 @@ that `workers.models.decoder` pairs with it. The kinds of mixer are in mixers.py
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from workers.errors import CheckpointError
@@ -215,6 +215,10 @@ class LayerSpec:
     @property
     def blocks(self) -> list[BlockSpec]:
         return [block for block in (self.embedding, self.mixer, self.ffn) if block]
+
+    def program(self) -> "LayerSpec":
+        """Something that is equal for layers which can share a program."""
+        return replace(self, **{k: v.program() for k, v in vars(self).items() if v in self.blocks})
 
     def weights(self, own: Describer) -> Iterator[Parameter]:
         if self.embedding:

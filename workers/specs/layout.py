@@ -159,12 +159,9 @@ class Layout:
         numbers: dict[Hashable, int] = {}
         kinds = []
         for spec, parameters in zip(self.config.layers, layer_parameters(self.config), strict=True):
-            blocks = tuple(block.program() for block in spec.blocks)
             # The names of vLLM's parameters differ by layer, so its layers are never stacked.
             weights = tuple((parameter.name, parameter.method.scheme) for parameter in parameters)
-            kinds.append(
-                numbers.setdefault((blocks, spec.norms, spec.residual, weights), len(numbers))
-            )
+            kinds.append(numbers.setdefault((spec.program(), weights), len(numbers)))
         return tuple(kinds)
 
     def layer_groups(self, layers: range) -> list[LayerGroup]:

@@ -40,11 +40,15 @@ class Parameter:
         """All that the checkpoint holds for it, or for each of its experts."""
         return [tensor for part in self.parts for tensor in self.method.tensors(part)]
 
+    def outputs(self, sharding: Sharding) -> int:
+        """The output features on one device."""
+        return sum(sharding.size(part.axes[0]) for part in self.parts)
+
     def arrays(self, sharding: Sharding) -> tuple[LocalArray, LocalArray | None]:
         """One device's array of values, and that of any scales."""
         axes = self.parts[0].axes
         sharded = next((n for n, axis in enumerate(axes) if sharding.is_sharded(axis)), None)
-        outputs = sum(sharding.size(part.axes[0]) for part in self.parts)
+        outputs = self.outputs(sharding)
         if not self.is_matrix:
             return LocalArray((outputs,), "float32", sharded), None
 

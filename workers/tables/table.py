@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -164,8 +164,7 @@ class NgramHash:
             mixed = mixed ^ np.where(ended, self.eos_id, every[at - back]) * self.multipliers[back]
             mixes.append(mixed)
         by_head = np.stack(mixes, axis=1).repeat(len(self.sizes) // depth, axis=1)
-        rows: Ids = by_head % self.sizes + self.offsets
-        return rows
+        return cast(Ids, by_head % self.sizes + self.offsets)
 
 
 class MadeUpRows:
@@ -177,8 +176,7 @@ class MadeUpRows:
 
     def read(self, ids: Ids) -> Bytes:
         keys = scramble(ids.astype(np.uint64))[..., None] * self._columns
-        rows: Bytes = self._levels[keys >> np.uint64(56)].view(np.uint8)
-        return rows
+        return cast(Bytes, self._levels[keys >> np.uint64(56)].view(np.uint8))
 
 
 @dataclass

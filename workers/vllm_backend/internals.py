@@ -17,14 +17,8 @@ from typing import Any
 import torch
 import vllm.ir
 from torch.overrides import TorchFunctionMode
-from vllm.config import (
-    CacheConfig,
-    CompilationConfig,
-    DeviceConfig,
-    ModelConfig,
-    VllmConfig,
-    set_current_vllm_config,
-)
+from vllm import config as vllm_config
+from vllm.config import CacheConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import rotary_embedding
@@ -150,8 +144,8 @@ class Built:
         self._config = VllmConfig(
             model_config=described,
             cache_config=CacheConfig(sliding_window=window),
-            device_config=DeviceConfig("cpu"),
-            compilation_config=CompilationConfig(mode=0, custom_ops=["none"]),
+            device_config=vllm_config.DeviceConfig("cpu"),
+            compilation_config=vllm_config.CompilationConfig(mode=0, custom_ops=["none"]),
         )
         rotary_embedding._ROPE_DICT.clear()  # Or models would share modules that we bind arrays to.
         with self._current(), _WithoutWeights():

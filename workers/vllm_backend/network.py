@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -213,8 +213,7 @@ class VllmNetwork:
         trace = Trace(blocks, len(hidden), rows)
         with self._tracing(trace, weights):
             logits = self._built.model.compute_logits(torch_view(hidden.astype(jnp.float32)))
-            found: jax.Array = jax_view(logits)
-        return found
+            return cast(jax.Array, jax_view(logits))
 
     @contextmanager
     def _tracing(self, trace: Trace, weights: Weights) -> Iterator[None]:

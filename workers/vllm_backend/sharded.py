@@ -19,9 +19,9 @@ from workers.kernels.low_rank import LowRank
 from workers.kernels.plain import Kernels
 from workers.loading.device_arrays import TENSOR_AXIS, describe
 from workers.models.blocks import ADAPTED, Linear, Parameters, all_reduce, as_parameters, embed
-from workers.models.feed_forward import RoutedExperts
+from workers.models.decoder import StageWeights
+from workers.models.feed_forward import route, run_experts
 from workers.models.mixers.attention import KvScales
-from workers.models.stage_weights import StageWeights
 from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import Layout, Placement
 from workers.specs.lora import DOWN, UP, adapter_arrays
@@ -65,7 +65,7 @@ class ShardedBlocks:
 
         def multiply(own: Parameters, x: jax.Array, rows: jax.Array, adapters: Any) -> Any:
             own = {**own, parameter.name + ADAPTED: adapters}
-            y = Linear(self._kernels, own, parameter.name, sum(sizes), by_rows)(x, rows)
+            y = Linear(self._kernels, own, parameter.name, by_rows)(x, rows)
             # A device has some of each fused part, so the parts are put together separately.
             return jnp.split(y, np.cumsum(sizes)[:-1], axis=1) if tp_size > 1 else [y]
 
@@ -102,9 +102,9 @@ class ShardedBlocks:
 
         def mix(own: Parameters, x: jax.Array, logits: Any, gates: Any, rows: Any) -> jax.Array:
             named = dict(zip(("gate_up", "down"), own.values(), strict=True))
-            mlps = RoutedExperts(self._kernels, spec, named, x.shape[1])
-            routes = mlps.route(logits, rows)._replace(gates=gates)
-            return all_reduce(mlps(x, routes, rows, jnp.int32(0)), self._kernels.sharding)
+            routes = route(self._kernels, spec, logits, rows)._replace(gates=gates)
+            y = run_experts(self._kernels, named, x, routes, rows, jnp.int32(0))
+            return all_reduce(y, self._kernels.sharding)
 
         run = self._on_devices(mix, placements, (_WHOLE,) * 4, _WHOLE)
         return run(x, ranks.sum(axis=1), gates, rows)

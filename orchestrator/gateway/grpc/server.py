@@ -19,8 +19,8 @@ from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import GRACE_S, Access, ApiKeys, listen
 from orchestrator.gateway.grpc.service import Context, InferenceService, header
+from orchestrator.limits import collected_afterwards, offload
 from orchestrator.metrics import Metrics
-from orchestrator.offloading import collected_afterwards, offload
 from sliceway import SlicewayError
 from sliceway.errors import RETRY_HINT, invalid
 from sliceway.requests import REQUEST_ID

@@ -13,7 +13,7 @@ from grpc import StatusCode
 from orchestrator import limits
 from orchestrator.frontend.generation import Backend, Choice, Generator, ParentRequest
 from orchestrator.gateway.http.protocol import Body, Delivery, Json, encoded
-from orchestrator.offloading import offload
+from orchestrator.limits import offload
 from orchestrator.tasks import all_of
 from sliceway import SlicewayError
 from sliceway.results import FINISH_REASONS

@@ -24,17 +24,12 @@ from orchestrator import limits
 from orchestrator.frontend.generation import Backend
 from orchestrator.frontend.stats import choose_request_id, note_failure
 from orchestrator.gateway.access import GRACE_S, Access, ApiKeys, listen
+from orchestrator.gateway.http import protocol
 from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.completions import COMPLETIONS
 from orchestrator.gateway.http.exchange import Endpoint, Exchange, adapter_name, open_exchange
-from orchestrator.gateway.http.protocol import (
-    BadRequest,
-    Json,
-    error_body,
-    error_headers,
-    error_status,
-)
-from orchestrator.offloading import collected_afterwards
+from orchestrator.gateway.http.protocol import BadRequest, Json, error_body
+from orchestrator.limits import collected_afterwards
 from orchestrator.tasks import background, first_of, start_vital
 from sliceway.requests import REQUEST_ID
 from workers.runtime.transport.links import join_address
@@ -124,7 +119,9 @@ class _Guard:
             await self._app(scope, receive, send_named)
         except Exception as failure:
             error = note_failure(self._backend.metrics, request_id, failure)
-            reply = JsonReply(error_body(error), error_status(error), error_headers(error))
+            reply = JsonReply(
+                error_body(error), protocol.error_status(error), protocol.error_headers(error)
+            )
             await reply(scope, receive, send_named)
 
 

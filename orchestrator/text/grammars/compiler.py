@@ -21,17 +21,9 @@ from _sliceway import python_command
 from orchestrator import limits
 from orchestrator.limits import overloaded
 from orchestrator.text.grammars import matching
-from orchestrator.text.grammars.matching import (
-    HEADER,
-    TOO_COMPLEX,
-    Advance,
-    Budget,
-    Masks,
-    Move,
-    Reply,
-)
+from orchestrator.text.grammars.matching import Advance, Budget, Masks, Move, Reply
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools import Toolbox
+from orchestrator.text.tool_calls import Toolbox
 from sliceway import SlicewayError
 from sliceway.errors import invalid
 from sliceway.v1 import inference_pb2 as pb
@@ -105,7 +97,7 @@ class GrammarProcess:
                 ours, theirs = socket.socketpair()
                 child = GrammarProcess(ours)
                 with theirs:
-                    socket.send_fds(self._link, [HEADER.pack(0)], [theirs.fileno()])
+                    socket.send_fds(self._link, [matching.HEADER.pack(0)], [theirs.fileno()])
                 await child._greet(_FORK_SECONDS)
         except ConnectionError:
             raise ProcessLost from None
@@ -124,11 +116,14 @@ class GrammarProcess:
 
     async def _receive(self) -> Reply:
         data = bytearray()
-        while len(data) < HEADER.size or len(data) < HEADER.size + HEADER.unpack_from(data)[0]:
+        while (
+            len(data) < matching.HEADER.size
+            or len(data) < matching.HEADER.size + matching.HEADER.unpack_from(data)[0]
+        ):
             if not (piece := await asyncio.get_running_loop().sock_recv(self._link, 1 << 16)):
                 raise ConnectionResetError
             data += piece
-        return msgspec.msgpack.decode(memoryview(data)[HEADER.size :], type=Reply)
+        return msgspec.msgpack.decode(memoryview(data)[matching.HEADER.size :], type=Reply)
 
 
 def _spawn(link: socket.socket) -> subprocess.Popen[bytes]:
@@ -202,7 +197,8 @@ class GrammarCompiler:
         except TimeoutError:
             limit = f"{limits.GRAMMAR_SECONDS} s"
         raise invalid(
-            f"the schema, regex or tools cannot be compiled in {limit}, the limit: {TOO_COMPLEX}"
+            f"the schema, regex or tools cannot be compiled in {limit}, the limit: "
+            + matching.TOO_COMPLEX
         )
 
     async def fork(self, source: GrammarSource) -> GrammarProcess:
@@ -393,10 +389,10 @@ class RequestGrammar:
                 return (await self._process.call(Advance(moves), limits.GRAMMAR_SECONDS)).results
             except ProcessLost:
                 limit = f"{limits.GRAMMAR_BYTES >> 20} MiB, for all of a request's choices"
-                self._error = _cannot_follow(f"the limit is {limit}, and {TOO_COMPLEX}")
+                self._error = _cannot_follow(f"the limit is {limit}, and {matching.TOO_COMPLEX}")
             except TimeoutError:
                 limit = f"{limits.GRAMMAR_SECONDS} s for a token"
-                self._error = _cannot_follow(f"the limit is {limit}, and {TOO_COMPLEX}")
+                self._error = _cannot_follow(f"the limit is {limit}, and {matching.TOO_COMPLEX}")
             except SlicewayError as error:
                 self._error = error
         # Any mask gets a choice one more step, after which its reader finds the error.

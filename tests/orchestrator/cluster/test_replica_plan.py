@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.cluster.nodes import SLICE_LABEL, Node
 from orchestrator.cluster.placement import Reservation
 from orchestrator.cluster.replica_plan import ReplicaPlan
+from orchestrator.cluster.topology import SLICE_LABEL, Node
 from tests.support import plans
 
 

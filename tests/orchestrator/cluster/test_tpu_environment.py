@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.cluster.nodes import tpu_environment
+from orchestrator.cluster.topology import tpu_environment
 from orchestrator.planning.hardware import parse_slice
 from workers.runtime.actor import apply_environment
 

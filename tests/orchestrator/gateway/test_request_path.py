@@ -28,9 +28,9 @@ from orchestrator.frontend.generation import Generator
 from orchestrator.frontend.lora_registry import AdapterRegistry
 from orchestrator.frontend.validation import RequestRules
 from orchestrator.gateway.servers import open_gateway
+from orchestrator.limits import collected_afterwards
 from orchestrator.offline import llm
 from orchestrator.offline.shapes import SamplingParams
-from orchestrator.offloading import collected_afterwards
 from orchestrator.planning.model import inspect_model
 from orchestrator.state import ServerState, Serving
 from orchestrator.tasks import background

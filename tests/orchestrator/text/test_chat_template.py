@@ -13,7 +13,7 @@ from orchestrator.gateway.http.chat import CHAT
 from orchestrator.gateway.http.protocol import Body
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.tokenizer_files import read_template
-from orchestrator.text.tools import read_tools
+from orchestrator.text.tool_calls import read_tools
 from sliceway import SlicewayError
 from sliceway.requests import chat_message, options_message
 from sliceway.v1 import inference_pb2 as pb

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.text.tools import HERMES, LLAMA3, CallParser, Toolbox, opens_thought, read_tools
+from orchestrator.text.tool_calls import (
+    HERMES,
+    LLAMA3,
+    CallParser,
+    Toolbox,
+    opens_thought,
+    read_tools,
+)
 from sliceway.requests import options_message
 from tests.support.matching import Vocabulary
 from tests.support.schemas import TOOLS

@@ -15,7 +15,7 @@ from orchestrator.frontend.output_processor import OutputProcessor, TextOptions
 from orchestrator.scheduling.request import Request, Update
 from orchestrator.text.grammars.compiler import GrammarSource, RequestGrammar, load_compiler
 from orchestrator.text.tokenizer import Tokenizer
-from orchestrator.text.tools import (
+from orchestrator.text.tool_calls import (
     HERMES,
     LLAMA3,
     CallParser,

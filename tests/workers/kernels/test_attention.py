@@ -180,9 +180,8 @@ def test_plain_attention_reads_the_live_pages_and_keeps_sequences_apart(window, 
     pool = WatchedPool(rng.standard_normal((table.size, 16, 2, 4), np.float32))
     pool.pages[table[0], :, 1] = np.nan
     queries = rng.standard_normal((shape.tokens, 1, 4), np.float32)
-    attend = jax.jit(
-        lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, 1.0, None, window)
-    )
+    spec = spec_of(1, 1, 4, window, scale=1.0)
+    attend = jax.jit(lambda q, batch: plain_attention.attend(q, pool, "float32", batch, 0, spec))
     found = np.asarray(attend(queries, shape.unpack(shape.pack(chunks), table)))
     jax.effects_barrier()
 

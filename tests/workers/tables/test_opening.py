@@ -175,7 +175,7 @@ def test_an_interrupted_fetch_goes_on_from_the_last_whole_shard(remote):
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(remote, monkeypatch):
     _, (owner, _) = remote
     with monkeypatch.context() as patch:
-        patch.setattr(fetching, "_SPARE_BYTES", shutil.disk_usage("/").total * 100)
+        patch.setattr("workers.tables.table._SPARE_BYTES", shutil.disk_usage("/").total * 100)
         with pytest.raises(CheckpointError, match=r"it needs [\d,]+ bytes.*--table-cache-dir"):
             opened(owner)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

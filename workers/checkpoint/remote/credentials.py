@@ -15,9 +15,9 @@ from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from workers.checkpoint.remote.retries import Kind, RequestFailed
+from workers.checkpoint.retries import Kind, RequestFailed
 from workers.errors import CheckpointError
 
 _T = TypeVar("_T")
@@ -50,8 +50,7 @@ def variable(name: str) -> str:
 
 def aws_profile() -> dict[str, str]:
     """The chosen profile's settings."""
-    profile: dict[str, str] = _aws_config()["profiles"][variable("AWS_PROFILE") or "default"]
-    return profile
+    return cast(dict[str, str], _aws_config()["profiles"][variable("AWS_PROFILE") or "default"])
 
 
 def has_aws_credentials() -> bool:

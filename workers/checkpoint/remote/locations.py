@@ -20,7 +20,7 @@ from obstore.store import GCSStore, HTTPStore, S3Store
 from workers.checkpoint.hub import HubRevision
 from workers.checkpoint.remote import credentials
 from workers.checkpoint.remote.credentials import variable
-from workers.checkpoint.remote.retries import peek_headers
+from workers.checkpoint.retries import peek_headers
 from workers.errors import CheckpointError
 
 # The storage library's own names for a service account's key.

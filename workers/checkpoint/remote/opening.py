@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 from workers.checkpoint import hub
 from workers.checkpoint.remote import locations
 from workers.checkpoint.remote.locations import Bucket, GcsFolder, Location, S3Folder
-from workers.checkpoint.remote.objects import Objects, Version
-from workers.checkpoint.remote.retries import Kind, RequestFailed, Retry, for_each_file
-from workers.checkpoint.remote.source import RemoteSource
+from workers.checkpoint.remote.source import Objects, RemoteSource, Version
+from workers.checkpoint.retries import Kind, RequestFailed, Retry, for_each_file
 from workers.checkpoint.sources import MODEL, TEMPLATES, Contents
 from workers.errors import CheckpointError
 

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array, lax
 
 from workers.kernels.batch import Batch, Tensors, Weights
-from workers.models.blocks import Block, LayerStep, Linear, Parameters, RmsNorm, Scope
+from workers.models.blocks import Block, LayerStep, Parameters
 from workers.specs.backends import PagedHeads
 from workers.specs.layout import Layout
 from workers.specs.mixers import AttentionSpec
@@ -32,18 +32,7 @@ class KvScales(nnx.Module):
 
 
 class Attention(Block):
-    def __init__(self, scope: Scope, spec: AttentionSpec, weights: Parameters) -> None:
-        kernels, sharding = scope.kernels, scope.kernels.sharding
-        self.scope = scope
-        self.spec = spec
-        features = sharding.size(spec.queries) + 2 * sharding.size(spec.keys)
-        self.qkv = Linear(kernels, weights, "qkv", features)
-        self.out = Linear(kernels, weights, "out", scope.hidden_size, partial=True)
-        if spec.qk_norm:
-            self.q_norm = RmsNorm(scope, weights["q_norm"], spec.head_dim)
-            self.k_norm = RmsNorm(scope, weights["k_norm"], spec.head_dim)
-        is_scaled = sharding.kv_is_fp8 and spec.kv_scales
-        self.scales = KvScales(spec.paged_heads(sharding), weights) if is_scaled else None
+    spec: AttentionSpec
 
     @staticmethod
     def prepare(
@@ -56,19 +45,24 @@ class Attention(Block):
         return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
     def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
-        kernels, rows = self.scope.kernels, step.batch.num_tokens
+        kernels, rows = self.kernels, step.batch.num_tokens
         heads = self.spec.paged_heads(kernels.sharding)
         rotated = heads.query_heads + heads.kv_heads
         # Without the barrier, the TPU compiler moves the reshape onto the weight, and then copies
         # the weight out of its stack in every layer.
-        qkv = lax.optimization_barrier(self.qkv(x, rows)).reshape(len(x), -1, heads.head_dim)
+        qkv = lax.optimization_barrier(self.linear("qkv", x, rows))
+        qkv = qkv.reshape(len(x), -1, heads.head_dim)
         if self.spec.qk_norm:
             q, k, v = jnp.split(qkv, [heads.query_heads, rotated], 1)
-            qkv = jnp.concatenate([self.q_norm(q, rows), self.k_norm(k, rows), v], axis=1)
+            q = self.norm("q_norm", q, rows, self.spec.head_dim)
+            k = self.norm("k_norm", k, rows, self.spec.head_dim)
+            qkv = jnp.concatenate([q, k, v], axis=1)
         cos, sin = step.prepared["mixer"]
         qkv = kernels.rotate(qkv, cos, sin, rotated, rows)
-        qkv = self.scales.before(qkv) if self.scales else qkv
+        is_scaled = kernels.sharding.kv_is_fp8 and self.spec.kv_scales
+        scales = KvScales(heads, self.weights) if is_scaled else None
+        qkv = scales.before(qkv) if scales else qkv
         first_page = step.depths["pool"] * (self.scope.limits.num_pages * heads.pages_per_id)
         mixed, pool = kernels.attention(qkv, caches["pool"], step.batch, first_page, self.spec)
-        mixed = self.scales.after(mixed) if self.scales else mixed
-        return self.out(mixed.reshape(len(x), -1), rows), {"pool": pool}
+        mixed = scales.after(mixed) if scales else mixed
+        return self.linear("out", mixed.reshape(len(x), -1), rows, partial=True), {"pool": pool}

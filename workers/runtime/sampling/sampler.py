@@ -1,7 +1,7 @@
 """The sampler: a step's rows of logits, their settings and masks, and what comes of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -85,8 +85,7 @@ class Sampler:
         if (masks := _row_masks(rows, size, logits.shape[1])) is not None:
             logits = self._compiled["mask", size](logits, masks)
         live = np.array([len(rows)], np.int32)
-        samples: Samples = self._compiled["sample", size](raw, logits, step.settings, live)
-        return samples
+        return cast(Samples, self._compiled["sample", size](raw, logits, step.settings, live))
 
 
 def noise(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:

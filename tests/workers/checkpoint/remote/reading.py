@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from workers.checkpoint.index import list_tensors, open_reader, open_remote
 from workers.checkpoint.reader import Read, Region
-from workers.checkpoint.remote.retries import Retry
+from workers.checkpoint.retries import Retry
 from workers.checkpoint.sources import ignore_progress
 from workers.errors import CheckpointError
 

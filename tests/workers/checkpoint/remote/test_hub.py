@@ -17,8 +17,8 @@ from tests.support import hub
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.range_server import Reply
 from tests.workers.checkpoint.remote.reading import assert_reads, opened, refusal, whole_reads
+from workers.checkpoint import retries
 from workers.checkpoint.index import open_reader, open_source
-from workers.checkpoint.remote import retries
 from workers.checkpoint.sources import ignore_progress
 
 URL = f"hf://{hub.NAME}"

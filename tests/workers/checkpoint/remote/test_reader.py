@@ -19,8 +19,8 @@ from tests.workers.checkpoint.remote.reading import (
     refusal,
 )
 from workers.checkpoint.reader import Region
-from workers.checkpoint.remote.retries import Retry
 from workers.checkpoint.remote.source import Window
+from workers.checkpoint.retries import Retry
 
 MB = 1 << 20
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 from orchestrator.config.settings import Settings
 from orchestrator.planning.model import inspect_model
 from orchestrator.text.processor import load_processor
-from orchestrator.text.tools import read_tools
+from orchestrator.text.tool_calls import read_tools
 from sliceway.v1 import inference_pb2 as pb
 from tests.support import hub
 from tests.support.range_server import Reply, xml_error

@@ -1,4 +1,4 @@
-"""Ray's nodes and placement groups, and the TPU slices among them."""
+"""The cluster's topology: Ray's nodes and placement groups, and the TPU slices among them."""
 
 import asyncio
 from collections import Counter
