@@ -1140,7 +1140,7 @@ class SpeculationCounts(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     drafts: _builtins.int
-    """A draft is one request's guesses in one step."""
+    """A draft is the tokens proposed for one request in one step."""
     draft_tokens: _builtins.int
     accepted_tokens: _builtins.int
     def __init__(

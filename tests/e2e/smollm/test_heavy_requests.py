@@ -1,6 +1,7 @@
 """No request takes over 300 MB, keeps it, or works on. benchmarks/stalls.py has the times."""
 
 import resource
+import time
 
 import psutil
 import pytest
@@ -50,10 +51,11 @@ def test_a_heavy_request_takes_little_memory_and_no_work_outlasts_it(server, cap
     heavy = HEAVY_REQUESTS[name]()
     with added_memory(capped.pid) as added:
         replies = send(heavy, server.http_port, server.port)
+        time.sleep(0.3)  # What a refusal leaves in reference cycles is collected after 0.2 s.
+        wait_until(lambda: is_idle(capped), 3)
     assert all(EXPECTED[name] in reply for _, reply in replies), replies[0][1][:500]
     assert added.peak_mb < MOST_MB
     assert added.kept_mb < MOST_MB / 2
-    wait_until(lambda: is_idle(capped), 3)
 
 
 @pytest.mark.parametrize("name", ["15 MB of words", "16 million token ids over gRPC"])
