@@ -124,8 +124,8 @@ class ServerState:
             return None
         # A request holds its adapter's slot for as long as it holds pages.
         requests = serving.router.open_requests
-        running = {request.adapter for request in requests if request.pages}
-        waiting = {request.adapter for request in requests if not request.pages}
+        running = {request.adapter for request in requests if request.capacity}
+        waiting = {request.adapter for request in requests if not request.capacity}
         named = serving.generator.adapters.by_name.items()
         return AdapterLoad(
             slots,
@@ -186,13 +186,12 @@ def _describe_load(
 ) -> None:
     pool, kv = plan.stages[0].limits, status.kv
     schedulers = [core.scheduler for core in router.cores]
-    pages = [scheduler.kv_cache.pages for scheduler in schedulers]
-    kv.page_size, kv.total_pages = pool.page_size, pool.num_pages * replicas
-    kv.cached_pages = sum(each.num_cached for each in pages)
-    kv.used_pages = sum(each.num_used for each in pages)
+    usage = [scheduler.kv_cache.usage() for scheduler in schedulers]
+    kv.page_size, kv.total_pages = pool.page_size, pool.total_pages * replicas
+    kv.used_pages = sum(used for used, _ in usage)
+    kv.cached_pages = sum(cached for _, cached in usage)
     # A replica that is recovering will come back with all of its pages free.
-    idle_pages = pool.num_pages * (replicas - len(schedulers))
-    kv.free_pages = idle_pages + sum(each.num_free for each in pages)
+    kv.free_pages = kv.total_pages - kv.used_pages - kv.cached_pages
     status.requests.running = sum(scheduler.num_running for scheduler in schedulers)
     status.requests.waiting = router.num_waiting
     status.requests.preemptions = router.preemptions

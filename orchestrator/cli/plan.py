@@ -117,6 +117,7 @@ def _show(report: Report, console: Console) -> None:
     where = f"{report.slices} x {report.tpu}" if report.tpu else report.device_kind
     weights = describe_weights(report.dtype, report.quantization)
     say(f"{report.model} in {weights} on {where}", "bold")
+    say(f"Weights: {report.weight_bytes / 1e9:,.1f} GB as stored")
     say(
         f"Layout: -dp {report.data_parallel_size} -pp {report.pipeline_parallel_size} "
         f"-tp {report.tensor_parallel_size}{' --enable-expert-parallel' * report.expert_parallel}, "
@@ -133,9 +134,11 @@ def _show(report: Report, console: Console) -> None:
     if report.state_slots:
         state = max(stage.state_bytes_per_device for stage in report.stages)
         say(
-            f"KV includes {report.state_slots} slots of recurrent state (--max-num-seqs): up to "
-            f"{format_bytes(state)} on a device."
+            f"KV includes {report.state_slots} slots of recurrent state (--max-num-seqs) and "
+            f"{report.saved_states} saved states: up to {format_bytes(state)} on a device."
         )
+    if report.window_cache_tokens:
+        say(f"Layers with a window have pages for {report.window_cache_tokens:,} tokens.")
     for number, stage in enumerate(report.stages):
         if stage.table_bytes_on_disk:
             say(

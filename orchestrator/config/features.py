@@ -66,7 +66,7 @@ _MOST_TOKENS = 32
 class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     num_speculative_tokens: Annotated[int, msgspec.Meta(gt=0, le=_MOST_TOKENS)]
     # Without one, it follows from `model`.
-    method: Literal["ngram", "draft_model", "eagle3"] | None = None
+    method: Literal["ngram", "draft_model", "eagle3", "mtp"] | None = None
     model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     prompt_lookup_min: _NgramSize | None = None
     prompt_lookup_max: _NgramSize | None = None
@@ -79,7 +79,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
     @property
     def draft_name(self) -> str | None:
-        """The draft's checkpoint; None for n-gram lookup."""
+        """The draft's checkpoint; None for n-gram lookup and MTP."""
         return None if self.model in ("ngram", "[ngram]") else self.model
 
     @property
@@ -105,19 +105,21 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
         raise ValueError(f"it is not JSON ({error})") from None
     if isinstance(raw, dict) and isinstance(raw.get("method"), str):
         raw["method"] = raw["method"].strip().lower()
+        if raw["method"].endswith("_mtp"):  # vLLM has a name for each family too.
+            raw["method"] = "mtp"
     try:
         config = msgspec.convert(raw, SpeculativeConfig, strict=False)
     except msgspec.ValidationError as error:
         known = ", ".join(SpeculativeConfig.__struct_fields__)
         hint = f". The keys are {known}" if "unknown field" in str(error) else ""
         if "$.method" in str(error):
-            hint = ". The methods are ngram, draft_model and eagle3"
+            hint = ". The methods are ngram, draft_model, eagle3 and mtp"
         raise ValueError(f"{error}{hint}") from None
     if config.method is None and config.model is None:
         raise ValueError('give "method": "ngram", or a draft as "model"')
-    if config.method == "ngram" and config.draft_name:
-        raise ValueError('the method ngram takes no "model"')
-    if config.method not in (None, "ngram") and not config.draft_name:
+    if config.method in ("ngram", "mtp") and config.draft_name:
+        raise ValueError(f'the method {config.method} takes no "model"')
+    if config.method in ("draft_model", "eagle3") and not config.draft_name:
         raise ValueError(f'the method {config.method} needs a "model"')
     if not config.ngram_sizes:
         raise ValueError("prompt_lookup_min is more than prompt_lookup_max")

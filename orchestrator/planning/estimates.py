@@ -1,17 +1,17 @@
 """What follows from a plan: the bytes that each host reads, and how fast it could be at best."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.hardware import Generation
 from orchestrator.planning.planner import Plan
+from orchestrator.planning.split import FREE_ROWS, parameter_cost
 from orchestrator.scheduling.speculation import Method, Speculation
 from workers.checkpoint.reader import STORED_DTYPES
 from workers.loading.targets import host_region
 from workers.messages.startup import Platform, StagePlan
-from workers.specs.layers import ExpertsSpec
 from workers.specs.layout import (
     Layout,
     end_parameters,
@@ -43,6 +43,12 @@ def bytes_read(stage: StagePlan, rank: int, host_devices: int) -> int:
     elif _streams(stage):
         total += tables
     return total + (bytes_read(stage.draft, rank, host_devices) if stage.draft else 0)
+
+
+def stored_bytes(stage: StagePlan) -> int:
+    """The size of the weights of all stages, as they are stored."""
+    layout = replace(stage.layout, tp_size=1, tables_on_disk=False)
+    return bytes_read(replace(stage, layout=layout, layers=layout.layers, draft=None), 0, 1)
 
 
 def _streams(stage: StagePlan) -> bool:
@@ -94,7 +100,7 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
         used = [p for p in stage_parameters(config, stage.layers) if p.layer is not None]
         if with_head and stage.is_last:
             used += stage_parameters(config, range(end, end))
-        costs = [_cost(stage.layout, parameter, tokens) for parameter in used]
+        costs = [parameter_cost(stage.layout, parameter, tokens) for parameter in used]
         size, operations = map(sum, zip(*costs, strict=True))
         return float(max(size / bandwidth, operations / flops))
 
@@ -108,35 +114,24 @@ def throughput_bound(plan: Plan, settings: Settings, generation: Generation) -> 
     )
 
 
-def _bytes_per_token(layout: Layout) -> float:
-    """The weights that a device reads to make one token."""
-    used = [*end_parameters(layout.config)[1], *chain(*layer_parameters(layout.config))]
-    return sum(_cost(layout, parameter, 1)[0] for parameter in used)
-
-
-def _cost(layout: Layout, parameter: Parameter, tokens: int) -> tuple[float, float]:
-    """A device's bytes read, and its operations at the rate of bf16. Routing counts as even."""
-    size = float(parameter.nbytes(layout.sharding))
-    operations = 2.0 * tokens * math.prod(parameter.arrays(layout.sharding)[0].shape)
-    if parameter.method.scheme and parameter.method.scheme.activations:
-        operations /= 2  # No generation multiplies 8 bits more than twice as fast.
-    if parameter.num_experts:
-        experts = layout.config.blocks(ExpertsSpec)[parameter.layer or 0]
-        share = experts.per_token / experts.count
-        return size * (1 - (1 - share) ** tokens), operations * share
-    return size, operations
-
-
-# The tokens that a device multiplies in the time that it takes to read the weights. That for CPUs
-# is measured. Accelerators' data sheets give 200 to 500, and this is on the safe side of them.
-_FREE_ROWS = {"cpu": 8, "gpu": 128, "tpu": 128}
+def _of_a_token(layout: Layout) -> list[Parameter]:
+    """The weights that a device multiplies by to make one token."""
+    return [*end_parameters(layout.config)[1], *chain(*layer_parameters(layout.config))]
 
 
 def plan_speculation(settings: Settings, last: StagePlan, platform: Platform) -> Speculation | None:
     if (config := settings.speculation) is None or not last.limits.max_draft_tokens:
         return None
     if last.draft is None:
-        return Speculation(config, "ngram", _FREE_ROWS[platform])
-    method: Method = "eagle3" if last.draft.layout.config.eagle else "draft_model"
-    cost = _bytes_per_token(last.draft.layout) / _bytes_per_token(last.layout)
-    return Speculation(config, method, _FREE_ROWS[platform], cost)
+        return Speculation(config, "ngram", FREE_ROWS[platform])
+    draft = last.draft.layout
+    method: Method = "eagle3" if draft.config.eagle else "draft_model"
+    used = [(draft, each) for each in _of_a_token(draft)]
+    if draft.config.is_mtp:
+        method, used = (
+            "mtp",
+            [*used, *((last.layout, p) for p in end_parameters(last.layout.config)[1])],
+        )
+    of_target = sum(parameter_cost(last.layout, each, 1)[0] for each in _of_a_token(last.layout))
+    cost = sum(parameter_cost(*each, 1)[0] for each in used) / of_target
+    return Speculation(config, method, FREE_ROWS[platform], cost)

@@ -4,6 +4,7 @@ A stream or a batch job resumes only where that hash is the same, also on a late
 description has a form of its own, which changes neither with `ModelConfig` nor in its order.
 """
 
+from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,22 @@ from workers.specs.hub_config import Raw
 from workers.specs.layers import ExpertsSpec, MlpSpec
 from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
 from workers.specs.parameters import Parameter
+from workers.specs.quantization import Quantization
 from workers.specs.tables import NgramSpec
 from workers.specs.tensors import ExpertFeatures, Vocabulary
 
 _VOCABULARY_AXIS, _EXPERT_AXIS = 2, 8
+# These families are described key by key. Any other is described by all of its options.
+_FIRST_FORM = (
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen3For",
+    "Qwen3Moe",
+    "Granite",
+    "Qwen4Exp",
+)
 
 
 def describe_config(config: ModelConfig, hub_config: Raw) -> dict[str, Any]:
@@ -25,12 +38,13 @@ def describe_config(config: ModelConfig, hub_config: Raw) -> dict[str, Any]:
     first, names = config.layers[0], config.names
     dense, sparse = _any(config, AttentionSpec), _any(config, SparseAttentionSpec)
     mlp, experts, attention = _any(config, MlpSpec), _any(config, ExpertsSpec), dense or sparse
-    if attention is None:
-        return {"layers": repr(config.layers), "quantization": _sorted(config.quantization)}
+    if attention is None or not (config.vllm or config.architecture.startswith(_FIRST_FORM)):
+        own = replace(config, quantization=Quantization(), mtp=None, taps=(), lends_embedding=False)
+        return {"model": _options(own), "quantization": _sorted(config.quantization)}
     mlp_size = (experts and experts.shared and experts.shared.size) or (mlp and mlp.size)
     mlp_size = config.vllm.mlp_size if config.vllm else mlp_size
     has_bias = sparse is not None and sparse.bias
-    described = {
+    return {
         "architecture": config.architecture,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -72,12 +86,20 @@ def describe_config(config: ModelConfig, hub_config: Raw) -> dict[str, Any]:
         "lends_embedding": False,
         **_fields(config, "embedding_tensor head_tensor"),
     }
-    ropes = dict.fromkeys(each.rope for each in config.blocks(AttentionSpec).values())
-    later = {
-        "activation": mlp and mlp.activation != "silu" and mlp.activation,
-        "further_ropes": [_fields(rope, "frequencies amplitude") for rope in ropes][1:],
+
+
+def _options(value: Any) -> Any:
+    """A spec without the fields that have their defaults, so that a new option changes no hash."""
+    if isinstance(value, tuple):
+        return [*map(_options, value)]
+    if not is_dataclass(value):
+        return value
+    given = ((each, getattr(value, each.name)) for each in fields(value))
+    return {
+        each.name: _options(own)
+        for each, own in given
+        if own != (each.default if each.default_factory is MISSING else each.default_factory())
     }
-    return described | {key: value for key, value in later.items() if value}
 
 
 def _hybrid(config: ModelConfig, sparse: SparseAttentionSpec) -> dict[str, Any]:

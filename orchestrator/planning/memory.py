@@ -1,15 +1,19 @@
-"""Budgets each device's memory, and from that sizes the KV pool."""
+"""Budgets each device's memory, and from that cuts the stages and sizes the caches."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from orchestrator.config.settings import Settings
+from orchestrator.planning.split import fastest_split, layer_times, totals
 from workers.messages.startup import Platform, StepLimits
+from workers.messages.steps import STATE_CHUNK_TOKENS
 from workers.specs.backends import PANEL, ceil_div, total_bytes
 from workers.specs.layers import ExpertsSpec
-from workers.specs.layout import Layout
+from workers.specs.layout import Layout, layer_parameters
 from workers.specs.lora import adapter_arrays, adapter_sites, output_places, padded_rank
+from workers.specs.mixers import AttentionSpec
 from workers.specs.tables import NgramSpec, table_arrays
 
 # A CPU host's memory is not ours alone. By default its pool gets this much, or this many tokens if
@@ -18,6 +22,13 @@ _CPU_POOL_BYTES = 1 << 30
 _CPU_POOL_TOKENS = 8192
 # The Pallas kernel keeps the page table in 1 MiB of scalar memory, along with other things.
 _TPU_TABLE_ENTRIES = 1 << 17
+# A split that is faster may cost the KV cache up to a tenth of its size.
+_KEPT_FOR_SPEED = 0.9
+# Window layers have a page for this many of the others', which suits contexts of so many windows.
+_WINDOWS_IN_A_CONTEXT = 4
+# Saved states take at most a third of what is spare, and there are at most four for each request.
+_SHARE_FOR_STATES = 3
+_STATES_FOR_A_REQUEST = 4
 
 
 @dataclass(frozen=True)
@@ -27,38 +38,201 @@ class StageMemory:
     usable: int
     weights: int
     scratch: int
-    page: int  # 0 if all of its layers are recurrent.
-    state: int  # All slots of recurrent state.
+    page: int  # 0 if none of its layers sees all tokens.
+    window_page: int
+    state: int  # One slot of recurrent state.
     # The next two are parts of `weights`.
     adapters: int = 0
     draft: int = 0
     slots: int = 0  # The page table, and on the last stage the penalties.
 
-    @property
-    def most_pages(self) -> int:
-        return -self.excess(0) // max(self.page, 1)
+    def pools(self, limits: StepLimits) -> int:
+        return limits.num_pages * self.page + limits.window_pages * self.window_page
 
-    def excess(self, pages: int) -> int:
-        fixed = self.weights + self.state + self.slots + self.scratch
-        return fixed + pages * self.page - self.usable
+    def excess(self, limits: StepLimits) -> int:
+        fixed = self.weights + self.slots + self.scratch - self.usable
+        return fixed + self.pools(limits) + limits.state_slots * self.state
 
 
-def budget(
-    layout: Layout,
-    draft: Layout | None,
-    settings: Settings,
-    platform: Platform,
-    split: Sequence[range],
-    capacities: Sequence[int],
-) -> tuple[StepLimits, list[StageMemory], str]:
-    """The step limits, each stage's memory, and why the model does not fit, if it does not.
-
-    The page count follows from capacities, not from free memory, so every start agrees.
+class Budget:
+    """A model's needs on stages of these `capacities`. Free memory plays no part, so every start
+    gets the same plan.
     """
-    on_cpu = platform == "cpu"
+
+    def __init__(
+        self,
+        layout: Layout,
+        draft: Layout | None,
+        settings: Settings,
+        platform: Platform,
+        capacities: Sequence[int],
+    ) -> None:
+        self._layout = layout
+        self._draft = draft
+        self._settings = settings
+        self._platform = platform
+        self._usable = [int(each * settings.gpu_memory_utilization) for each in capacities]
+        self._limits = limits = _step_limits(layout, draft, settings, platform)
+        asked = settings.kv_cache_tokens or settings.max_model_len or 1
+        self._least = ceil_div(asked, limits.page_size)
+        self._fillable = limits.max_num_seqs * limits.pages_per_seq
+        # The pages that nothing else may take: those asked for, or else those of a whole context.
+        self._reserved = self._least if settings.kv_cache_tokens else limits.pages_per_seq
+
+    def split(self) -> list[range]:
+        """The layers of each stage. The embedding is on the first, the head and a draft on the last."""
+        layout, limits, count = self._layout, self._limits, self._layout.config.num_layers
+        if len(self._usable) == 1:
+            return [layout.layers]
+        alike: dict[object, StageMemory] = {}
+        for layer, kind in enumerate(zip(layout.layer_kinds, layout.config.layers, strict=True)):
+            if kind not in alike:
+                alike[kind] = _layer_memory(layout, layer, limits)
+        layers = [
+            alike[each] for each in zip(layout.layer_kinds, layout.config.layers, strict=True)
+        ]
+        first, last = (self._stage(range(at, at), 0) for at in (0, count))
+        scratch = max(each.scratch for each in layers)
+        fixed = totals(
+            [each.weights + each.state * limits.state_slots for each in layers],
+            first.weights,
+            last.weights + last.slots - first.slots + max(last.scratch - scratch, 0),
+        )
+        ratio = self._sized(self._reserved).window_pages / self._reserved
+        page = totals([each.page + each.window_page * ratio for each in layers], last=last.page)
+
+        def pages(stage: int, own: range) -> float:
+            spare = self._usable[stage] - fixed(own) - scratch - first.slots
+            return spare / max(page(own), 1) if spare > 0 else spare
+
+        def wanted(most: float) -> float:
+            useful = self._fillable
+            if self._platform == "cpu":
+                useful = min(useful, 2 * self._modest(page(layout.layers) / len(self._usable)))
+            default = max(self._reserved, min(most * _KEPT_FOR_SPEED, useful))
+            return self._least if self._settings.kv_cache_tokens else default
+
+        decodes = ceil_div(limits.max_num_seqs, self._settings.decode_groups)
+        times, head = layer_times(layout, self._platform, decodes, limits.max_num_batched_tokens)
+        head += self._draft_time(decodes, head)
+        return fastest_split(count, len(self._usable), totals(times, last=head), pages, wanted)
+
+    def size(self, split: Sequence[range]) -> tuple[StepLimits, list[StageMemory], str]:
+        """The step limits, each stage's memory, and why the model does not fit, if it does not."""
+        settings = self._settings
+        memory = [self._stage(*each) for each in zip(split, self._usable, strict=True)]
+        saved = self._saved_states(memory)
+        most = min(self._most_pages(stage, saved) for stage in memory)
+        # Without a prefix cache, there is no use for more than the requests can fill.
+        pages = min(most, self._fillable) if self._limits.state_slots and not saved else most
+        if settings.kv_cache_tokens or self._least > most:
+            pages = self._least
+        elif self._platform == "cpu":
+            modest = min(self._modest(stage.page + stage.window_page) for stage in memory)
+            pages = max(min(modest, ceil_div(most, 2), self._fillable), self._least)
+        limits = self._sized(pages, saved)
+        context = min(limits.max_model_len, pages * limits.page_size)
+        limits, problem = replace(limits, max_model_len=context), self._problem(memory, most, pages)
+        arrays = partial(limits.slot_arrays, self._layout.config.vocab_size)
+        memory = [replace(m, slots=total_bytes(arrays(m is memory[-1]))) for m in memory]
+        return limits, memory, problem
+
+    def _sized(self, pages: int, saved: int = 0) -> StepLimits:
+        """The limits with that many pages and saved states, and with window pages to suit."""
+        limits, window_pages = self._limits, 0
+        if limits.window_share == 1:
+            window_pages = pages
+        elif limits.window:
+            in_windows = limits.max_num_seqs * (ceil_div(limits.window, limits.page_size) + 1)
+            usual = max(pages // _WINDOWS_IN_A_CONTEXT, _CPU_POOL_TOKENS // limits.page_size)
+            window_pages = min(
+                pages, max(usual, limits.window_span), in_windows + limits.window_span
+            )
+        return replace(
+            limits,
+            num_pages=pages,
+            window_pages=window_pages,
+            state_slots=limits.state_slots + saved,
+            saved_states=saved,
+        )
+
+    def _most_pages(self, stage: StageMemory, saved: int) -> int:
+        counts = range(1, stage.usable)
+        return bisect_left(counts, True, key=lambda n: stage.excess(self._sized(n, saved)) > 0)
+
+    def _modest(self, page: float) -> int:
+        of_bytes = _CPU_POOL_BYTES // self._settings.host_devices // max(int(page), 1)
+        return max(of_bytes, _CPU_POOL_TOKENS // self._limits.page_size)
+
+    def _saved_states(self, memory: Sequence[StageMemory]) -> int:
+        if not (self._limits.state_slots and self._settings.enable_prefix_caching):
+            return 0
+        count = _STATES_FOR_A_REQUEST * self._limits.max_num_seqs
+        for stage in (stage for stage in memory if stage.state):
+            room = -stage.excess(self._sized(self._reserved)) // _SHARE_FOR_STATES
+            if self._platform == "cpu":
+                room = min(room, _CPU_POOL_BYTES // self._settings.host_devices)
+            count = min(count, room // stage.state)
+        return max(count, 0)
+
+    def _stage(self, layers: range, usable: int) -> StageMemory:
+        config, limits, draft = self._layout.config, self._limits, self._draft
+        is_last = layers.stop == config.num_layers
+        slots = total_bytes(limits.slot_arrays(config.vocab_size, is_last))
+        memory = replace(_stage_memory(self._layout, layers, limits), usable=usable, slots=slots)
+        if draft is None or not is_last:
+            return memory
+        own = _stage_memory(draft, draft.layers, draft_limits(limits))
+        return replace(
+            memory,
+            weights=memory.weights + own.weights,
+            # The target's tapped states and logits may outlive its step.
+            scratch=memory.scratch + own.scratch,
+            page=memory.page + own.page,
+            draft=own.weights,
+        )
+
+    def _draft_time(self, decodes: int, target_head: float) -> float:
+        """A draft reads all tokens, and makes about one for each new one."""
+        if self._draft is None:
+            return 0
+        chunk = self._limits.max_num_batched_tokens
+        times, head = layer_times(self._draft, self._platform, decodes, chunk)
+        return sum(times) + (target_head if self._draft.config.is_mtp else head)
+
+    def _problem(self, memory: Sequence[StageMemory], most: int, pages: int) -> str:
+        settings, room = self._settings, min(most, pages) * self._limits.page_size
+        if most < 1:
+            least = self._sized(1)
+            number, fullest = max(enumerate(memory), key=lambda each: each[1].excess(least))
+            size = format_bytes(fullest.state * least.state_slots)
+            state = f", {size} for the state of --max-num-seqs requests" * bool(fullest.state)
+            return (
+                f"the model does not fit: each device of stage {number} needs "
+                f"{format_bytes(fullest.weights)} for weights{state} and "
+                f"{format_bytes(fullest.scratch + fullest.slots + fullest.pools(least))} to work "
+                f"in, but may use {format_bytes(fullest.usable)}"
+            )
+        if (tokens := settings.kv_cache_tokens or 0) > room:
+            return f"--kv-cache-tokens {tokens} does not fit; there is room for {room}"
+        if (tokens := settings.max_model_len or 0) > room:
+            return f"--max-model-len {tokens} is more than the KV cache holds, {room} tokens"
+        return ""
+
+
+def draft_limits(limits: StepLimits) -> StepLimits:
+    """All layers of a draft use the ids of those pages of the target's that are never given back."""
+    return replace(limits, adapter_slots=0, state_slots=0, saved_states=0, window_pages=0)
+
+
+def _step_limits(
+    layout: Layout, draft: Layout | None, settings: Settings, platform: Platform
+) -> StepLimits:
+    """The limits, as far as they do not depend on memory."""
+    config, on_cpu = layout.config, platform == "cpu"
     tokens = settings.max_num_batched_tokens or (512 if on_cpu else 2048)
     seqs = min(settings.max_num_seqs or (64 if on_cpu else 256), tokens)
-    context = settings.max_model_len or layout.config.max_positions
+    context = settings.max_model_len or config.max_positions
     page_size = PANEL
     while platform == "tpu" and seqs * ceil_div(context, page_size) > max(_TPU_TABLE_ENTRIES, seqs):
         page_size *= 2
@@ -66,52 +240,47 @@ def budget(
     draft_tokens = settings.speculation.num_speculative_tokens if settings.speculation else 0
     slots, rank = settings.adapter_slots, settings.max_lora_rank
     limits = StepLimits(context, seqs, tokens, page_size, 1, draft_tokens, slots, rank)
-    if layout.config.is_recurrent:
-        back = max(
-            (table.order - 1 for table in layout.config.blocks(NgramSpec).values()), default=0
+    if config.is_recurrent:
+        back = max((table.order - 1 for table in config.blocks(NgramSpec).values()), default=0)
+        # A chunk may have the draft tokens that the last one accepted, a new token, and new drafts.
+        draft_tokens = min(draft_tokens, (STATE_CHUNK_TOKENS - 1) // 2)
+        limits = replace(limits, max_draft_tokens=draft_tokens, state_slots=seqs, tokens_back=back)
+    window = max((each.window or 0 for each in config.blocks(AttentionSpec).values()), default=0)
+    if window and config.vllm is None:
+        span = ceil_div(window + settings.steps_in_flight * tokens, page_size) + 1
+        limits = replace(limits, window=window, window_pages=1, window_span=span)
+        full, windowed, _ = _cache_units(layout, layout.layers, limits)
+        full += _cache_units(draft, draft.layers, draft_limits(limits))[0] if draft else 0
+        limits = replace(limits, window_share=windowed / (windowed + full))
+    return limits
+
+
+def _cache_units(layout: Layout, layers: range, limits: StepLimits) -> tuple[int, int, int]:
+    """The bytes of a page, of a window page, and of a slot of state."""
+    page, window_page, state = (
+        total_bytes(layout.caches(layers, pages, limits.page_size, slots, window_pages))
+        for pages, window_pages, slots in ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+    )
+    return (page, window_page, state) if limits.window_pages else (page + window_page, 0, state)
+
+
+def _layer_memory(layout: Layout, layer: int, limits: StepLimits) -> StageMemory:
+    """What one layer adds to a stage, apart from its scratch, which layers share."""
+    own, config = range(layer, layer + 1), layout.config
+    weights = sum(
+        parameter.nbytes(layout.sharding) for parameter in layer_parameters(config)[layer]
+    )
+    weights += total_bytes(table_arrays(layout, own))
+    if limits.adapter_slots:
+        inner = range(1, 2) if config.num_layers > 2 else own  # Any one without an end will do.
+        weights += total_bytes(
+            adapter_arrays(layout, inner, limits.adapter_slots, limits.adapter_rank)
         )
-        limits = replace(limits, max_draft_tokens=0, state_slots=seqs, tokens_back=back)
-
-    memory = [
-        _stage_memory(layout, layers, limits, int(capacity * settings.gpu_memory_utilization))
-        for layers, capacity in zip(split, capacities, strict=True)
-    ]
-    if draft is not None:
-        last, own = memory[-1], _stage_memory(draft, draft.layers, replace(limits, adapter_slots=0))
-        memory[-1] = replace(
-            last,
-            weights=last.weights + own.weights,
-            # The target's tapped states and logits may outlive its step.
-            scratch=last.scratch + own.scratch,
-            page=last.page + own.page,
-            draft=own.weights,
-        )
-    memory = _with_slots(memory, layout, limits)
-    most = min(stage.most_pages for stage in memory)
-    least = ceil_div(settings.kv_cache_tokens or settings.max_model_len or 1, page_size)
-    fillable = seqs * ceil_div(context, page_size)
-    # Without a prefix cache, there is no use for more than the requests can fill.
-    pages = min(most, fillable) if limits.state_slots else most
-    if settings.kv_cache_tokens or least > most:
-        pages = least
-    elif on_cpu:
-        modest = min(
-            _CPU_POOL_BYTES // settings.host_devices // max(stage.page, 1) for stage in memory
-        )
-        modest = max(modest, _CPU_POOL_TOKENS // page_size)
-        pages = max(min(modest, ceil_div(most, 2), fillable), least)
-    limits = replace(limits, max_model_len=min(context, pages * page_size), num_pages=pages)
-    return limits, _with_slots(memory, layout, limits), _problem(settings, limits, memory)
+    scratch = _scratch_bytes(layout, own, limits.max_num_batched_tokens, 0)
+    return StageMemory(0, weights, scratch, *_cache_units(layout, own, limits))
 
 
-def _with_slots(memory: list[StageMemory], layout: Layout, limits: StepLimits) -> list[StageMemory]:
-    arrays = partial(limits.slot_arrays, layout.config.vocab_size)
-    return [replace(m, slots=total_bytes(arrays(m is memory[-1]))) for m in memory]
-
-
-def _stage_memory(
-    layout: Layout, layers: range, limits: StepLimits, usable: int = 0
-) -> StageMemory:
+def _stage_memory(layout: Layout, layers: range, limits: StepLimits) -> StageMemory:
     config = layout.config
     slots = limits.adapter_slots
     tokens = limits.max_num_batched_tokens
@@ -123,35 +292,9 @@ def _stage_memory(
         widest = max((output_places(layout, site)[-1] for site in sites), default=0)
         thin = 3 * slots * padded_rank(limits.adapter_rank)
         scratch += adapters // slots + 4 * tokens * (2 * thin + widest)
-    buffers = config.vllm.buffer_bytes if config.vllm else 0
-    page = total_bytes(layout.caches(layers, 1, limits.page_size, 0))
-    state = total_bytes(layout.caches(layers, 0, limits.page_size, limits.state_slots))
     weights = layout.weight_bytes(layers) + total_bytes(table_arrays(layout, layers))
-    return StageMemory(usable, weights + buffers + adapters, scratch, page, state, adapters)
-
-
-def _problem(settings: Settings, limits: StepLimits, memory: Sequence[StageMemory]) -> str:
-    number, fullest = min(enumerate(memory), key=lambda each: each[1].most_pages)
-    room = min(fullest.most_pages, limits.num_pages) * limits.page_size
-    if fullest.most_pages < 1:
-        number, fullest = max(enumerate(memory), key=lambda each: each[1].excess(1))
-        state = f", {format_bytes(fullest.state)} for the state of --max-num-seqs requests"
-        return (
-            f"the model does not fit: each device of stage {number} needs "
-            f"{format_bytes(fullest.weights)} for weights{state * bool(fullest.state)} and "
-            f"{format_bytes(fullest.scratch + fullest.slots + fullest.page)} to work in, but may "
-            f"use {format_bytes(fullest.usable)}"
-        )
-    if (settings.kv_cache_tokens or 0) > room:
-        return (
-            f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit; there is room for {room}"
-        )
-    if (settings.max_model_len or 0) > room:
-        return (
-            f"--max-model-len {settings.max_model_len} is more than the KV cache holds, {room} "
-            "tokens"
-        )
-    return ""
+    weights += adapters + (config.vllm.buffer_bytes if config.vllm else 0)
+    return StageMemory(0, weights, scratch, *_cache_units(layout, layers, limits), adapters)
 
 
 def _scratch_bytes(layout: Layout, layers: range, tokens: int, seqs: int) -> int:

@@ -26,7 +26,7 @@ from workers.specs.architectures import text_config, translate_config
 from workers.specs.config import ModelConfig
 from workers.specs.eagle import is_eagle, translate_eagle
 from workers.specs.hub_config import UnknownArchitecture
-from workers.specs.matching import is_weight, match_checkpoint, without_headers
+from workers.specs.matching import cuts, is_weight, match_checkpoint, without_headers
 from workers.specs.quantization import Quantization
 from workers.specs.quantization_config import quantized, read_stored_fp8, said_to_be_fp8
 from workers.specs.tables import NgramSpec
@@ -167,7 +167,10 @@ def inspect_model(
     settings = settings or Settings()
     target = inspect_checkpoint(open_source(name, revision=settings.revision), settings, factory)
     config = settings.speculation
-    if config is None or config.draft_name is None or target.config.is_recurrent:
+    if config is not None and config.method == "mtp":
+        tapped = replace(target.config, taps=(target.config.num_layers,), lends_embedding=True)
+        return replace(target, config=tapped, draft=_inspect_mtp(config, target))
+    if config is None or config.draft_name is None:
         return target
     try:
         draft = _inspect_draft(config.draft_name, config, target, settings)
@@ -177,6 +180,33 @@ def inspect_model(
         return replace(target, draft=draft)
     tapped = replace(target.config, taps=eagle.taps, lends_embedding=not eagle.has_embedding)
     return replace(target, config=tapped, draft=draft)
+
+
+def _inspect_mtp(config: SpeculativeConfig, target: Model) -> Model:
+    """The checkpoint's MTP layer as a model of its own, quantized as the target is."""
+    theirs, raw = target.config, target.hub_config or {}
+    if theirs.mtp is None:
+        raise CheckpointError(
+            f"the method mtp is not supported for {theirs.architecture}; use ngram or a draft"
+        )
+    quantization = replace(theirs.quantization, stored=read_stored_fp8(text_config(raw)))
+    own = replace(theirs, layers=(theirs.mtp.layer,), is_mtp=True, quantization=quantization)
+    checkpoint = None
+    if target.checkpoint is None:
+        own = without_headers(own, said_to_be_fp8(raw))
+    else:
+        listed = list_tensors(target.source)
+        if not any(cuts(own, name) for name in listed):
+            raise CheckpointError(
+                "the method mtp needs an MTP layer, and this checkpoint was saved without one"
+            )
+        try:
+            own, stored = match_checkpoint(own, listed)
+        except CheckpointError as error:
+            raise CheckpointError(f"the MTP layer, which counts as layer 0: {error}") from error
+        checkpoint = Checkpoint(target.source, stored)
+    own = quantized(own, config.quantization) if config.quantization else own
+    return replace(target, config=own, checkpoint=checkpoint)
 
 
 def _inspect_draft(
@@ -199,7 +229,7 @@ def _inspect_draft(
         source, replace(settings, quantization=config.quantization, model_impl="auto")
     )
     if draft.config.is_recurrent:
-        raise CheckpointError("it has recurrent layers, which cannot take draft tokens back")
+        raise CheckpointError("it has recurrent layers, which a draft model may not have")
     ours, theirs = draft.config.vocab_size, target.config.vocab_size
     if abs(ours - theirs) > _VOCABULARY_SLACK * theirs:
         raise CheckpointError(

@@ -1,27 +1,23 @@
 """The plan: a pure function of the headers, the settings and the hosts; and the layout."""
 
-import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.hardware import Hardware, SliceShape
-from orchestrator.planning.memory import StageMemory, budget
+from orchestrator.planning.memory import Budget, StageMemory, draft_limits
 from orchestrator.planning.model import Model
 from workers.errors import LayoutError
 from workers.messages.startup import HostFacts, Platform, StagePlan
-from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend, total_bytes
+from workers.specs.backends import NATIVE, PLAIN, TPU, KernelBackend
 from workers.specs.config import ModelConfig
 from workers.specs.layers import ExpertsSpec
-from workers.specs.layout import Layout, stage_parameters
-from workers.specs.mixers import DeltaNetSpec, GroupedQuerySpec
-from workers.specs.tables import table_arrays, table_bytes
+from workers.specs.layout import Layout
+from workers.specs.mixers import DeltaNetSpec, GroupedQuerySpec, LatentAttentionSpec
+from workers.specs.tables import table_bytes
 
 _LARGE_TABLE_BYTES = 1 << 30
-_Cost = Callable[[int, range], float]  # Of giving a stage these layers.
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Plan:
     @property
     def shortfall(self) -> int:
         """The bytes that each device of the fullest stage lacks."""
-        return max(0, *(m.excess(self.stages[0].limits.num_pages) for m in self.memory))
+        return max(0, *(m.excess(self.stages[0].limits) for m in self.memory))
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -54,6 +50,7 @@ class Plan:
 def most_devices(config: ModelConfig) -> int:
     """The widest that a stage can be: a device for each query head."""
     heads = [each.num_heads for each in config.blocks(GroupedQuerySpec).values()]
+    heads += [each.num_heads for each in config.blocks(LatentAttentionSpec).values()]
     return min(heads or [net.values.count for net in config.blocks(DeltaNetSpec).values()])
 
 
@@ -119,9 +116,11 @@ def plan_for_hosts(
     capacities = [min(host.device_bytes for host in hosts) for hosts in stages]
     draft = None
     if model.draft:
-        draft = replace(layout, config=model.draft.config, expert_parallel=False)
-    split = split_layers(layout, capacities, draft.weight_bytes(draft.layers) if draft else 0)
-    limits, memory, problem = budget(layout, draft, settings, platform, split, capacities)
+        spread = layout.expert_parallel and model.draft.config.is_mtp
+        draft = replace(layout, config=model.draft.config, expert_parallel=spread)
+    budget = Budget(layout, draft, settings, platform, capacities)
+    split = budget.split()
+    limits, memory, problem = budget.size(split)
     planned = [
         StagePlan(
             layout, layers, limits, model.checkpoint, model.factory, None, settings.table_cache_dir
@@ -129,68 +128,25 @@ def plan_for_hosts(
         for layers in split
     ]
     if model.draft and draft:
-        own = replace(limits, adapter_slots=0)
+        own = draft_limits(limits)
         beside = StagePlan(draft, draft.layers, own, model.draft.checkpoint, model.draft.factory)
         planned[-1] = replace(planned[-1], draft=beside)
     return Plan(planned, memory, problem)
 
 
-def split_layers(layout: Layout, capacities: Sequence[int], draft_bytes: int = 0) -> list[range]:
-    """The split whose fullest stage holds the least weight for its memory.
-
-    The embedding counts on the first stage, and the output head and any draft on the last. Of the
-    splits that are equally good by that measure, it is the most even one.
-    """
-    layers, stages = layout.config.num_layers, len(capacities)
-    layer_bytes = [0] * layers
-    for parameter in stage_parameters(layout.config, range(layers)):
-        if parameter.layer is not None:
-            layer_bytes[parameter.layer] += parameter.nbytes(layout.sharding)
-    for layer in range(layers):
-        layer_bytes[layer] += total_bytes(table_arrays(layout, range(layer, layer + 1)))
-    before = [0, *accumulate(layer_bytes)]
-    ends = [0] * stages
-    ends[0] += layout.weight_bytes(range(0))
-    ends[-1] += layout.weight_bytes(range(layers, layers)) + draft_bytes
-
-    def fullness(stage: int, own: range) -> float:
-        return (before[own.stop] - before[own.start] + ends[stage]) / capacities[stage]
-
-    bound, _ = _cheapest(layers, stages, fullness, max)
-
-    def unevenness(stage: int, own: range) -> float:
-        full = fullness(stage, own)
-        return full * full * capacities[stage] if full <= bound else math.inf
-
-    return _cheapest(layers, stages, unevenness, operator.add)[1]
-
-
-def _cheapest(
-    layers: int, stages: int, cost: _Cost, combine: Callable[[float, float], float]
-) -> tuple[float, list[range]]:
-    # By the number of layers handed out so far: the least cost, and the split that has it.
-    best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
-    for stage in range(stages):
-        following = {}
-        for stop in range(stage + 1, layers - (stages - stage - 1) + 1):
-            total, start = min(
-                (combine(so_far, cost(stage, range(start, stop))), start)
-                for start, (so_far, _) in best.items()
-                if start < stop
-            )
-            following[stop] = (total, [*best[start][1], range(start, stop)])
-        best = following
-    return best[layers]
-
-
 def plan_warnings(plan: StagePlan, settings: Settings, fits: bool = True) -> list[str]:
     """Messages for what the settings ask for, and this plan has to go without."""
     layout, config, warnings = plan.layout, plan.layout.config, []
-    recurrent = "in a model with recurrent layers."
-    if config.is_recurrent and settings.enable_prefix_caching:
-        warnings.append(f"Prefix caching is off: pages alone do not hold a prefix {recurrent}")
-    if config.is_recurrent and settings.speculation:
-        warnings.append(f"Speculation is off: draft tokens cannot be taken back {recurrent}")
+    if (
+        fits
+        and config.is_recurrent
+        and settings.enable_prefix_caching
+        and not plan.limits.saved_states
+    ):
+        warnings.append(
+            "Prefix caching is off: beside a whole context, there is no room to save recurrent "
+            "states. Lower --max-num-seqs, --max-model-len or --kv-cache-tokens."
+        )
     if fits and plan.limits.max_model_len < (settings.max_model_len or config.max_positions):
         warnings.append(
             f"The KV cache holds less than the model's context of {config.max_positions:,} tokens. "
@@ -230,19 +186,34 @@ _USEFUL_TOKENS = 8192  # A layout with less KV cache than this is taken only for
 def choose_layout(model: Model, settings: Settings, hardware: Hardware) -> Settings:
     """The settings with their layout filled in: the one on the fewest devices that fits.
 
-    If none fits, it is the one that comes closest.
+    If none fits, it is the one that comes closest. Every device of a stage has all of a latent
+    cache, so such a model gets more and narrower stages on those devices, if its cache is short.
     """
     layouts = _possible(model, settings, hardware)
     if len(layouts) == 1 or not hardware.memory:
         return layouts[0]
     wanted = min(settings.kv_cache_tokens or _USEFUL_TOKENS, model.config.max_positions)
     tried: list[tuple[Plan, Settings]] = []
-    for layout in layouts:
+    for number, layout in enumerate(layouts):
         plan = plan_on(model, layout, hardware)
         if plan.fits and plan.kv_cache_tokens >= min(wanted, settings.max_model_len or wanted):
-            return layout
+            copies_cache = model.config.blocks(LatentAttentionSpec)
+            return _roomiest(model, layouts[number:], hardware) if copies_cache else layout
         tried.append((plan, layout))
     return min(tried, key=lambda each: (each[0].shortfall, -each[0].kv_cache_tokens))[1]
+
+
+def _roomiest(model: Model, layouts: Sequence[Settings], hardware: Hardware) -> Settings:
+    """Of those on as many devices as the first, the first whose cache gives every request a useful
+    context, or else the one that comes closest.
+    """
+
+    def room(layout: Settings) -> int:
+        plan = plan_on(model, layout, hardware)
+        return min(plan.kv_cache_tokens, plan.stages[0].limits.max_num_seqs * _USEFUL_TOKENS)
+
+    devices = layouts[0].stages * layouts[0].tp_size
+    return max((each for each in layouts if each.stages * each.tp_size == devices), key=room)
 
 
 def plan_on(model: Model, layout: Settings, hardware: Hardware) -> Plan:

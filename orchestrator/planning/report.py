@@ -27,7 +27,7 @@ class StageReport:
     adapter_bytes_per_device: int  # These two are parts of the weights.
     draft_bytes_per_device: int
     kv_bytes_per_device: int
-    state_bytes_per_device: int  # All slots of recurrent state.
+    state_bytes_per_device: int  # All slots of recurrent state, and the saved states.
     scratch_bytes_per_device: int  # An estimate.
     request_bytes_per_device: int  # A part of that: the page table, and any penalties.
     usable_bytes_per_device: int
@@ -72,6 +72,9 @@ class Report:
     kv_cache_by_dtype: dict[str, KvChoice]
     max_model_len: int
     state_slots: int  # In each replica; 0 unless the model has recurrent layers.
+    saved_states: int  # Those for the prefix cache, beyond the slots.
+    window_cache_tokens: int  # What layers with a window have instead of `kv_cache_tokens`.
+    weight_bytes: int  # Of the tensors that are loaded, as they are stored.
     stages: list[StageReport]
     tokens_per_s_bound: estimates.ThroughputBound | None  # Only for TPUs.
 
@@ -85,8 +88,8 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
             weight_bytes_per_device=memory.weights,
             adapter_bytes_per_device=memory.adapters,
             draft_bytes_per_device=memory.draft,
-            kv_bytes_per_device=memory.page * stage.limits.num_pages,
-            state_bytes_per_device=memory.state,
+            kv_bytes_per_device=memory.pools(stage.limits),
+            state_bytes_per_device=memory.state * stage.limits.state_slots,
             request_bytes_per_device=memory.slots,
             scratch_bytes_per_device=memory.scratch + memory.slots,
             usable_bytes_per_device=memory.usable,
@@ -133,7 +136,10 @@ def make_report(model: Model, layout: Settings, hardware: Hardware, plan: Plan) 
             for dtype in get_args(KvDType)
         },
         max_model_len=first.limits.max_model_len if plan.fits else 0,
-        state_slots=first.limits.state_slots,
+        state_slots=first.limits.state_slots - first.limits.saved_states,
+        saved_states=first.limits.saved_states,
+        window_cache_tokens=first.limits.window_pages * first.limits.page_size * plan.fits,
+        weight_bytes=estimates.stored_bytes(first),
         stages=stages,
         tokens_per_s_bound=bound,
     )
@@ -148,7 +154,7 @@ def _saving_of_whole_experts(plan: Plan) -> float:
 
 
 def _kv_choice(plan: Plan) -> KvChoice:
-    page = max(memory.page for memory in plan.memory)
+    page = max(memory.page + memory.window_page for memory in plan.memory)
     return KvChoice(page // plan.stages[0].limits.page_size, plan.kv_cache_tokens)
 
 

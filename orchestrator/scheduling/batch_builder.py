@@ -38,20 +38,22 @@ def build_batch(
             continue
         if request.guide is not None and request.guide.mask is None:
             length -= 1  # It cannot be sampled for yet.
-        count = min(length, len(request.pages) * limits.page_size) - request.num_scheduled
-        if count == 1:
-            decodes.append(request)
+        count = min(length, request.reach) - request.num_scheduled
+        if 0 < count <= 1 + request.num_replayed:
+            decodes.append((request, count))
         elif count > 1:
             prefills.append((request, count))
 
     share = ceil_div(len(running) - len(prefills), scheduler_config.groups)
-    requests = decodes[:share]
-    chunks = [request.take_chunk(1) for request in requests]
-    for request, row in followers[: share - len(requests)]:
-        requests.append(request)
-        chunks.append(request.take_pending(row))
+    decodes, followers = decodes[:share], followers[: max(share - len(decodes), 0)]
+    budget = limits.max_num_batched_tokens - len(decodes) - len(followers)
+    requests, chunks = [request for request, _ in (*decodes, *followers)], []
+    for request, count in decodes:
+        replayed = min(count - 1, budget)
+        chunks.append(request.take_chunk(1 + replayed))
+        budget -= replayed
+    chunks += (request.take_pending(row) for request, row in followers)
 
-    budget = limits.max_num_batched_tokens - len(requests)
     most = scheduler_config.mixed_prefill_tokens
     if prefills and most and (followers or any(request.is_decoding for request in running)):
         budget = min(budget, most)

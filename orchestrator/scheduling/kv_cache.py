@@ -1,107 +1,118 @@
 """The KV cache manager: who holds which pages and slots, and which prefixes can be found again."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from orchestrator.scheduling.request import Request
+from orchestrator.scheduling.allocator import PageAllocator
+from orchestrator.scheduling.request import BlockTable, Request
+from orchestrator.scheduling.saved_states import SavedStates
 from workers.messages.startup import StepLimits
+from workers.messages.steps import CacheMoves, Chunk
 from workers.specs.backends import ceil_div
 
 _WORTH_WAITING = 64  # Tokens of a shared prefix, which would otherwise be computed twice.
 
 
-class PageAllocator:
-    """The pool of page ids. Each is free, used by requests, or cached: unused but findable."""
+class PagePool(PageAllocator):
+    """The pages of the layers that see all tokens or, with a `window`, of those that do not."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self._free = list(reversed(range(total)))
-        self._users: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    def __init__(self, limits: StepLimits, window: int) -> None:
+        super().__init__(limits.window_pages if window else limits.num_pages)
+        self.share = limits.window_share if window else 1 - limits.window_share
+        self._window = window
+        self._span = limits.window_span if window else limits.num_pages
+        self._page_size = limits.page_size
 
-    @property
-    def num_free(self) -> int:
-        return len(self._free)
+    def table(self, request: Request) -> BlockTable:
+        return request.window_table if self._window else request.table
 
-    @property
-    def num_cached(self) -> int:
-        return len(self._cached)
+    def first_needed(self, position: int) -> int:
+        """The number of the first page that the token at that position reads."""
+        return max(position - self._window + 1, 0) // self._page_size if self._window else 0
 
-    @property
-    def num_used(self) -> int:
-        return len(self._users)
+    def wanted(self, first: int, length: int) -> int:
+        """Up to which number a request with pages from `first` on needs them for its tokens."""
+        pages = ceil_div(length, self._page_size)
+        return min(pages, first + self._span) if self._window else pages
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest run of `keys`, from the first, that is in the cache."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+    def lacking(self, request: Request, length: int) -> int:
+        table = self.table(request)
+        return max(self.wanted(table.first, length) - len(table.pages), 0)
 
-    def acquire(self, shared: Sequence[int], fresh: int) -> list[int] | None:
-        """`shared`, from `lookup`, followed by `fresh` empty pages; or nothing, if too few."""
-        if fresh > self.num_free + self.num_cached - sum(page in self._cached for page in shared):
-            return None
-        for page in shared:
-            self._cached.pop(page, None)
-        pages = [*shared, *(self._take() for _ in range(fresh))]
-        for page in pages:
-            self._users[page] = self._users.get(page, 0) + 1
-        return pages
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Makes a used page findable. It must be full, and computed on every stage."""
-        if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+class Claim(NamedTuple):
+    """What a request would take of one pool, to be admitted."""
 
-    def release(self, pages: Sequence[int]) -> None:
-        # A prefix is of no use without its beginning, so its end is the first to be evicted.
-        for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page] == 0:
-                del self._users[page]
-                if page in self._key_of:
-                    self._cached[page] = None
-                else:
-                    self._free.append(page)
+    pool: PagePool
+    first: int  # The number of the first of
+    shared: list[int]  # its pages from the prefix cache.
+    fresh: int
 
-    def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page
+
+class Admission(NamedTuple):
+    claims: list[Claim]
+    cached: int  # The pages of its tokens that it need not compute.
+    state: int | None  # The saved state after those.
+    matched: int  # The pages that some other request has computed too.
 
 
 class KVCacheManager:
-    """Allocates for every kind of cache. A page id or a slot means the same in all of them.
+    """Allocates for every kind of cache. A page id or a slot means the same on every stage.
 
-    A slot holds a running request's row of the page table, its sampling state, and any recurrent
+    A slot holds a running request's rows of the page table, its sampling state, and any recurrent
     state.
     """
 
     def __init__(self, limits: StepLimits, prefix_caching: bool) -> None:
-        self.pages = PageAllocator(limits.num_pages)
+        windows = [0] * (limits.window_share < 1) + [limits.window] * bool(limits.window)
+        self.pools = [PagePool(limits, window) for window in windows]
+        self.pages = self.pools[0]
         self.free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._limits = limits
         self._page_size = limits.page_size
-        # Pages alone do not hold a prefix, if there is recurrent state too.
-        self._prefix_caching = prefix_caching and not limits.state_slots
+        self._prefix_caching = prefix_caching and (
+            not limits.state_slots or limits.saved_states > 0
+        )
+        self.states = SavedStates(limits) if self._prefix_caching and limits.state_slots else None
 
-    def capacity(self, request: Request) -> int:
-        """The tokens that the request has pages for."""
-        return len(request.pages) * self._page_size
+    def usage(self) -> tuple[int, int]:
+        """The used and the cached pages, counted as `StepLimits.total_pages` is."""
+        total = self._limits.total_pages
+        used = min(math.ceil(sum(pool.share * pool.num_used for pool in self.pools)), total)
+        return used, min(
+            int(sum(pool.share * pool.num_cached for pool in self.pools)), total - used
+        )
 
-    def cached_prefix(self, request: Request) -> list[int]:
-        """The pages that the request could take from the prefix cache."""
-        reusable = request.first_logit_row // self._page_size if self._prefix_caching else 0
-        return self.pages.lookup(request.page_key(n, self._page_size) for n in range(reusable))
+    # Admission
 
-    def pages_to_add(self, request: Request, shared: Sequence[int]) -> int:
-        return ceil_div(len(request.token_ids), self._page_size) - len(shared)
+    def plan_admission(self, request: Request) -> Admission:
+        """The longest prefix that every kind of cache has, and what is needed beyond it."""
+        size = self._page_size
+        matched = request.first_logit_row // size if self._prefix_caching else 0
+        if self._limits.window_share < 1:
+            matched = len(self.pages.lookup(request.page_key(n, size) for n in range(matched)))
+        cached = matched
+        while cached > (shorter := self._longest_possible(request, cached)):
+            cached = shorter
+        claims = []
+        for pool in self.pools:
+            first = pool.first_needed(cached * size)
+            shared = pool.lookup(request.page_key(n, size) for n in range(first, cached))
+            claims.append(
+                Claim(pool, first, shared, pool.wanted(first, len(request.token_ids)) - cached)
+            )
+        state = self.states.find(request, cached * size) if self.states and cached else None
+        return Admission(claims, cached, state, matched)
+
+    def _longest_possible(self, request: Request, pages: int) -> int:
+        """`pages`, if a window's pages and any state are there for such a prefix; or else fewer."""
+        size, windowed = self._page_size, self.pools[-1]
+        if self.states and self.states.find(request, pages * size) is None:
+            return pages - 1 if pages else 0
+        needed = range(windowed.first_needed(pages * size), pages) if self._limits.window else ()
+        lost = (n for n in reversed(needed) if windowed.find(request.page_key(n, size)) is None)
+        return next(lost, pages)
 
     def is_prefilling(self, request: Request) -> bool:
         """Whether a running request still has much to put in the prefix cache."""
@@ -119,41 +130,100 @@ class KVCacheManager:
             for other in others
         )
 
-    def admit(self, request: Request, shared: Sequence[int]) -> bool:
-        """Gives the request a slot, and pages for all its tokens; False if there are too few."""
-        pages = self.pages.acquire(shared, self.pages_to_add(request, shared))
-        if pages is None:
+    def admit(self, request: Request, admission: Admission) -> bool:
+        """Gives the request a slot, and pages for its tokens; False if there are too few."""
+        if not all(pool.has_room(shared, fresh) for pool, _, shared, fresh in admission.claims):
             return False
-        request.pages.extend(pages)
+        for pool, first, shared, fresh in admission.claims:
+            pool.table(request).begin(first, pool.acquire(shared, fresh) or [])
         request.slot = self.free_slots.pop()
-        request.num_published = len(shared)
-        request.num_scheduled = len(shared) * self._page_size
+        request.num_published = admission.cached
+        request.num_scheduled = admission.cached * self._page_size
+        if self.states:
+            request.saved_state, fork = admission.state, admission.matched * self._page_size
+            self.states.slots.acquire([] if admission.state is None else [admission.state], 0)
+            request.fork = fork if fork - request.num_scheduled >= _WORTH_WAITING else 0
+        self._note_capacity(request)
         return True
 
+    def fits_beside(self, admission: Admission, others: Sequence[Request]) -> bool:
+        """Whether there would be room, if only the others held pages."""
+        return all(
+            len(set(shared).union(*(pool.table(other).held for other in others))) + fresh
+            <= pool.total
+            for pool, _, shared, fresh in admission.claims
+        )
+
+    def is_room_coming(self, wanted: Sequence[int], leaving: Iterable[Request]) -> bool:
+        """Whether so many pages of each pool will be there, when those requests have gone."""
+        coming = [sum(len(pool.table(each).held) for each in leaving) for pool in self.pools]
+        return any(coming) and all(
+            more + pool.num_free + pool.num_cached >= count
+            for pool, more, count in zip(self.pools, coming, wanted, strict=True)
+        )
+
+    # A running request
+
+    def lacking(self, request: Request, length: int) -> list[int]:
+        """The pages of each pool that it needs now, on its way to `length` tokens."""
+        return [pool.lacking(request, length) for pool in self.pools]
+
     def grow(self, request: Request, length: int) -> bool:
-        """Adds what pages it can towards `length` tokens. True if the request has enough now."""
-        while len(request.pages) * self._page_size < length:
-            if (pages := self.pages.acquire((), 1)) is None:
-                return False
-            request.pages.extend(pages)
-        return True
+        """Adds what pages it can towards `length` tokens. True if it lacks none now.
+
+        A long prompt gets its window pages bit by bit, so `request.capacity` may still be less.
+        """
+        if length <= request.capacity:
+            return True
+        for pool in self.pools:
+            count = min(pool.lacking(request, length), pool.num_free + pool.num_cached)
+            pool.table(request).pages.extend(pool.acquire((), count) or [])
+        self._note_capacity(request)
+        return not any(self.lacking(request, length))
+
+    def describe(self, request: Request, chunk: Chunk) -> None:
+        """Tells the workers of the pages that it has got since its last chunk, and of states."""
+        chunk.known_pages, chunk.new_pages = request.table.take_news()
+        if self._limits.window or self.states:
+            moves = CacheMoves(*request.window_table.take_news())
+            if self.states:
+                self.states.add_move(request, chunk, moves)
+            chunk.moves = None if moves == CacheMoves() else moves
+
+    def retire(self, request: Request, chunk: Chunk, is_sound: bool) -> None:
+        """Offers what a chunk has computed to the prefix cache, and takes back what lies behind."""
+        if self.states:
+            self.states.retire(request, chunk, is_sound)
+        if not is_sound:
+            return
+        # A request that ended with a step running ahead never learns that step's token.
+        length = min(chunk.start + len(chunk.token_ids), len(request.token_ids))
+        full = length // self._page_size
+        for pool in self.pools:
+            table = pool.table(request)
+            for number in range(request.num_published, full) if self._prefix_caching else ():
+                pool.publish(table.pages[number], request.page_key(number, self._page_size))
+            while table.first < pool.first_needed(length):
+                pool.release([table.pages[table.first]])
+                table.first += 1
+        request.num_published = max(full, request.num_published)
 
     def trim(self, request: Request, length: int) -> None:
         """Takes back the pages that lie wholly beyond `length` tokens."""
-        kept = ceil_div(length, self._page_size)
-        self.pages.release(request.pages[kept:])
-        del request.pages[kept:]
-        request.num_pages_sent = min(request.num_pages_sent, kept)
+        for pool in self.pools:
+            pool.release(pool.table(request).cut(ceil_div(length, self._page_size)))
+        self._note_capacity(request)
 
     def free_slot(self, request: Request) -> None:
         """Frees its slot, even with steps in flight, since workers run steps in order."""
         self.free_slots.append(request.slot)
 
-    def publish(self, request: Request, length: int) -> None:
-        """Offers the full pages among the first `length` tokens to the prefix cache."""
-        # A request that ended with a step running ahead never learns that step's token.
-        full = min(length, len(request.token_ids)) // self._page_size
-        if self._prefix_caching and full > request.num_published:
-            for number in range(request.num_published, full):
-                self.pages.publish(request.pages[number], request.page_key(number, self._page_size))
-        request.num_published = max(full, request.num_published)
+    def release(self, request: Request) -> None:
+        """Takes back all else, once it is in no step."""
+        self.trim(request, 0)
+        if self.states and request.saved_state is not None:
+            self.states.slots.release([request.saved_state])
+            request.saved_state = None
+
+    def _note_capacity(self, request: Request) -> None:
+        request.capacity = self._page_size * min(len(p.table(request).pages) for p in self.pools)

@@ -39,6 +39,35 @@ class Guide(Protocol):
         """Starts to work out the masks that come after these tokens."""
 
 
+class BlockTable:
+    """A request's pages in one pool, by number. It has given back those before `first`."""
+
+    def __init__(self) -> None:
+        self.begin(0, [])
+
+    def begin(self, first: int, pages: Sequence[int]) -> None:
+        self.pages = array("i", [*[0] * first, *pages])
+        self.first = first
+        self._num_sent = first  # Those that the workers have in its slot, or have no need of.
+
+    @property
+    def held(self) -> "array[int]":
+        return self.pages[self.first :]
+
+    def cut(self, count: int) -> "array[int]":
+        """Keeps only that many, and returns those that it held beyond."""
+        beyond = self.pages[max(count, self.first) :]
+        del self.pages[count:]
+        self.first = min(self.first, count)
+        self._num_sent = min(self._num_sent, count)
+        return beyond
+
+    def take_news(self) -> tuple[int, bytes]:
+        """If there are pages that the workers lack: how many come before them, and their ids."""
+        known, self._num_sent = self._num_sent, len(self.pages)
+        return (known, self.pages[known:].tobytes()) if known < len(self.pages) else (0, b"")
+
+
 class Request:
     """One sequence to generate. Its tokens and settings describe it fully; pages are a cache."""
 
@@ -80,10 +109,15 @@ class Request:
         self._forget_pages()
 
     def _forget_pages(self) -> None:
-        self.pages = array("i")
+        self.table = BlockTable()
+        self.window_table = BlockTable()
+        self.capacity = 0  # The tokens that it has pages for.
+        self.saved_state: int | None = None  # The one that its first chunk is to start from.
+        self.fork = 0  # Where it leaves a prefix that has pages but no saved state.
+        self.passing_save = 0  # The length of a saved state that the next will supersede.
+        self.num_replayed = 0  # Accepted draft tokens that its recurrent state has yet to take in.
         self.adapter_slot: int | None = None
         self.slot = 0
-        self.num_pages_sent = 0  # Those that the workers have in its slot.
         self.is_sampling_sent = False
         self.num_scheduled = 0  # Tokens that are in the pages, or in a step on its way there.
         self.num_published = 0  # Pages offered to the prefix cache.
@@ -107,7 +141,12 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        return self.prompt_len < len(self.token_ids) <= self.num_scheduled + 1
+        return self.prompt_len < len(self.token_ids) <= self.num_scheduled + 1 + self.num_replayed
+
+    @property
+    def reach(self) -> int:
+        """Where its next chunk has to end, at the latest."""
+        return min(self.capacity, self.fork) if self.num_scheduled < self.fork else self.capacity
 
     @property
     def is_scoring(self) -> bool:
@@ -144,6 +183,7 @@ class Request:
     def _take(self, token_ids: list[int], samples: bool) -> Chunk:
         start = self.num_scheduled
         self.num_scheduled = start + len(token_ids)
+        self.num_replayed = max(self.num_replayed - len(token_ids), 0)
         self.steps_in_flight += 1
         chunk = Chunk(token_ids, start, self.slot, int(samples), adapter_slot=self.adapter_slot)
         if samples and not self.is_sampling_sent:
@@ -159,18 +199,11 @@ class Request:
             chunk.grammar_mask = self.guide.mask
         return chunk
 
-    def add_new_pages(self, chunk: Chunk) -> None:
-        """Tells the workers of the pages that it has got since its last chunk."""
-        if self.num_pages_sent < len(self.pages):
-            chunk.known_pages = self.num_pages_sent
-            chunk.new_pages = self.pages[self.num_pages_sent :].tobytes()
-            self.num_pages_sent = len(self.pages)
-
     def add_neighbours(self, chunk: Chunk, back: int) -> None:
         """Adds the tokens around a chunk, by which hosts look up rows of tables ahead of time."""
-        chunk.before = tuple(self.token_ids[max(chunk.start - back, 0) : chunk.start])
         end = chunk.start + len(chunk.token_ids)
-        chunk.upcoming = tuple(self.token_ids[end : end + len(chunk.token_ids)])
+        before = self.token_ids[max(chunk.start - back, 0) : chunk.start]
+        chunk.neighbours = tuple(before), tuple(self.token_ids[end : end + len(chunk.token_ids)])
 
     def append(self, token: int) -> FinishReason | None:
         self.token_ids.append(token)

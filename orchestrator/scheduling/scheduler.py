@@ -79,7 +79,7 @@ class Scheduler:
 
     def num_cached_tokens(self, request: Request) -> int:
         """How much of a request would come from the prefix cache here."""
-        return len(self.kv_cache.cached_prefix(request)) * self._limits.page_size
+        return self.kv_cache.plan_admission(request).cached * self._limits.page_size
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
@@ -95,6 +95,7 @@ class Scheduler:
             for request, row in followers
             if request not in self._leaving
             and self.kv_cache.grow(request, len(request.token_ids) + 1)
+            and request.capacity > len(request.token_ids)
         ]
         if has_room:
             self._admit_waiting()
@@ -111,7 +112,7 @@ class Scheduler:
         if self._speculator:
             self._speculator.extend(requests, chunks)
         for request, chunk in zip(requests, chunks, strict=True):
-            request.add_new_pages(chunk)
+            self.kv_cache.describe(request, chunk)
             if self._limits.tokens_back:
                 request.add_neighbours(chunk, self._limits.tokens_back)
         step = Step(self._next_step, chunks, self._next_step - len(self._in_flight))
@@ -129,8 +130,7 @@ class Scheduler:
             request.steps_in_flight -= 1
             if outcome.scores:
                 request.scores += outcome.scores
-            if outcome.error is None:
-                self.kv_cache.publish(request, chunk.start + len(chunk.token_ids))
+            self.kv_cache.retire(request, chunk, outcome.error is None)
             if not request.finished and (outcome.token_ids or outcome.error):
                 updates.append(self._advance(request, chunk, outcome, now))
             if not request.steps_in_flight and request in self._leaving:
@@ -145,7 +145,8 @@ class Scheduler:
         # The loop sees requests go from the end of the list as they are preempted.
         for request in self._running:
             while not self.kv_cache.grow(request, len(request.token_ids)):
-                if not self._preempt_behind(request, 1):
+                lacking = self.kv_cache.lacking(request, len(request.token_ids))
+                if not self._preempt_behind(request, [min(count, 1) for count in lacking]):
                     return False
         return True
 
@@ -164,19 +165,19 @@ class Scheduler:
             has_slot = len(self._running) < self._limits.max_num_seqs
             if not has_slot and place == len(self._running):
                 return
-            shared = self.kv_cache.cached_prefix(request)
-            if self.kv_cache.has_prefix_coming(request, len(shared), prefilling):
+            admission = self.kv_cache.plan_admission(request)
+            if self.kv_cache.has_prefix_coming(request, admission.cached, prefilling):
                 return
-            fresh = self.kv_cache.pages_to_add(request, shared)
-            if has_slot and self.kv_cache.admit(request, shared):
+            if has_slot and self.kv_cache.admit(request, admission):
                 self._begin(request)
                 self._queue.remove(request)
                 self._running.insert(place, request)
                 if request.strikes >= STRIKES_TO_ISOLATE:
                     self._suspects.append(request)
             elif not (
-                self._fits_beside_betters(place, shared, fresh)
-                and self._preempt_behind(request, fresh)
+                place < len(self._running)
+                and self.kv_cache.fits_beside(admission, self._running[:place])
+                and self._preempt_behind(request, [claim.fresh for claim in admission.claims])
             ):
                 return
 
@@ -186,13 +187,6 @@ class Scheduler:
         for other in preempted:
             self._stop_running(other)
         return going
-
-    def _fits_beside_betters(self, place: int, shared: list[int], fresh: int) -> bool:
-        """Whether preempting every request from that place on would make room for these pages."""
-        if place == len(self._running):
-            return False
-        held = set(shared).union(*(other.pages for other in self._running[:place]))
-        return len(held) + fresh <= self.kv_cache.pages.total
 
     def _begin(self, request: Request) -> None:
         request.is_sampling_sent = False
@@ -204,15 +198,11 @@ class Scheduler:
         if self._speculator:
             self._speculator.begin(request)
 
-    def _preempt_behind(self, request: Request, wanted: int) -> bool:
+    def _preempt_behind(self, request: Request, wanted: list[int]) -> bool:
         """Preempts the worst request ranked after this one. False if there is cause to wait."""
         if not self._running or not request < self._running[-1]:
             return False
-        coming = sum(len(other.pages) for other in self._leaving)
-        if (
-            coming
-            and coming + self.kv_cache.pages.num_free + self.kv_cache.pages.num_cached >= wanted
-        ):
+        if self.kv_cache.is_room_coming(wanted, self._leaving):
             return False
         self.preemptions += 1
         self._stop_running(self._running[-1])
@@ -229,8 +219,8 @@ class Scheduler:
             self._release(request)
 
     def _release(self, request: Request) -> None:
-        self.kv_cache.trim(request, 0)
-        request.num_scheduled = 0
+        self.kv_cache.release(request)
+        request.num_scheduled = request.num_replayed = 0
         if request.adapter is not None:
             self.adapters.release(request.adapter)
         if self._speculator:
@@ -266,7 +256,7 @@ class Scheduler:
             request
             for request in sorted(self._suspects)
             if request.strikes >= STRIKES_TO_ISOLATE
-            and len(request.token_ids) <= self.kv_cache.capacity(request)
+            and not any(self.kv_cache.lacking(request, len(request.token_ids)))
         )
         return max(able, key=lambda request: request.strikes, default=None)
 

@@ -3,6 +3,9 @@
 Draft tokens ride at the end of a request's chunk, and each of their positions is sampled as it
 would be anyway. They are accepted for as long as they equal those samples, so the output never
 depends on them.
+
+Recurrent state cannot take a token back, so it leaves all draft tokens out. Those that are accepted
+run again at the start of the request's next chunk.
 """
 
 import math
@@ -18,7 +21,7 @@ from workers.messages.startup import StepLimits
 from workers.messages.steps import Chunk, DraftRequest
 from workers.specs.backends import ceil_div
 
-Method = Literal["ngram", "draft_model", "eagle3"]
+Method = Literal["ngram", "draft_model", "eagle3", "mtp"]
 
 # A step that waits for draft tokens cannot run ahead, and a less likely one is not worth it.
 _LEAST_CHANCE = 0.3
@@ -132,7 +135,7 @@ class Speculator:
         waiting = sum(bool(self._records[request].draft_ids) for request in requests)
         for request, chunk in zip(requests, chunks, strict=True):
             record = self._records[request]
-            if record.draft_ids:
+            if record.draft_ids and chunk.logit_rows:
                 self._add_draft_tokens(request, chunk, record.draft_ids[: ceil_div(room, waiting)])
                 record.draft_ids, room, waiting = [], room - chunk.num_draft_tokens, waiting - 1
             if self._speculation.method != "ngram":
@@ -142,10 +145,10 @@ class Speculator:
         """Takes the result of a request that goes on, and chooses its next draft tokens."""
         request, record = update.request, self._records[update.request]
         if chunk.num_draft_tokens:
-            request.num_scheduled = len(request.token_ids) - 1
-            record.drafted = request.num_scheduled + bool(
-                chunk.draft_request and chunk.draft_request.count
-            )
+            stands = len(request.token_ids) - 1
+            request.num_replayed = len(update.token_ids) - 1 if self._limits.state_slots else 0
+            request.num_scheduled = stands - request.num_replayed
+            record.drafted = stands + bool(chunk.draft_request and chunk.draft_request.count)
         as_expected = record.score(update.token_ids)
         if self._speculation.method == "ngram":
             self._look_up(request, record, len(update.token_ids) if as_expected else 0)
@@ -226,7 +229,7 @@ class Speculator:
             trial = self._worth([1.0], cost) if is_due else 0
             wanted, count = count, self._cover(request, end, min(count or trial, room))
             record.keen = bool(wanted and count)
-        if self._speculation.method == "eagle3":
+        if self._speculation.method in ("eagle3", "mtp"):
             # The hidden states that it needs are gone after the step, so it never falls behind.
             return DraftRequest(count, chunk.start, [], tokens[end] if end < len(tokens) else None)
         if not (count or is_due or chunk.num_draft_tokens):
@@ -240,4 +243,4 @@ class Speculator:
         """For how many of `count` positions it has pages now. Nobody is preempted for them."""
         end = min(start + count, self._limits.max_model_len)
         self._kv_cache.grow(request, end)
-        return max(min(end, self._kv_cache.capacity(request)) - start, 0)
+        return max(min(end, request.capacity) - start, 0)

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from orchestrator.config.settings import UsageError
+from orchestrator.text.tiktoken_vocabulary import convert_tiktoken
 from workers.checkpoint.index import read_json
 from workers.checkpoint.reader import refuse_lfs_pointer
 from workers.checkpoint.sources import TEMPLATES, Source, read_local_start
@@ -28,9 +29,10 @@ logger = logging.getLogger(__name__)
 
 _TOKENIZER = "tokenizer.json"
 _TEKKEN = "tekken.json"
+_TIKTOKEN = "tiktoken.model"
 _SETTINGS = "tokenizer_config.json"
 # The forms that a vocabulary comes in, the best first.
-_VOCABULARIES = ({_TOKENIZER}, {_TEKKEN}, {"tokenizer.model", "vocab.json"})
+_VOCABULARIES = ({_TOKENIZER}, {_TEKKEN}, {"tokenizer.model", "vocab.json"}, {_TIKTOKEN})
 _OLD_SETTINGS = {"added_tokens.json", "special_tokens_map.json"}
 # What transformers picks a tokenizer's class by, in config.json.
 _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
@@ -69,6 +71,12 @@ def load_pretrained(source: Source, hub_config: Mapping[str, Any] | None = None)
     try:
         with tempfile.TemporaryDirectory(prefix="sliceway-tokenizer-") as name:
             folder = Path(name)
+            if _TIKTOKEN in vocabulary:
+                converted = convert_tiktoken(_read_text(source, _TIKTOKEN), settings)
+                converted.save(str(folder / _TOKENIZER))
+                vocabulary, hints = frozenset(), {}
+                settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+                del settings["auto_map"]
             for file in sorted(vocabulary | (files & _OLD_SETTINGS)):
                 _copy(source, file, folder / file)
             (folder / _SETTINGS).write_text(json.dumps(settings))

@@ -55,8 +55,8 @@ def test_tokens_match_and_lookups_are_counted(server, expected):
     assert [worker.table_rows_read > 300 for worker in workers] == [False, False, True, True]
     counted = {key[0] for key, value in web.metrics(server.url).items() if value > 0}
     assert {"sliceway:table_rows_read_total", "sliceway:table_wait_seconds_total"} <= counted
-    assert "Prefix caching is off" in server.log
-    assert "Speculation is off" in server.log
+    assert server.client.status().speculation.draft_tokens > 0
+    assert server.client.generate(**JOBS[2]).usage.cached_tokens > 0
 
 
 def test_a_cut_file_fails_requests_by_name_until_it_is_put_back(server, folder, expected):

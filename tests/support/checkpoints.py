@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -70,6 +71,43 @@ MIXTURES = {
 _WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _NO_GROUPS = {"num_key_value_heads": 4}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 37}
+_SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SIGMOID |= {
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+_LATENT = {"q_lora_rank": 40, "kv_lora_rank": 48, "qk_nope_head_dim": 20, "qk_rope_head_dim": 8}
+_LATENT |= {"v_head_dim": 28, "num_attention_heads": 6, "num_key_value_heads": 6}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "mscale": 0.7}
+_YARN |= {"mscale_all_dim": 1.3, "original_max_position_embeddings": 32}
+# With few heads, scores of zero tie, and the reference disagrees with itself.
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 12, "index_topk": 14}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+_DELTA |= {"linear_value_head_dim": 24, "head_dim": 24, "num_attention_heads": 6}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention"] * 2}
+_SOFTMAX = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SOFTMAX |= {"shared_expert_intermediate_size": 21}
+# The models that need many hosts.
+FRONTIER = {
+    "deepseek_v3": _SIGMOID | _GROUPS | _LATENT | {"rope_parameters": _YARN, "n_shared_experts": 2},
+    "deepseek_v32": _SIGMOID | _GROUPS | _LATENT | _INDEXER | {"attention_bias": True},
+    "glm4_moe": _SIGMOID | _GROUPS | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _SIGMOID | _LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    "glm_moe_dsa": _SIGMOID | _LATENT | _INDEXER | {"indexer_types": ["full", *["shared"] * 3]},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}
+    | {"head_dim": 24, "rotary_dim": 12, "num_attention_heads": 6},
+    "qwen3_next": _DELTA | _SOFTMAX | {"mlp_only_layers": [1]},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _SOFTMAX,
+    "gemma4_text": _WINDOWS
+    | {"head_dim": 24, "global_head_dim": 40, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 9.0}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"tie_word_embeddings": False},
+}
 # Those that only vLLM has.
 BORROWED = {
     "cohere": {"logit_scale": 0.7},
@@ -79,14 +117,6 @@ BORROWED = {
         "query_pre_attn_scalar": 17,
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 4.0,
-    },
-    "glm4_moe": {
-        **_EXPERTS,
-        "head_dim": 24,
-        "n_routed_experts": 8,
-        "n_group": 4,
-        "topk_group": 2,
-        "routed_scaling_factor": 1.5,
     },
     "gpt2": {"n_inner": 101},
     "gpt_neox": {**_NO_GROUPS, "hidden_size": 96},
@@ -111,17 +141,25 @@ def fetch(name):
 
 def write_tiny(folder, architecture, stored=torch.float32, shard_size="1GB", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        architecture, **_SHARED | (ARCHITECTURES | MIXTURES | BORROWED)[architecture] | changes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            # Norms start as ones and biases as zeros, which would hide that one is left out.
-            if parameter.ndim == 1:
-                parameter += 0.3 * torch.randn_like(parameter)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(architecture, **changes))
+    perturb(model).to(stored).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def tiny_config(architecture, **changes):
+    own = (ARCHITECTURES | MIXTURES | FRONTIER | BORROWED)[architecture]
+    return transformers.AutoConfig.for_model(architecture, **deepcopy(_SHARED | own | changes))
+
+
+@torch.no_grad()
+def perturb(model):
+    """Norms start as ones and biases as zeros, which would hide that one is left out."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # As it starts, most heads would forget all at once.
+            tensor.uniform_(-5, 0)
+        elif tensor.ndim == 1 or "conv1d" in name:
+            tensor += 0.3 * torch.randn_like(tensor)
+    return model
 
 
 def with_tokenizer(folder, source, destination):

@@ -16,7 +16,7 @@ def assert_matches(folder, *layout, **flags):
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("name", [*BORROWED, "gemma3_text"])
+@pytest.mark.parametrize("name", [*BORROWED, "gemma3_text", "glm4_moe"])
 def test_float32_matches(tiny, name, stages):
     assert_matches(tiny(name), stages, **({} if name in BORROWED else VLLM))
 
@@ -35,7 +35,7 @@ def test_real_models_match(smollm, name, stages):
         ("olmo2", 1, 2, {}),  # Its norms span all heads.
         ("phi3", 3, 4, {}),  # A fused tensor, a middle stage, and more devices than KV heads.
         ("qwen2_moe", 1, 2, {}),
-        ("glm4_moe", 1, 3, {"enable_expert_parallel": True}),
+        ("glm4_moe", 1, 3, {"enable_expert_parallel": True, **VLLM}),
         ("gemma2", 1, 2, {"platform": "tpu", "kernels": "jax"}),
     ],
     ids=str,

@@ -28,7 +28,7 @@ MODEL = Contents(
         *("generation_config.json", "model.safetensors.index.json"),
         *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
         *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
-        *("tekken.json", "chat_template.json"),
+        *("tekken.json", "tiktoken.model", "chat_template.json"),
         "pytorch_model.bin",  # Only to say why it is not loaded.
     ),
     has_templates=True,

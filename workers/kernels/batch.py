@@ -28,7 +28,11 @@ class Batch(NamedTuple):
     adapters: Array  # [T] Each token's slot, or -1. It is empty if there are no slots.
     slots: Array  # [S] Each sequence's row of the page table, and its place in any state.
     token_slots: Array  # [T] Those of the tokens' sequences.
-    page_table: Array  # [all slots, pages per sequence] It stays on the device.
+    # [4 * S], or empty without state. The slots to take it from, the lengths up to which the
+    # sequences' own slots are to count, the slots to save it in, and the lengths for those or 0.
+    state_moves: Array
+    # [all slots, pages per sequence], then the same for window pages. It stays on the device.
+    page_table: Array
 
 
 class Routes(NamedTuple):

@@ -19,10 +19,12 @@ from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.plain import Kernels
 from workers.kernels.plain_sampling import top_count
+from workers.kernels.recurrent import DeltaInputs
+from workers.kernels.sparse_attention import Paged
 from workers.machine import usable_cores
 from workers.specs.backends import FP8, PANEL
-from workers.specs.layers import Activation, ExpertsSpec
-from workers.specs.mixers import AttentionSpec
+from workers.specs.layers import Activation, ExpertsSpec, SigmoidRouter
+from workers.specs.mixers import AttentionSpec, DeltaNetSpec
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")  # Fastest first.
 _TARGETS = (
     *("matmul", "attention", "rms_norm", "glu", "rotate", "add", "sample"),
     *("route", "dispatch", "combine", "shrink", "expand"),
+    *("head_matmul", "latent_attention", "delta_net"),
 )
 _ITEMS = (None, "int8", FP8)  # What a matrix is quantized to.
 _MAX_THREADS = 32  # Memory bandwidth is used up well before this.
@@ -64,6 +67,21 @@ class CpuKernels(Kernels):
     def matmul(self, x: Array, weight: Matrix, features: int, rows: Array) -> Array:
         return self._multiply(x, weight, features, rows, jnp.int32(0))
 
+    def head_matmul(
+        self, x: Array, weight: Matrix, part: slice, rows: Array, transposed: bool = False
+    ) -> Array:
+        (count, heads, _), (outputs, inputs) = x.shape, weight.values.shape
+        own = range(outputs // heads)[part]
+        scales = weight.scales if isinstance(weight, ScaledMatrix) else jnp.zeros(0)
+        return self._call(
+            "head_matmul",
+            [_floats(count, heads, inputs if transposed else len(own))],
+            *(rows, x, weight.values, scales),
+            top=np.int32(own.start),
+            height=np.int32(len(own)),
+            transposed=transposed,
+        )[0]
+
     def take_rows(self, weight: Matrix, ids: Array, inputs: int) -> Array:
         item = weight.scheme.qtype if isinstance(weight, ScaledMatrix) else self.sharding.dtype
         values = lax.bitcast_convert_type(weight.values[ids // PANEL, :, ids % PANEL], item)
@@ -85,11 +103,28 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def route(self, logits: Array, spec: ExpertsSpec, first: Array, rows: Array) -> Routes:
-        count, each = len(logits), spec.per_token
+    def route(
+        self,
+        logits: Array,
+        spec: ExpertsSpec,
+        first: Array,
+        rows: Array,
+        bias: Array | None = None,
+        scales: Array | None = None,
+    ) -> Routes:
+        count, each, router = len(logits), spec.per_token, spec.sigmoid or SigmoidRouter(0, 0)
         results = [_ints(count * each), _ints(count, each), _floats(count, each)]
         results += [_ints(self.sharding.experts(spec.count)), _ints(1)]
-        return Routes(*self._call("route", results, rows, logits, first, normalize=spec.normalize))
+        found = self._call(
+            "route",
+            results,
+            *(rows, logits, first, *(jnp.zeros(0) if a is None else a for a in (bias, scales))),
+            normalize=spec.normalize,
+            groups=np.int32(router.groups),
+            top_groups=np.int32(router.top_groups),
+            scale=np.float32(router.scale),
+        )
+        return Routes(*found)
 
     def dispatch(self, x: Array, routes: Routes) -> Array:
         result = _floats(len(routes.tokens), x.shape[1])
@@ -112,9 +147,22 @@ class CpuKernels(Kernels):
         result = _floats(len(gate_up), gate_up.shape[1] // 2)
         return self._call("glu", [result], rows, gate_up, gelu=activation == "gelu_tanh")[0]
 
-    def rotate(self, qkv: Array, cos: Array, sin: Array, heads: int, rows: Array) -> Array:
-        result = _floats(*qkv.shape)
-        return self._call("rotate", [result], rows, qkv, cos, sin, heads=np.int32(heads))[0]
+    def rotate(
+        self,
+        qkv: Array,
+        cos: Array,
+        sin: Array,
+        heads: int,
+        rows: Array,
+        start: int = 0,
+        pairs: bool = False,
+    ) -> Array:
+        options: dict[str, Any] = {
+            "heads": np.int32(heads),
+            "start": np.int32(start),
+            "pairs": pairs,
+        }
+        return self._call("rotate", [_floats(*qkv.shape)], rows, qkv, cos, sin, **options)[0]
 
     def add(
         self, a: Array, b: Array, rows: Array, rounded: bool = False, scale: float = 1.0
@@ -140,6 +188,46 @@ class CpuKernels(Kernels):
             cap=np.float32(spec.cap or 0),
         )
         return out, pool
+
+    def latent_attention(
+        self,
+        queries: tuple[Array, Array],
+        entries: Array,
+        pool: Paged,
+        batch: Batch,
+        choices: Array | None,
+        scale: float,
+    ) -> tuple[Array, Array]:
+        out, array = self._call(
+            "latent_attention",
+            [_floats(*queries[0].shape), Shape(pool.array.shape, pool.array.dtype)],
+            *(batch.num_tokens, pool.array, *queries, entries, batch.positions, batch.token_slots),
+            *(batch.page_table, pool.first_page, jnp.zeros(0, int) if choices is None else choices),
+            in_place={1: 1},
+            scale=np.float32(scale),
+        )
+        return out, array
+
+    def delta_net(
+        self,
+        given: DeltaInputs,
+        caches: tuple[Array, Array],
+        batch: Batch,
+        first: Array,
+        spec: DeltaNetSpec,
+        eps: float,
+    ) -> tuple[Array, Array, Array]:
+        mixed = _floats(len(given.qkvz), given.qkvz.shape[1] - len(given.taps))
+        out, states, tails = self._call(
+            "delta_net",
+            [mixed, *(_floats(*cache.shape) for cache in caches)],
+            *(batch.num_seqs, *caches, *given),
+            *(batch.query_starts, batch.kv_lens, batch.slots, batch.state_moves, first),
+            in_place={1: 1, 2: 2},
+            eps=np.float32(eps),
+            silu=spec.gate == "silu",
+        )
+        return out, states, tails
 
     def sample(self, raw: Array, logits: Array, settings: Array, rows: Array) -> Samples:
         count, top = len(logits), top_count(logits.shape[1])

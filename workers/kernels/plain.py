@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workers.kernels import plain_attention, plain_sampling
+from workers.kernels import latent_attention, plain_attention, plain_sampling, recurrent
 from workers.kernels.batch import Batch, Routes, Samples
 from workers.kernels.low_rank import LowRank
-from workers.kernels.matrix import Matrix
+from workers.kernels.matrix import Matrix, precision_of
+from workers.kernels.sparse_attention import Paged
 from workers.specs.layers import Activation, ExpertsSpec
-from workers.specs.mixers import AttentionSpec
+from workers.specs.mixers import AttentionSpec, DeltaNetSpec
 from workers.specs.tensors import Sharding
 
 MANTISSA_BITS = {"bfloat16": 7, "float32": 23}
@@ -36,6 +37,23 @@ class Kernels:
         weight = weight if weight.depth is None else weight.at(weight.depth)
         return weight.multiply(x, self.sharding.dtype)
 
+    def head_matmul(
+        self, x: Array, weight: Matrix, part: slice, rows: Array, transposed: bool = False
+    ) -> Array:
+        """[T, heads, inputs] -> [T, heads, outputs], each head by that `part` of its own rows.
+
+        If `transposed`, the first features of `x` meet those rows, and the result has the matrix's
+        inputs. The matrix is never in panels, and `x` is never quantized.
+        """
+        weight, dtype = (
+            weight if weight.depth is None else weight.at(weight.depth),
+            self.sharding.dtype,
+        )
+        wide = weight.dequantize(weight.values.astype(jnp.float32), jnp.arange(len(weight.values)))
+        own = wide.reshape(x.shape[1], -1, wide.shape[1])[:, part]
+        x, axes = (x[..., : own.shape[1]], "tho,hoi->thi") if transposed else (x, "thi,hoi->tho")
+        return jnp.einsum(axes, x, own, precision=precision_of(dtype))
+
     def take_rows(self, weight: Matrix, ids: Array, inputs: int) -> Array:
         """The rows `ids` of a matrix, as [len(ids), inputs]."""
         return weight.dequantize(weight.values[ids].astype(jnp.float32), ids)
@@ -48,16 +66,24 @@ class Kernels:
         """Adds what the second factor makes of `shrink`'s result to [T, outputs]."""
         return adapters.expand(thin, y, self.sharding.dtype)
 
-    def route(self, logits: Array, spec: ExpertsSpec, first: Array, rows: Array) -> Routes:
+    def route(
+        self,
+        logits: Array,
+        spec: ExpertsSpec,
+        first: Array,
+        rows: Array,
+        bias: Array | None = None,
+        scales: Array | None = None,
+    ) -> Routes:
         """Picks each token's experts by [T, all experts]. This device has those from `first` on.
 
         Each of a token's K choices becomes a row, and the rows are sorted by expert. There is room
-        for all T * K of them, so no token is dropped however the router leans.
+        for all T * K of them, so no token is dropped however the router leans. A sigmoid router
+        has a `bias` for each expert, and any router may have `scales` for their gates.
         """
         held = self.sharding.experts(spec.count)
-        # top_k alone would put 0 before -0, where the other kernels see a tie.
-        top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), spec.per_token)
-        gates = jnp.exp(top - jax.nn.logsumexp(top if spec.normalize else logits, 1, keepdims=True))
+        chosen, gates = _choose_experts(logits, spec, bias)
+        gates = gates if scales is None else gates * scales[chosen]
         # A NaN with its sign bit set sorts last, and would go unnoticed.
         gates = jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, gates)
         live = jnp.arange(len(logits))[:, None] < rows[0]
@@ -117,12 +143,26 @@ class Kernels:
         gate, up = jnp.split(gate_up, 2, axis=-1)
         return (jax.nn.silu(gate) if activation == "silu" else jax.nn.gelu(gate)) * up
 
-    def rotate(self, qkv: Array, cos: Array, sin: Array, heads: int, rows: Array) -> Array:
-        """Rotates the first `heads` of [T, all heads, head_dim] by [T, head_dim / 2] angles."""
+    def rotate(
+        self,
+        qkv: Array,
+        cos: Array,
+        sin: Array,
+        heads: int,
+        rows: Array,
+        start: int = 0,
+        pairs: bool = False,
+    ) -> Array:
+        """Rotates the first `heads` of [T, all heads, head_dim] by [T, R] angles.
+
+        The 2 * R features from `start` on turn, as two halves. If they come as adjacent `pairs`,
+        they still leave as halves, which changes no product of a query and a key.
+        """
         turned, values = jnp.split(qkv, [heads], axis=1)
-        a, b = jnp.split(turned, 2, axis=-1)
+        before, turned, after = jnp.split(turned, [start, start + 2 * cos.shape[1]], axis=-1)
+        a, b = (turned[..., ::2], turned[..., 1::2]) if pairs else jnp.split(turned, 2, axis=-1)
         cos, sin = cos[:, None], sin[:, None]
-        turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        turned = jnp.concatenate([before, a * cos - b * sin, b * cos + a * sin, after], axis=-1)
         return jnp.concatenate([turned, values], axis=1)
 
     def add(
@@ -156,6 +196,36 @@ class Kernels:
             mixed.append(self._attend(q, pool, batch, first_page + part, spec))
         return jnp.concatenate(mixed, axis=1), pool
 
+    def latent_attention(
+        self,
+        queries: tuple[Array, Array],
+        entries: Array,
+        pool: Paged,
+        batch: Batch,
+        choices: Array | None,
+        scale: float,
+    ) -> tuple[Array, Array]:
+        """Stores [T, latent and rotary key], then attends: [T, heads, latent], and the pool.
+
+        The first of `queries` meets the latents, and the last features of the second the keys.
+        """
+        (absorbed, whole), size = queries, queries[0].shape[2]
+        joined = jnp.concatenate([absorbed, whole[..., size - entries.shape[1] :]], axis=2)
+        entries = entries.clip(-FP8_MAX, FP8_MAX) if self.sharding.kv_is_fp8 else entries
+        pool, joined = pool.written(batch, entries), joined.astype(self.sharding.dtype)
+        return latent_attention.attend(joined, pool, batch, choices, scale, size), pool.array
+
+    def delta_net(
+        self,
+        given: recurrent.DeltaInputs,
+        caches: tuple[Array, Array],
+        batch: Batch,
+        first: Array,
+        spec: DeltaNetSpec,
+        eps: float,
+    ) -> tuple[Array, Array, Array]:
+        return recurrent.delta_net(given, caches, batch, first, spec, eps)
+
     def sample(self, raw: Array, logits: Array, settings: Array, rows: Array) -> Samples:
         return plain_sampling.sample(raw, logits, settings)
 
@@ -163,3 +233,23 @@ class Kernels:
         self, queries: Array, pool: Array, batch: Batch, first_page: Array, spec: AttentionSpec
     ) -> Array:
         return plain_attention.attend(queries, pool, self.sharding.kv_item, batch, first_page, spec)
+
+
+def _choose_experts(logits: Array, spec: ExpertsSpec, bias: Array | None) -> tuple[Array, Array]:
+    """Each token's experts, best first, and their gates."""
+    if (router := spec.sigmoid) is None:
+        # top_k alone would put 0 before -0, where the other kernels see a tie.
+        top, chosen = lax.top_k(jnp.where(logits == 0, 0, logits), spec.per_token)
+        total = jax.nn.logsumexp(top if spec.normalize else logits, 1, keepdims=True)
+        return chosen, jnp.exp(top - total)
+    scores = jax.nn.sigmoid(logits)
+    merits = scores if bias is None else scores + bias
+    if router.top_groups < router.groups:
+        grouped = merits.reshape(len(logits), router.groups, -1)
+        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=2), router.top_groups)[1]
+        is_open = (best[:, :, None] == jnp.arange(router.groups)).any(axis=1)
+        merits = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(logits.shape)
+    chosen = lax.top_k(merits, spec.per_token)[1]
+    gates = jnp.take_along_axis(scores, chosen, axis=1)
+    total = gates.sum(axis=1, keepdims=True) + 1e-20 if spec.normalize else 1
+    return chosen, gates / total * router.scale

@@ -1,10 +1,11 @@
-"""Attention to the blocks of tokens that an index picks, in plain JAX on every platform.
+"""Indexers, and attention to the blocks of tokens that one picks, in plain JAX on every platform.
 
 A query sees the best few of the whole blocks before it, and the block that is still open. A
 decoding token reads just those. A prompt's tokens pick differently, so a tile of them reads each
 block once, and masks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -50,6 +51,7 @@ class Paged:
             (batch.positions + 1) % self.tokens == 0
         )
         places = self.places(batch, batch.sequences, batch.positions // self.tokens)
+        rows = jnp.pad(rows, [(0, 0), (0, self.array.shape[1] - rows.shape[1])])
         bits = lax.bitcast_convert_type(rows.astype(self.item), self.array.dtype)
         array = self.array.at[jnp.where(ends, places, len(self.array))].set(bits, mode="drop")
         return Paged(array, self.item, self.first_page, self.page_size, self.tokens)
@@ -73,7 +75,30 @@ def attend_sparsely(
     return walk(batch, visit, out, _DECODES_TOGETHER, _QUERIES_PER_TILE)
 
 
-def _choose(probes: Array, piece: Piece, index: Paged, batch: Batch, indexer: Indexer) -> Array:
+def choose_tokens(
+    probes: Array, shares: Array, index: Paged, batch: Batch, indexer: Indexer
+) -> Array:
+    """[T, budget]: the best positions, then -1. `shares` of [T, heads] weigh the probes' scores."""
+
+    def visit(piece: Piece, out: Array) -> Array:
+        best = _choose(piece.take(probes), piece, index, batch, indexer, piece.take(shares))[
+            ..., 1:
+        ]
+        spare = [(0, 0), (0, 0), (0, indexer.blocks - best.shape[2])]
+        return piece.put(out, jnp.pad(best, spare, constant_values=-1))
+
+    out = jnp.full((len(probes), indexer.blocks), -1)
+    return walk(batch, visit, out, _DECODES_TOGETHER, _QUERIES_PER_TILE)
+
+
+def _choose(
+    probes: Array,
+    piece: Piece,
+    index: Paged,
+    batch: Batch,
+    indexer: Indexer,
+    shares: Array | None = None,
+) -> Array:
     """[G, Q, 1 + budget]: each query's blocks, the open one first. -1 fills up the rest."""
     whole = (piece.positions[..., None] + 1) // indexer.ratio
     reach = batch.page_table.shape[1] * index.page_size // indexer.ratio
@@ -82,8 +107,9 @@ def _choose(probes: Array, piece: Piece, index: Paged, batch: Batch, indexer: In
 
     def merge(trip: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         blocks = trip * step + jnp.arange(step)
-        keys = index.read(batch, piece.sequences[:, None], blocks[None])
-        scores = jax.nn.relu(_product("gqhd,gbd->gqhb", probes, keys)).sum(axis=2)
+        keys = index.read(batch, piece.sequences[:, None], blocks[None])[..., : indexer.head_dim]
+        scores = jax.nn.relu(_product("gqhd,gbd->gqhb", probes, keys))
+        scores = (scores if shares is None else scores * shares[..., None]).sum(axis=2)
         scores = jnp.where(blocks < whole, scores, -jnp.inf)
         kept, places = lax.top_k(jnp.concatenate([best[0], scores], axis=2), budget)
         earlier = jnp.take_along_axis(best[1], jnp.minimum(places, budget - 1), axis=2)
@@ -107,8 +133,7 @@ def _attend(
         count = jnp.minimum(count + 1, chosen.shape[2])
         chosen = jnp.pad(chosen, [(0, 0), (0, 0), (0, -chosen.shape[2] % step)], constant_values=-1)
 
-    def add(trip: Array, state: Any) -> Any:
-        peak, total, mixed = state
+    def read(trip: Array) -> tuple[Array, Array, Array]:
         if is_decode:
             blocks = lax.dynamic_slice_in_dim(chosen[:, 0], trip * step, step, axis=1)
             picked = blocks[:, None] >= 0
@@ -117,20 +142,36 @@ def _attend(
             picked = (chosen[..., None] == blocks).any(axis=2)
         tokens = (jnp.maximum(blocks, 0)[..., None] * ratio + jnp.arange(ratio)).reshape(groups, -1)
         visible = picked.repeat(ratio, axis=2) & (tokens[:, None] <= piece.positions[..., None])
-        rows = kv.read(batch, piece.sequences[:, None], tokens).astype(queries.dtype)
+        rows = kv.read(batch, piece.sequences[:, None], tokens)
         keys, values = jnp.split(rows.reshape(groups, -1, 2 * kv_heads, size), 2, axis=2)
+        return keys, values, visible
+
+    return attend_in_trips(queries, read, -(-count // step), size)
+
+
+def attend_in_trips(
+    queries: Array,  # [G, Q, KV heads, query heads of each, head size]
+    read: Callable[[Array], tuple[Array, Array, Array]],
+    trips: Array,
+    value_size: int,
+    scale: float = 1.0,
+) -> Array:
+    """A running softmax. A trip reads [G, N, KV heads, size] keys and values, and a [G, Q, N] mask."""
+
+    def add(trip: Array, state: Any) -> Any:
+        (peak, total, mixed), (keys, values, visible) = state, read(trip)
         # Rows that no query sees hold another request's data, which may be NaN.
-        values = jnp.where(visible.any(axis=1)[..., None, None], values, 0)
+        values = jnp.where(visible.any(axis=1)[..., None, None], values.astype(queries.dtype), 0)
         visible = visible[:, :, None, None]
-        scores = jnp.where(visible, _product("gqhmd,gnhd->gqhmn", queries, keys), _MASKED)
+        scores = jnp.where(visible, _product("gqhmd,gnhd->gqhmn", queries, keys) * scale, _MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.where(visible, jnp.exp(scores - new_peak), 0), jnp.exp(peak - new_peak)
         update = _product("gqhmn,gnhd->gqhmd", weights.astype(values.dtype), values)
         return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), mixed * fade + update
 
     column = partial(jnp.full, (*queries.shape[:-1], 1), dtype=jnp.float32)
-    empty = (column(_MASKED), column(0), jnp.zeros(queries.shape, jnp.float32))
-    _, total, mixed = lax.fori_loop(0, -(-count // step), add, empty)
+    empty = (column(_MASKED), column(0), jnp.zeros((*queries.shape[:-1], value_size), jnp.float32))
+    _, total, mixed = lax.fori_loop(0, trips, add, empty)
     return cast(Array, mixed / jnp.where(total == 0, 1, total))
 
 

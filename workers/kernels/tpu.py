@@ -246,8 +246,16 @@ class TpuKernels(Kernels):
         self, queries: Array, pool: Array, batch: Batch, first_page: Array, spec: AttentionSpec
     ) -> tuple[tuple[Array, ...], dict[str, Any]]:
         """The arguments that the kernel shares with its reference function."""
-        table = batch.page_table[batch.slots] + first_page
-        arrays = (queries, pool, batch.kv_lens, table, batch.query_starts, batch.num_seqs)
+        table, kv_lens, page_size = batch.page_table[batch.slots], batch.kv_lens, pool.shape[1]
+        if spec.window:
+            # The kernel reads from a sequence's first page on. Those behind the window may be
+            # another request's by now, so it is shown a sequence that begins after them.
+            begins = kv_lens - jnp.diff(batch.query_starts)
+            skipped = jnp.maximum(begins - spec.window + 1, 0) // page_size
+            width = min(ceil_div(spec.window + len(queries), page_size) + 1, table.shape[1])
+            table = jnp.take_along_axis(table, skipped[:, None] + jnp.arange(width), 1, mode="clip")
+            kv_lens -= skipped * page_size
+        arrays = (queries, pool, kv_lens, table + first_page, batch.query_starts, batch.num_seqs)
         options = {"sm_scale": spec.score_scale, "sliding_window": spec.window}
         # Only if it has scales does the kernel widen fp8. The real ones are applied around it.
         scales = {"k_scale": 1.0, "v_scale": 1.0} if self.sharding.kv_is_fp8 else {}
@@ -265,7 +273,7 @@ class TpuKernels(Kernels):
         out = ragged_paged_attention(
             *arrays,
             **options,
-            num_kv_pages_per_block=min(max(1, keys // page_size), batch.page_table.shape[1]),
+            num_kv_pages_per_block=min(max(1, keys // page_size), arrays[3].shape[1]),
             num_queries_per_block=min(_QUERIES_PER_BLOCK, len(queries)),
             vmem_limit_bytes=VMEM_LIMIT_BYTES,
         )

@@ -54,8 +54,23 @@ class StepLimits:
     max_draft_tokens: int = 0  # For one request in one step.
     adapter_slots: int = 0
     adapter_rank: int = 0
-    state_slots: int = 0  # One for each request if the model has recurrent layers, or else none.
+    state_slots: int = 0  # With recurrent layers: one for each request, then the `saved_states`.
     tokens_back: int = 0  # How many tokens before each one the model's tables are hashed by.
+    saved_states: int = 0  # For the prefix cache.
+    window: int = 0  # If set, layers with a window of up to this have a pool of their own,
+    window_pages: int = 0  # of this many pages (none in a draft),
+    window_span: int = 0  # of which one request holds at most this many.
+    window_share: float = 0.0  # That pool's part of a token's bytes. If it is 1, there is no other.
+
+    @property
+    def total_pages(self) -> int:
+        """The size of both pools, in pages of all layers. One of some layers counts as a part."""
+        return round(self.num_pages + self.window_share * (self.window_pages - self.num_pages))
+
+    @property
+    def table_rows(self) -> int:
+        """The rows of the page table: one for each slot, and then the same for window pages."""
+        return self.max_num_seqs * (2 if self.window else 1)
 
     @property
     def pages_per_seq(self) -> int:
@@ -69,7 +84,7 @@ class StepLimits:
     def slot_arrays(self, vocab_size: int, samples: bool) -> dict[str, LocalArray]:
         """What each device keeps for the running requests: pages and, if it samples, penalties."""
         slots = self.max_num_seqs
-        arrays = {"page_table": LocalArray((slots, self.pages_per_seq), "int32", None)}
+        arrays = {"page_table": LocalArray((self.table_rows, self.pages_per_seq), "int32", None)}
         if samples:
             arrays["amounts"] = LocalArray((slots, vocab_size), "float32", None)
             arrays["occurred"] = LocalArray((slots, vocab_size), "int8", None)
@@ -91,6 +106,14 @@ class StagePlan:
     factory: WeightsFactory | None = None  # If given, the weights come from it.
     draft: "StagePlan | None" = None  # A whole model that runs beside the last stage.
     table_folder: str | None = None  # Where hosts keep the tables of a remote checkpoint.
+
+    @property
+    def caches(self) -> dict[str, LocalArray]:
+        own = self.limits
+        windowed = own.window_pages or None
+        return self.layout.caches(
+            self.layers, own.num_pages, own.page_size, own.state_slots, windowed
+        )
 
     @property
     def is_first(self) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 MAX_TOP_LOGPROBS = 20
+# The delta rule takes this many tokens at once. A chunk with draft tokens may have no more.
+STATE_CHUNK_TOKENS = 64
 
 
 class Sampling(msgspec.Struct, array_like=True, frozen=True):
@@ -48,7 +50,7 @@ class DraftRequest(msgspec.Struct, array_like=True):
     after: int | None = None  # The token after the chunk, if that is known already.
 
 
-class RequestSampling(msgspec.Struct, array_like=True, omit_defaults=True):
+class RequestSampling(msgspec.Struct, array_like=True):
     """What the last stage has to know of a request. It comes with the first chunk that samples."""
 
     settings: Sampling = Sampling()
@@ -58,12 +60,21 @@ class RequestSampling(msgspec.Struct, array_like=True, omit_defaults=True):
     banned_until: int = 0  # at positions before this one.
 
 
-class Chunk(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class CacheMoves(msgspec.Struct, array_like=True):
+    """A chunk's dealings with window pages, and with the prefix cache's recurrent states."""
+
+    known_window_pages: int = 0  # As `Chunk.known_pages` and `Chunk.new_pages`.
+    new_window_pages: bytes = b""
+    source: int | None = None  # The slot whose state to start from, if not the request's own.
+    save_slot: int = 0  # The state after
+    save_length: int = 0  # this many tokens goes there too, unless that is 0.
+
+
+class Chunk(msgspec.Struct, array_like=True, gc=False):
     """One request's part of a step. It carries only what workers have not been told before.
 
     Workers keep a request's pages and sampling state in its slot, as a cache: a request that is
-    preempted or moved gets a slot anew, and all is sent again. Fields at the end that have their
-    defaults are not sent, so a feature that is off costs nothing.
+    preempted or moved gets a slot anew, and all is sent again. A feature that is off costs a byte.
     """
 
     token_ids: list[int]
@@ -73,16 +84,25 @@ class Chunk(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     new_pages: bytes = b""  # int32 page ids, which follow
     known_pages: int = 0  # this many of those that the slot has.
     adapter_slot: int | None = None
-    num_draft_tokens: int = 0  # This many of the last tokens stand only if they are sampled.
+    # This many of the last tokens stand only if they are sampled. Recurrent state leaves them out.
+    num_draft_tokens: int = 0
+    moves: CacheMoves | None = None
     # For tables: the few tokens before the chunk, and some of the prompt's that follow it.
-    before: tuple[int, ...] = ()
-    upcoming: tuple[int, ...] = ()
+    neighbours: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     # The rest goes only to the last stage.
     sampling: RequestSampling | None = None
     # A bit for each token that may be sampled, from the lowest up; then for each draft token.
     grammar_mask: bytes | None = None
     scoring: Scoring | None = None
     draft_request: DraftRequest | None = None
+
+    @property
+    def before(self) -> tuple[int, ...]:
+        return self.neighbours[0] if self.neighbours else ()
+
+    @property
+    def upcoming(self) -> tuple[int, ...]:
+        return self.neighbours[1] if self.neighbours else ()
 
     @property
     def draft_ids(self) -> list[int]:

@@ -21,6 +21,7 @@ from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
 from workers.specs.layers import NormSpec
 from workers.specs.layout import Layout, Placement
+from workers.specs.rope import Rope
 from workers.specs.tensors import Sharding, Tensor
 
 Parameters = Mapping[str, Any]  # By name: a `Matrix`, its adapters, or a vector.
@@ -45,6 +46,7 @@ class LayerStep(NamedTuple):
     depths: dict[str, Array]  # By cache: the layers before this one that have a part of it.
     first_expert: Array  # In the stack of several layers' experts.
     prepared: dict[str, Any]  # By the block's field in `LayerSpec`: what its `prepare` gave.
+    stream: Array | None = None  # The residual stream, before the block's norm.
 
 
 class Module(nnx.Module):
@@ -59,17 +61,23 @@ class Module(nnx.Module):
     def linear(self, name: str, x: Array, rows: Array, partial: bool = False) -> Array:
         return Linear(self.kernels, self.weights, name, partial)(x, rows)
 
-    def norm(self, name: str, x: Array, rows: Array, size: int = 0, plain: bool = False) -> Array:
+    def norm(
+        self, name: str, x: Array, rows: Array, size: int = 0, eps: float | None = None
+    ) -> Array:
         """An RMS norm over the last axis, of which `size` features are not padding.
 
-        Its weight may span the last two axes. A `plain` one is not centred, even if the others are.
+        Its weight may span the last two axes. Without a name it has none.
         """
         norms, length, size = self.scope.norms, x.shape[-1], size or self.scope.hidden_size
-        weight = 1 + self.weights[name] if norms.centred and not plain else self.weights[name]
+        weight, eps = self.norm_weight(name) if name else jnp.ones(length), eps or norms.eps
         if len(weight) == length:
-            return self.kernels.rms_norm(x, weight, size, norms.eps, rows)
-        normed = self.kernels.rms_norm(x, jnp.ones(length), size, norms.eps, rows)
+            return self.kernels.rms_norm(x, weight, size, eps, rows)
+        normed = self.kernels.rms_norm(x, jnp.ones(length), size, eps, rows)
         return normed * jnp.reshape(weight, (-1, length))
+
+    def norm_weight(self, name: str) -> Array:
+        weight: Array = self.weights[name]
+        return 1 + weight if self.scope.norms.centred else weight
 
 
 class Block(Module):
@@ -87,6 +95,13 @@ class Block(Module):
 
 def times(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
+
+
+def rotation(rope: Rope, positions: Array, pairs: int = 0) -> tuple[Array, Array]:
+    """The rotary embedding's cosines and sines: [T, its pairs], or padded to `pairs`."""
+    padding = [0.0] * (pairs - len(rope.frequencies))
+    angles = positions[:, None] * jnp.array([*rope.frequencies, *padding], jnp.float32)
+    return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 
 def all_reduce(x: Array, sharding: Sharding) -> Array:
@@ -133,6 +148,9 @@ class Linear(nnx.Module):
     def by_expert(self, x: Array, routes: Routes, base: Array) -> Array:
         return self.kernels.grouped_matmul(x, self.weight, self.weight.outputs, routes, base)
 
+    def by_head(self, x: Array, part: slice, rows: Array, transposed: bool = False) -> Array:
+        return self.kernels.head_matmul(x, self.weight, part, rows, transposed)
+
 
 def embed(
     kernels: Kernels,
@@ -165,6 +183,8 @@ class Residual(Module):
         """The new stream. A stage's end rounds it to the model's dtype, so every layer's does."""
         if self.spec.norm_output:
             output = self.norm(f"{name}_output_norm", output, rows)
+        if self.spec.layer_scalar and name == "ffn":
+            x, output = (each * self.weights["layer_scalar"] for each in (x, output))
         return self.kernels.add(x, output, rows, name == "ffn", self.spec.scale)
 
 

@@ -20,22 +20,30 @@ from workers.loading.device_arrays import TENSOR_AXIS
 from workers.messages.startup import StepLimits
 from workers.models import blocks
 from workers.models.blocks import ADAPTED, LayerStep, Parameters, Residual, Scope, embed, times
-from workers.models.feed_forward import Mixture, Mlp
+from workers.models.feed_forward import Mixture, Mlp, ParallelMixture
 from workers.models.mixers.attention import Attention
 from workers.models.mixers.delta_net import DeltaNet
+from workers.models.mixers.latent_attention import LatentAttention
 from workers.models.mixers.sparse_attention import SparseAttention
 from workers.models.ngram_embedding import NgramEmbedding
+from workers.specs.backends import LocalArray
 from workers.specs.layers import (
     BlockSpec,
     ExpertsSpec,
     HyperConnectionSpec,
     LayerSpec,
     MlpSpec,
+    ParallelExpertsSpec,
     ResidualSpec,
 )
 from workers.specs.layout import LayerGroup, Layout, Placement, end_parameters
 from workers.specs.lora import DOWN, RANKS, UP, Site, adapter_sites
-from workers.specs.mixers import AttentionSpec, DeltaNetSpec, SparseAttentionSpec
+from workers.specs.mixers import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LatentAttentionSpec,
+    SparseAttentionSpec,
+)
 from workers.specs.parameters import Parameter
 from workers.specs.tables import NgramSpec
 
@@ -53,7 +61,7 @@ class StageWeights:
 
     def __init__(self, layout: Layout, layers: range, weights: Weights, slots: Array) -> None:
         self._sharding = layout.sharding
-        self._weights = weights
+        self.arrays = weights
         self._slots = slots
         self._placements = layout.placements(layers)
         sites = adapter_sites(layout.config, layers) if len(slots) else ()
@@ -65,7 +73,7 @@ class StageWeights:
     def adapters(self, parameter: Parameter, lookup: bool = False) -> LowRank | None:
         if (site := self.site(parameter, lookup)) is None:
             return None
-        down, up, ranks = (self._weights[site.key + suffix] for suffix in (DOWN, UP, RANKS))
+        down, up, ranks = (self.arrays[site.key + suffix] for suffix in (DOWN, UP, RANKS))
         sizes = tuple(self._sharding.size(part.axes[lookup]) for part in parameter.parts)
         return LowRank(down, up, ranks, jnp.int32(site.depth), self._slots, sizes)
 
@@ -111,7 +119,7 @@ class StageWeights:
         return lax.scan(once, carry, (sliced, jnp.arange(group.repeats)))[0]
 
     def _of(self, placements: Iterable[Placement]) -> Parameters:
-        return blocks.as_parameters(self._sharding, self._weights, placements)
+        return blocks.as_parameters(self._sharding, self.arrays, placements)
 
     def _adapters_of(self, like: int, period: range, repeat: Any) -> dict[str, LowRank]:
         sites = [site for site in self._sites.values() if site.parameter.layer in period]
@@ -128,9 +136,11 @@ class StageWeights:
 _MODULES: dict[type, Any] = {
     AttentionSpec: Attention,
     SparseAttentionSpec: SparseAttention,
+    LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: DeltaNet,
     MlpSpec: Mlp,
     ExpertsSpec: Mixture,
+    ParallelExpertsSpec: ParallelMixture,
     NgramSpec: NgramEmbedding,
     ResidualSpec: Residual,
     HyperConnectionSpec: blocks.HyperConnection,
@@ -142,7 +152,7 @@ class Network(Protocol):
 
     per_device: bool  # Whether its functions take one device's part of each array, or the whole.
     constants: dict[str, NDArray[Any]]  # Every device holds these, among the weights.
-    carried: Mapping[str, tuple[int, ...]]  # What comes from the stage before, for each token.
+    carried: Mapping[str, LocalArray]  # What comes from the stage before, for each token.
     head_inputs: int
     head_keys: list[str]  # The weights that `head` needs.
 
@@ -166,7 +176,7 @@ def _run_layer(
         caches = caches | updated
     for name, block in (("mixer", spec.mixer), ("ffn", spec.ffn)):
         inputs, kept = residual.read(name, x, rows)
-        output, updated = build(scope, block, weights)(inputs, caches, step)
+        output, updated = build(scope, block, weights)(inputs, caches, step._replace(stream=x))
         x = residual.write(name, x, output, kept, rows)
         caches = caches | updated
     return x, caches
@@ -198,7 +208,10 @@ class Decoder:
         self.constants: dict[str, NDArray[Any]] = {}
         self.head_inputs = math.prod(self._stream)
         names = ["hidden", *(_tap_name(tap) for tap in config.taps if tap < layers.start)]
-        self.carried: Mapping[str, tuple[int, ...]] = dict.fromkeys(names, (self.head_inputs,))
+        self.carried: Mapping[str, LocalArray] = {
+            **dict.fromkeys(names, LocalArray((self.head_inputs,), layout.dtype, None)),
+            **layout.inherited(layers.start),
+        }
         of_head = {parameter.parts for parameter in self._last}
         placements = (p for p in layout.placements(layers) if p.parameter.parts in of_head)
         self.head_keys = [key for placed in placements for key in placed.arrays]
@@ -209,10 +222,9 @@ class Decoder:
         """Runs the stage's layers. Tapped hidden states travel along, and the last joins them."""
         layout, config = self._layout, self._layout.config
         own = StageWeights(layout, self._layers, weights, batch.adapters)
-        if self._layers.start == 0:
-            x = self._embed(own, batch.token_ids)
-        else:
-            x = inputs["hidden"].astype(jnp.float32).reshape(-1, *self._stream)
+        x, lasting = self._streams(own, inputs, batch), list(caches)
+        for name, row in layout.step_caches(self._layers).items():
+            caches = caches | {name: inputs.get(name, jnp.zeros((len(x), *row.shape), row.dtype))}
         kinds = dict.fromkeys(b.program() for spec in self._specs.values() for b in spec.blocks)
         prepared = {b: _MODULES[type(b)].prepare(b, layout, weights, inputs, batch) for b in kinds}
 
@@ -226,25 +238,32 @@ class Decoder:
         named = {_tap_name(tap): held.astype(layout.dtype) for tap, held in taps.items()}
         if config.taps and self._layers.stop == config.num_layers:
             named = {"taps": jnp.hstack([named.get(_tap_name(tap), hidden) for tap in config.taps])}
-        return {"hidden": hidden, **named}, caches
+        named |= {name: (inputs | caches)[name] for name in layout.inherited(self._layers.stop)}
+        return {"hidden": hidden, **named}, {name: caches[name] for name in lasting}
 
     def head(self, weights: Weights, hidden: Array, rows: Array, adapters: Array) -> Array:
         """The logits. Each device computes a range of the vocabulary, and then all share."""
         layout, config = self._layout, self._layout.config
-        own = StageWeights(layout, self._layers, weights, adapters).of_end(self._last)
+        own = self._head_weights(StageWeights(layout, self._layers, weights, adapters))
         residual: Residual = build(self._scope, config.layers[-1].residual, own)
         x, _ = residual.read("final", hidden.astype(jnp.float32).reshape(-1, *self._stream), rows)
         logits = residual.linear("head", x, rows)
         if layout.tp_size > 1:
             logits = lax.all_gather(logits, TENSOR_AXIS, axis=1, tiled=True)
-        return times(logits[:, : config.vocab_size], config.logit_scale)
+        logits, cap = times(logits[:, : config.vocab_size], config.logit_scale), config.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
-    def _embed(self, weights: StageWeights, token_ids: Array) -> Array:
-        """The first residual streams, each of which is the token's embedding."""
+    def _head_weights(self, own: StageWeights) -> Parameters:
+        return own.of_end(self._last)
+
+    def _streams(self, own: StageWeights, inputs: Tensors, batch: Batch) -> Array:
+        """The residual streams before the stage. In the first, each is the token's embedding."""
+        if self._layers.start > 0:
+            return inputs["hidden"].astype(jnp.float32).reshape(-1, *self._stream)
         config, (table,) = self._layout.config, self._first
-        own = weights.of_end([table], lookup=True)
-        adapters = own[table.name + ADAPTED]
-        x = embed(self._scope.kernels, own[table.name], table.parts[0], token_ids, adapters)
+        held = own.of_end([table], lookup=True)
+        adapters = held[table.name + ADAPTED]
+        x = embed(self._scope.kernels, held[table.name], table.parts[0], batch.token_ids, adapters)
         scale = config.embedding_scale
         if config.rounds_embedding_scale:
             scale = float(np.array(scale, self._layout.dtype))

@@ -7,26 +7,32 @@ from jax import Array
 
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
-from workers.messages.startup import StepLimits
+from workers.messages.startup import StagePlan
 from workers.models.blocks import LayerStep, Module, as_parameters, embed
 from workers.models.decoder import Decoder
 from workers.models.feed_forward import Mlp
 from workers.models.mixers.attention import Attention
-from workers.specs.layout import Layout, Placement
 from workers.specs.mixers import AttentionSpec
 
 
 class EagleNetwork(Decoder):
-    """A decoder of one layer, with other inputs. Its embedding, `table`, may be the target's."""
+    """A decoder of one layer, with other inputs. It may borrow the `target`'s embedding."""
 
-    def __init__(
-        self, kernels: Kernels, layout: Layout, limits: StepLimits, owner: Layout, table: Placement
-    ) -> None:
-        super().__init__(kernels, layout, layout.layers, limits)
-        assert layout.config.eagle is not None
-        self._eagle = layout.config.eagle
-        self._owner = owner
-        self._table = table
+    def __init__(self, kernels: Kernels, plan: StagePlan, target: StagePlan) -> None:
+        super().__init__(kernels, plan.layout, plan.layers, plan.limits)
+        assert plan.layout.config.eagle is not None
+        self._eagle = plan.layout.config.eagle
+        owner = plan if self._eagle.has_embedding else target
+        self._owner = owner.layout
+        self._table = held = next(
+            placed
+            for placed in owner.layout.placements(owner.layers)
+            if placed.parameter.parts[0].name == owner.layout.config.embedding_tensor
+        )
+        self.borrowed: dict[str, str] = {}  # The target's keys, by ours for them.
+        if owner is target:
+            self._table = held._replace(key="targets_embedding")
+            self.borrowed = dict(zip(self._table.arrays, held.arrays, strict=True))
 
     def combine(self, weights: Weights, taps: Array, rows: Array) -> Array:
         """[T, all tapped hidden states] -> [T, hidden]"""
@@ -53,7 +59,7 @@ class EagleNetwork(Decoder):
         spec = self._specs[0]
         assert isinstance(spec.mixer, AttentionSpec)
         rotation = Attention.prepare(spec.mixer, self._layout, weights, inputs, batch)
-        step = LayerStep(batch, {"pool": jnp.int32(0)}, jnp.int32(0), {"mixer": rotation})
+        step = LayerStep(batch, {spec.mixer.pool: jnp.int32(0)}, jnp.int32(0), {"mixer": rotation})
         normed = own.norm("hidden_norm", x, rows)
         both = jnp.concatenate([own.norm("mixer_norm", embedded, rows), normed], axis=1)
         mixed, caches = Attention(scope, spec.mixer, own.weights)(both, caches, step)

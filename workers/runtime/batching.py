@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workers.kernels.batch import Batch
 from workers.messages.startup import StepLimits
-from workers.messages.steps import Chunk
+from workers.messages.steps import CacheMoves, Chunk
 from workers.specs.backends import ceil_div
 
 Ints = NDArray[np.int32]
@@ -32,11 +32,12 @@ class BatchShape:
     seqs: int
     rows: int = 0  # Of logits, if that is more than `seqs`.
     adapted: bool = False
+    stateful: bool = False
 
     @classmethod
     def of(cls, tokens: int, limits: StepLimits) -> "BatchShape":
         seqs, rows = min(tokens, limits.max_num_seqs), min(tokens, limits.max_logit_rows)
-        return cls(tokens, seqs, rows, limits.adapter_slots > 0)
+        return cls(tokens, seqs, rows, limits.adapter_slots > 0, limits.state_slots > 0)
 
     @property
     def logit_rows(self) -> int:
@@ -45,7 +46,7 @@ class BatchShape:
     @property
     def _lengths(self) -> list[int]:
         by_sequence = [self.seqs, self.seqs + 1, self.logit_rows]
-        slots = [self.tokens * self.adapted, self.seqs, self.tokens]
+        slots = [self.tokens * self.adapted, self.seqs, self.tokens, 4 * self.seqs * self.stateful]
         return [1, 1, *[self.tokens] * 3, *by_sequence, *slots]
 
     @property
@@ -91,7 +92,15 @@ class BatchShape:
         if self.adapted:
             view.adapters[:] = -1
             view.adapters[:tokens] = _adapter_slots(chunks)[sequences]
+        if self.stateful and chunks:
+            view.state_moves.reshape(4, -1).T[:seqs] = [*map(_state_moves, chunks)]
         return packed
+
+
+def _state_moves(chunk: Chunk) -> tuple[int, int, int, int]:
+    move, end = chunk.moves or CacheMoves(), chunk.start + len(chunk.token_ids)
+    source = chunk.slot if move.source is None else move.source
+    return source, end - chunk.num_draft_tokens, move.save_slot, move.save_length
 
 
 def pack_rows(chunks: Sequence[Chunk], size: int, limits: StepLimits) -> Ints:
@@ -107,11 +116,15 @@ def _adapter_slots(chunks: Sequence[Chunk]) -> Ints:
     return np.array([-1 if c.adapter_slot is None else c.adapter_slot for c in chunks], np.int32)
 
 
-def page_updates(chunks: Sequence[Chunk]) -> list[Ints]:
-    """The `entries` for each call of `set_pages`."""
-    news = [
-        (c.slot, c.known_pages, np.frombuffer(c.new_pages, np.int32)) for c in chunks if c.new_pages
+def page_updates(chunks: Sequence[Chunk], slots: int) -> list[Ints]:
+    """The `entries` for each call of `set_pages`. Rows of window pages follow those of the slots."""
+    given = [(c.slot, c.known_pages, c.new_pages) for c in chunks if c.new_pages]
+    given += [
+        (slots + c.slot, c.moves.known_window_pages, c.moves.new_window_pages)
+        for c in chunks
+        if c.moves and c.moves.new_window_pages
     ]
+    news = [(row, known, np.frombuffer(pages, np.int32)) for row, known, pages in given]
     if not news:
         return []
     calls = ceil_div(sum(len(pages) for _, _, pages in news), ENTRIES_PER_CALL)

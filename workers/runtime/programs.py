@@ -85,9 +85,7 @@ class StagePrograms:
         self.token_sizes = layout.backend.buckets(limits.max_num_batched_tokens)
         self.row_sizes = layout.backend.buckets(limits.max_logit_rows)
         self.most_rows = self.row_sizes[-1]
-        self.caches = layout.caches(
-            plan.layers, limits.num_pages, limits.page_size, limits.state_slots
-        )
+        self.caches = plan.caches
         self.slot_arrays = limits.slot_arrays(layout.config.vocab_size, plan.is_last)
         self.head_keys = [*network.head_keys, *(k for each in features for k in each.head_keys)]
         self._weights = describe_all(layout.arrays(plan.layers), mesh)
@@ -107,8 +105,8 @@ class StagePrograms:
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
         """What the stage takes from the one before it (the first, from the last) and its host."""
-        dtype, carried = self.plan.layout.dtype, self.network.carried
-        inputs = {name: self._shape((tokens, *rest), dtype) for name, rest in carried.items()}
+        carried = self.network.carried.items()
+        inputs = {name: self._shape((tokens, *row.shape), row.dtype) for name, row in carried}
         if self.plan.is_first:
             inputs = {"sampled": self._shape((self.most_rows,))}
         for feature in self.features:

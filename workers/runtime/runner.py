@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import msgspec
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -86,7 +87,8 @@ class StageRunner:
         chunk.new_pages = bytes(4 * ceil_div(length, limits.page_size))
         chunk.sampling = RequestSampling(settings, length, bytes(4 * length))
         chunk.grammar_mask = b"\xff" * 4 * ceil_div(self.plan.layout.config.vocab_size, 32)
-        return self.prepare([chunk] * seqs, at_least=self.programs.token_sizes[-1])
+        chunks = [msgspec.structs.replace(chunk, slot=slot) for slot in range(seqs)]
+        return self.prepare(chunks, at_least=self.programs.token_sizes[-1])
 
     def receive(self, envelope: Envelope) -> None:
         for feature in self.programs.features:
@@ -99,9 +101,8 @@ class StageRunner:
         of_features = [feature.prepare(chunks) for feature in self.programs.features]
         sampling = self._sampler.prepare(chunks, lead) if self.plan.is_last else None
         batch = self._shapes[size].pack(chunks)
-        return Prepared(
-            chunks, tokens, size, batch, batching.page_updates(chunks), sampling, of_features
-        )
+        updates = batching.page_updates(chunks, self.plan.limits.max_num_seqs)
+        return Prepared(chunks, tokens, size, batch, updates, sampling, of_features)
 
     def call(self, program: str, size: int, *arguments: Any) -> Array:
         """Runs a further program of the model's, which takes the weights first."""

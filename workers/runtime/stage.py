@@ -72,7 +72,7 @@ def _draft_programs(
     plan: StagePlan, target: StagePlan, mesh: Mesh, choice: KernelChoice
 ) -> DraftPrograms:
     kernels = choose_kernels(plan.layout.sharding, choice)
-    if plan.layout.config.eagle is None:
+    if not target.layout.config.taps:
         return DraftPrograms(plan, mesh, kernels, _network(plan, mesh, kernels))
     return EaglePrograms(plan, mesh, kernels, target)
 

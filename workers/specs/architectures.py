@@ -30,8 +30,11 @@ def translate_config(raw: Raw) -> ModelConfig:
     family, text = ARCHITECTURES[name], text_config(raw)
     try:
         config = family.translate(name, {**family.defaults, **text})
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: {error}") from error
+    except (msgspec.ValidationError, CheckpointError) as error:
+        kind = UnknownArchitecture if family.falls_back else CheckpointError
+        if isinstance(error, kind):
+            raise
+        raise kind(f"config.json: {str(error).removeprefix('config.json: ')}") from error
     return replace(config, quantization=Quantization(stored=read_stored_fp8(text)))
 
 

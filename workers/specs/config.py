@@ -31,6 +31,17 @@ class Eagle:
 
 
 @dataclass(frozen=True)
+class Mtp:
+    """A layer for multi-token prediction, which a checkpoint may hold beside its model."""
+
+    layer: LayerSpec
+    # How its tensors' names begin, with the beginnings that they get in a model of that one layer.
+    # The first match counts, and None leaves a tensor out.
+    renames: tuple[tuple[str, str | None], ...]
+    extra_layers: int = 0  # How many are stored as if they were further layers of the model.
+
+
+@dataclass(frozen=True)
 class VllmModel:
     """One of vLLM's models, as far as it can be known without torch."""
 
@@ -62,13 +73,16 @@ class ModelConfig:
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # To the model's dtype.
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # Logits become `cap * tanh(logit / cap)`.
     # The two are the same name when the embedding is tied to the output head.
     embedding_tensor: str = EMBEDDING_TENSOR
     head_tensor: str = HEAD_TENSOR
     quantization: Quantization = field(default_factory=Quantization)
     vllm: VllmModel | None = None  # If set, `layers` says only what our kernels and caches need.
     eagle: Eagle | None = None
-    # What an EAGLE-3 head on the last stage needs of this model. Neither changes its output.
+    mtp: Mtp | None = None
+    is_mtp: bool = False  # Whether this is that layer, which uses its model's embedding and head.
+    # What an EAGLE-3 head or an MTP layer needs of this model. Neither changes its output.
     taps: tuple[int, ...] = ()
     lends_embedding: bool = False
 
@@ -83,9 +97,12 @@ class ModelConfig:
     @property
     def is_recurrent(self) -> bool:
         """Whether a request has state beside its pages."""
+        return "state" in self.cache_kinds
+
+    @property
+    def cache_kinds(self) -> set[str]:
         anywhere = Sharding("float32", 1, PLAIN)
-        caches = (cache for layer in {*self.layers} for cache in layer.caches(anywhere, PANEL))
-        return any(cache.kind == "state" for cache in caches)
+        return {cache.kind for layer in {*self.layers} for cache in layer.caches(anywhere, PANEL)}
 
     def blocks(self, kind: type[BlockKind]) -> dict[int, BlockKind]:
         """The blocks of that kind, by layer."""

@@ -9,7 +9,7 @@ import msgspec
 from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig
 from workers.specs.layers import Activation, BlockSpec, ExpertsSpec, LayerSpec, MlpSpec, NormSpec
-from workers.specs.mixers import AttentionSpec
+from workers.specs.mixers import AttentionSpec, LatentAttentionSpec
 from workers.specs.rope import read_rope
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -40,6 +40,7 @@ class Family:
     model_types: Mapping[str, str]  # By the name in `architectures`.
     translate: Callable[[str, Raw], ModelConfig]  # Takes that name, and the text model's config.
     defaults: Raw = field(default_factory=dict)  # For keys that are left out.
+    falls_back: bool = False  # Whether vLLM's code is to have a try at a config that this refuses.
 
 
 class HubConfig(msgspec.Struct, kw_only=True):
@@ -68,7 +69,7 @@ class HubConfig(msgspec.Struct, kw_only=True):
     def read(cls, raw: Raw) -> Self:
         return read_keys(raw, cls)
 
-    def attention(self, raw: Raw, **options: Any) -> AttentionSpec:
+    def attention(self, raw: Raw, partial: bool = False, **options: Any) -> AttentionSpec:
         """Attention to all tokens, with the rotary embedding that `raw` gives."""
         heads = self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
@@ -79,20 +80,23 @@ class HubConfig(msgspec.Struct, kw_only=True):
             )
         if head_dim % 2 or head_dim == 0:
             raise CheckpointError(f"config.json: rotary needs an even head size, not {head_dim}")
-        rope = read_rope(raw, head_dim, self.max_position_embeddings)
+        rope = read_rope(raw, head_dim, self.max_position_embeddings, partial)
         return AttentionSpec(heads, kv_heads, head_dim, rope, **options)
 
     def windows(self, sliding: Sequence[bool]) -> list[int | None]:
         """Each layer's window, given which layers have one."""
-        if len(sliding) != self.num_hidden_layers:
-            raise CheckpointError(
-                f"config.json lists {len(sliding)} layer_types for {self.num_hidden_layers} layers"
-            )
+        self.check_length("layer_types", sliding)
         if any(sliding) and self.sliding_window is not None and self.sliding_window <= 0:
             raise CheckpointError(
                 f"config.json: sliding_window {self.sliding_window} is not positive"
             )
         return [self.sliding_window if slides else None for slides in sliding]
+
+    def check_length(self, key: str, entries: Sequence[Any]) -> None:
+        if len(entries) != self.num_hidden_layers:
+            raise CheckpointError(
+                f"config.json lists {len(entries)} {key} for {self.num_hidden_layers} layers"
+            )
 
     def sliding(self, otherwise: Callable[[int], bool]) -> list[bool]:
         """Which layers have a window, by `layer_types` or else by each layer's number."""
@@ -102,14 +106,14 @@ class HubConfig(msgspec.Struct, kw_only=True):
     def mlp(self, bias: bool = False) -> MlpSpec:
         return MlpSpec(self.intermediate_size, bias, self._activation(_ACTIVATIONS.values()))
 
-    def experts(self) -> ExpertsSpec:
-        self._activation(["silu"])
+    def experts(self, activations: Iterable[Activation] = ("silu",)) -> ExpertsSpec:
+        activation = self._activation(activations)
         count, per_token = self.num_local_experts or self.num_experts, self.num_experts_per_tok
         if per_token > count:
             raise CheckpointError(
                 f"config.json: a token cannot go to {per_token} of {count} experts"
             )
-        return ExpertsSpec(count, per_token, self.intermediate_size)
+        return ExpertsSpec(count, per_token, self.intermediate_size, activation=activation)
 
     def layers(
         self, attention: AttentionSpec, ffn: BlockSpec, sliding: Sequence[bool] | None = None
@@ -121,10 +125,11 @@ class HubConfig(msgspec.Struct, kw_only=True):
 
     def model(self, name: str, layers: Sequence[LayerSpec], **options: Any) -> ModelConfig:
         config = ModelConfig(name, self.vocab_size, self.hidden_size, 0, tuple(layers), **options)
-        ropes = (attention.rope for attention in config.blocks(AttentionSpec).values())
+        mixers = (layer.mixer for layer in layers)
+        ropes = (m.rope for m in mixers if isinstance(m, AttentionSpec | LatentAttentionSpec))
         return replace(
             config,
-            max_positions=max(rope.max_positions for rope in ropes),
+            max_positions=max([self.max_position_embeddings, *(r.max_positions for r in ropes)]),
             head_tensor=EMBEDDING_TENSOR if self.tie_word_embeddings else HEAD_TENSOR,
         )
 

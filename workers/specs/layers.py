@@ -7,7 +7,7 @@ that `workers.models.decoder` pairs with it. The kinds of mixer are in mixers.py
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from workers.errors import CheckpointError
 from workers.specs.backends import LocalArray
@@ -30,17 +30,26 @@ _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 class CacheSpec:
     """What a block keeps of its requests on one device.
 
-    All layers' caches of one name lie in one flat array, by layer and then by page or slot.
+    All layers' caches of one name lie in one flat array, by layer and then by page or slot. The
+    kinds are pages of all tokens, pages of a window, and a request's state. The last kind is a
+    row for each token, which lasts for one step and which all layers share.
     """
 
     name: str
-    kind: Literal["pages", "state"]
-    unit: LocalArray  # One page, or one request's state. The array repeats it along the first axis.
+    kind: Literal["pages", "window", "state", "step"]
+    unit: LocalArray  # One page or state, which the array repeats along its first axis; or a row.
 
 
 def tail_cache(name: str, length: int, width: int, sharded_axis: int | None = None) -> CacheSpec:
-    """The state of a convolution: its last `length` inputs, in a ring."""
+    """The state of a convolution: its last `length` inputs."""
     return CacheSpec(name, "state", LocalArray((max(length, 1), width), "float32", sharded_axis))
+
+
+class Work(NamedTuple):
+    """What a token costs a device in one block, beside the block's weights."""
+
+    cache_bytes: float = 0
+    operations: float = 0
 
 
 class BlockSpec:
@@ -67,6 +76,15 @@ class BlockSpec:
         """The float32 temporaries of a token, a little above what the TPU compiler finds."""
         return 0
 
+    def work(self, sharding: Sharding, context: int) -> Work:
+        """What a token at that position costs."""
+        return Work()
+
+    @property
+    def inherits(self) -> bool:
+        """Whether it reads what an earlier layer has left in its caches of the step."""
+        return False
+
 
 @dataclass(frozen=True)
 class MlpSpec(BlockSpec):
@@ -92,29 +110,45 @@ class MlpSpec(BlockSpec):
 
 
 @dataclass(frozen=True)
+class SigmoidRouter:
+    """Chooses experts by their sigmoids plus a bias, and weighs them by the sigmoids alone."""
+
+    groups: int = 1
+    top_groups: int = 1  # It chooses only in those whose two best experts add up to the most.
+    scale: float = 1.0  # Of the gates.
+
+
+@dataclass(frozen=True)
 class ExpertsSpec(BlockSpec):
-    """A mixture of gated MLPs, of which a softmax router picks `per_token`."""
+    """A mixture of gated MLPs, of which a router picks `per_token`."""
 
     count: int
     per_token: int
     size: int
     normalize: bool = True  # Whether the gates of a token's experts are scaled to add up to one.
-    shared: MlpSpec | None = None  # An expert for every token, behind a sigmoid gate.
+    shared: MlpSpec | None = None  # An expert for every token.
+    shared_gate: bool = True  # Whether that is behind a sigmoid gate.
+    sigmoid: SigmoidRouter | None = None  # Otherwise the router is a softmax.
+    activation: Activation = "silu"
 
     @property
     def inner(self) -> ExpertFeatures:
         return ExpertFeatures(self.size, experts=self.count)
 
     def weights(self, own: Describer) -> Iterator[Parameter]:
-        names, module = own.names, own.names.mixture
-        gate, up, down = (f"{module}.experts.{{}}.{name}" for name in names.expert_projections)
-        router = {f"{module}.{names.router}": RouterLogits(self.count)}
+        names, shared = own.names, own.names.in_mixture(own.names.shared_expert)
+        gate, up, down = (names.in_mixture(f"experts.{{}}.{n}") for n in names.expert_projections)
+        router = {names.in_mixture(names.router): RouterLogits(self.count)}
         yield from own.linear("router", router, own.hidden, delicate=True)
+        if self.sigmoid:
+            bias = {names.in_mixture(names.router_bias): Features(self.count)}
+            yield own.vector("choice_bias", bias)
         yield from own.linear("gate_up", {gate: self.inner, up: self.inner}, own.hidden)
         yield from own.linear("down", {down: own.hidden}, self.inner)
         if self.shared:
-            yield from self.shared.weights(own, f"{module}.{names.shared_expert}", "shared_")
-            shared_gate = {f"{module}.{names.shared_expert}_gate": Features(1)}
+            yield from self.shared.weights(own, shared, "shared_")
+        if self.shared and self.shared_gate:
+            shared_gate = {f"{shared}_gate": Features(1)}
             yield from own.linear("shared_gate", shared_gate, own.hidden, delicate=True)
 
     def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
@@ -122,12 +156,13 @@ class ExpertsSpec(BlockSpec):
 
         So a model has the same tensors and fingerprint in either form.
         """
-        stored_module, _, rest = name.partition(".")
+        stored_module, _, rest = name.partition(".") if own.names.mixture else ("", "", name)
         if stored_module not in ("mlp", own.names.mixture):
             return None
-        module = own.path(own.names.mixture)
-        if rest in _ROUTERS:
-            return [Cut(f"{module}.{own.names.router}.weight", shape or ())]
+        module = own.path(own.names.in_mixture("experts"))
+        if rest in (*_ROUTERS, own.names.router_bias):
+            leaf = f"{own.names.router}.weight" if rest in _ROUTERS else rest
+            return [Cut(own.path(own.names.in_mixture(leaf)), shape or ())]
         # A stack's scales are stacked alike, and are cut in the same way.
         stack, is_scale, inverse = rest.partition("_scale")
         projections = own.names.expert_projections[_STACKS.get(stack, slice(0))]
@@ -140,12 +175,31 @@ class ExpertsSpec(BlockSpec):
                 "fp8"
             )
         leaf, each = "weight" + is_scale + inverse, (shape[1] // len(projections), shape[2])
-        names = (f"{module}.experts.{e}.{p}.{leaf}" for e in range(shape[0]) for p in projections)
+        names = (f"{module}.{e}.{p}.{leaf}" for e in range(shape[0]) for p in projections)
         return [Cut(name, each, number * math.prod(each)) for number, name in enumerate(names)]
 
     def scratch(self, sharding: Sharding, hidden_size: int) -> int:
         # There is room for all of a token's choices, because they may all fall to one device.
         return self.per_token * (2 * hidden_size + 3 * sharding.size(self.inner))
+
+
+@dataclass(frozen=True)
+class ParallelExpertsSpec(ExpertsSpec):
+    """Experts beside a whole MLP, which is `shared`. Each of the two has norms of its own.
+
+    The router scales its inputs by feature, and its gates by expert.
+    """
+
+    def weights(self, own: Describer) -> Iterator[Parameter]:
+        yield from super().weights(own)
+        yield own.vector("router_scale", {"router.scale": own.hidden})
+        yield own.vector("expert_scales", {"router.per_expert_scale": Features(self.count)})
+        yield own.norm("experts_norm", "pre_feedforward_layernorm_2", own.hidden)
+        yield own.norm("shared_output_norm", "post_feedforward_layernorm_1", own.hidden)
+        yield own.norm("experts_output_norm", "post_feedforward_layernorm_2", own.hidden)
+
+    def scratch(self, sharding: Sharding, hidden_size: int) -> int:
+        return super().scratch(sharding, hidden_size) + 4 * hidden_size
 
 
 @dataclass(frozen=True)
@@ -162,6 +216,7 @@ class ResidualSpec:
 
     scale: float = 1.0  # Of what a block adds.
     norm_output: bool = False  # Whether that goes through a norm too.
+    layer_scalar: bool = False  # Whether a stored number multiplies the stream after the layer.
 
     def shape(self, hidden_size: int) -> tuple[int, ...]:
         """What it holds for a token."""
@@ -172,6 +227,8 @@ class ResidualSpec:
         yield own.norm(f"{name}_norm", modules[0], own.hidden)
         if self.norm_output and own.layer is not None:
             yield own.norm(f"{name}_output_norm", modules[1], own.hidden)
+        if self.layer_scalar and name == "ffn":
+            yield own.vector("layer_scalar", {"layer_scalar": Features(1)})
 
     def scratch(self, hidden_size: int) -> int:
         return 4 * hidden_size

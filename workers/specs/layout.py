@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
-from workers.specs.backends import KernelBackend, LocalArray, ceil_div, total_bytes
+from workers.specs.backends import PANEL, KernelBackend, LocalArray, ceil_div, total_bytes
 from workers.specs.config import Eagle, ModelConfig
 from workers.specs.mixers import AttentionSpec
-from workers.specs.parameters import Parameter
+from workers.specs.parameters import Describer, Parameter
 from workers.specs.tensors import STORED_INTEGERS, DType, Features, Sharding, Tensor
 
 HEAD_MODULE = "lm_head"
@@ -62,6 +62,8 @@ def end_parameters(config: ModelConfig) -> tuple[Sequence[Parameter], Sequence[P
         first = tuple(_eagle_inputs(config, config.eagle)) if config.eagle else first
         final = config.layers[-1].residual.weights(own, "final", [config.names.before_head])
         last = (*final, Parameter("head", (Tensor(config.head_tensor, table),)))
+        if config.is_mtp:
+            first, last = tuple(_mtp_inputs(own)), last[:-1]
     # One stage holds a tied table once, and more stages must give the same tokens. So it is
     # quantized as the head is, wherever it stands.
     heads = {each.parts for each in last if each.parts[0].is_vocabulary}
@@ -90,6 +92,12 @@ def _eagle_inputs(config: ModelConfig, eagle: Eagle) -> Iterator[Parameter]:
         offsets = Tensor("d2t", (Features(config.vocab_size),), dtypes=STORED_INTEGERS)
         yield Parameter("token_map", (offsets,))
     yield own.norm("hidden_norm", "layers.0.hidden_norm", own.hidden)
+
+
+def _mtp_inputs(own: Describer) -> Iterator[Parameter]:
+    yield own.norm("embedding_norm", "enorm", own.hidden)
+    yield own.norm("hidden_norm", "hnorm", own.hidden)
+    yield from own.linear("fc", {"eh_proj": own.hidden}, Features(2 * own.hidden.size))
 
 
 KvDType = Literal["auto", "fp8"]
@@ -204,18 +212,38 @@ class Layout:
         return total_bytes(self.arrays(layers))
 
     def caches(
-        self, layers: range, pages: int, page_size: int, slots: int
+        self, layers: range, pages: int, page_size: int, slots: int, window_pages: int | None = None
     ) -> dict[str, LocalArray]:
-        """The stage's caches by name, with room for that many pages and slots of state."""
+        """The stage's caches by name, with room for that many pages and slots of state.
+
+        Without a number of `window_pages`, layers with a window have as many as the others.
+        """
         specs = self.config.layers[layers.start : layers.stop]
         users = Counter(cache for spec in specs for cache in spec.caches(self.sharding, page_size))
+        window_pages = pages if window_pages is None else window_pages
+        units = {"pages": pages, "window": window_pages, "state": slots}
         arrays: dict[str, LocalArray] = {}
         for cache, count in users.items():
             assert cache.name not in arrays, "caches of one name must have one shape"
-            count *= pages if cache.kind == "pages" else slots
-            rows, *rest = cache.unit.shape
-            arrays[cache.name] = cache.unit._replace(shape=(count * rows, *rest))
+            if cache.kind in units:
+                rows, *rest = cache.unit.shape
+                shape = (count * units[cache.kind] * rows, *rest)
+                arrays[cache.name] = cache.unit._replace(shape=shape)
         return arrays
+
+    def step_caches(self, layers: range) -> dict[str, LocalArray]:
+        """What these layers keep for the length of a step: a token's part, by name."""
+        specs = self.config.layers[layers.start : layers.stop]
+        caches = (cache for spec in specs for cache in spec.caches(self.sharding, PANEL))
+        return {cache.name: cache.unit for cache in caches if cache.kind == "step"}
+
+    def inherited(self, first: int) -> dict[str, LocalArray]:
+        """Those of them that a stage which begins at that layer needs from the stage before."""
+        found: dict[str, LocalArray | None] = {}
+        for number in self.layers[first:]:
+            for name, row in self.step_caches(range(number, number + 1)).items():
+                found.setdefault(name, row if self.config.layers[number].mixer.inherits else None)
+        return {name: row for name, row in found.items() if row}
 
 
 def _longest_run(kinds: tuple[int, ...]) -> tuple[int, int]:

@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 @lru_cache(maxsize=64)
 def adapter_sites(config: ModelConfig, layers: range) -> tuple[Site, ...]:
-    """Every matrix but experts and their routers."""
+    """Every matrix but experts, their routers, and those that are multiplied by head."""
     first, last = end_parameters(config)
     uses = [(p, p.parts[0].is_vocabulary) for p in first if layers.start == 0]
     uses += [(p, False) for layer in layers for p in layer_parameters(config)[layer]]
@@ -49,7 +49,8 @@ def adapter_sites(config: ModelConfig, layers: range) -> tuple[Site, ...]:
     sites = []
     for parameter, lookup in dict.fromkeys(uses):
         axes = tuple(part.axes for part in parameter.parts)
-        if parameter.is_matrix and not parameter.num_experts and not parameter.parts[0].is_router:
+        is_apart = parameter.num_experts or parameter.parts[0].is_router or parameter.by_head
+        if parameter.is_matrix and not is_apart:
             key = keys.setdefault((axes, lookup), f"adapters{len(keys)}")
             sites.append(Site(parameter, lookup, key, depths[key]))
             depths[key] += 1
@@ -191,7 +192,7 @@ def match_adapter(
     if unknown := [path for (path, _), module in found.items() if module is None]:
         raise CheckpointError(
             f"it targets modules that this {config.architecture} lacks, or that take no adapter "
-            f"(experts and routers): {some(unknown, 3)}. Is it for another base model?"
+            f"(experts, routers and kv_b_proj): {some(unknown, 3)}. Is it for another base model?"
         )
 
     updates = []

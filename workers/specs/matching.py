@@ -8,7 +8,7 @@ from dataclasses import replace
 from workers.checkpoint.reader import STORED_DTYPES, StoredTensor
 from workers.errors import CheckpointError
 from workers.specs.config import EMBEDDING_TENSOR, HEAD_TENSOR, ModelConfig, VllmModel
-from workers.specs.layout import HEAD_MODULE, layer_parameters, stage_tensors
+from workers.specs.layout import HEAD_MODULE, end_parameters, layer_parameters, stage_tensors
 from workers.specs.mixers import AttentionSpec, KvScaleNames
 from workers.specs.tables import Stored, match_tables
 from workers.specs.tensors import STORED_FP8, Cut, Features, Tensor
@@ -16,7 +16,9 @@ from workers.specs.tensors import STORED_FP8, Cut, Features, Tensor
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 # A wrapper, which has a vision tower too, keeps the text model under one of these.
 _WRAPPERS = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
-BESIDE_THE_TEXT_MODEL = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+BESIDE_THE_TEXT_MODEL = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector|mtp)\."
+)
 # Old checkpoints saved rotary buffers, which follow from the config. Fixed scales for activations
 # are not needed either, since those are scaled token by token. compressed-tensors may save zero
 # points even for the symmetric schemes that we take, where they are zero.
@@ -46,13 +48,24 @@ def cuts(config: ModelConfig, name: str, shape: tuple[int, ...] | None = None) -
         return _as_vllm_cuts(config, config.vllm, name, shape)
     if config.eagle is not None:
         return _as_eagle_cuts(name, shape or ())
-    if BESIDE_THE_TEXT_MODEL.match(name := unwrapped(name)):
+    ours = _as_mtp_name(config, unwrapped(name)) if config.is_mtp else unwrapped(name)
+    if ours is None or BESIDE_THE_TEXT_MODEL.match(ours):
         return []
-    if (match := _IN_A_LAYER.fullmatch(name)) and (layer := int(match[1])) < config.num_layers:
-        for block in config.layers[layer].blocks:
-            if found := block.cuts(config.describer(layer), match[2], shape):
+    if match := _IN_A_LAYER.fullmatch(ours):
+        layer = int(match[1])
+        if config.mtp and 0 <= layer - config.num_layers < config.mtp.extra_layers:
+            return []
+        for block in config.layers[layer].blocks if layer < config.num_layers else ():
+            if (found := block.cuts(config.describer(layer), match[2], shape)) is not None:
                 return found
-    return [Cut(name, shape or ())]
+    return [Cut(ours, shape or ())]
+
+
+def _as_mtp_name(config: ModelConfig, name: str) -> str | None:
+    for stored, ours in config.mtp.renames if config.mtp else ():
+        if name.startswith(stored):
+            return ours and ours + name.removeprefix(stored)
+    return None
 
 
 def _as_eagle_cuts(name: str, shape: tuple[int, ...]) -> Sequence[Cut]:
@@ -172,8 +185,9 @@ def _bind_tied_tensors(config: ModelConfig, stored: Stored) -> ModelConfig:
 
 
 def _bind_kv_scales(config: ModelConfig, stored: Stored) -> ModelConfig:
+    layer = min(config.blocks(AttentionSpec), default=0)
     for keys, values in _KV_SCALES:
-        if first := stored.get(f"model.layers.0.{keys}"):
+        if first := stored.get(f"model.layers.{layer}.{keys}"):
             names = KvScaleNames(keys, values, math.prod(first.shape) > 1)
             return config.with_blocks(AttentionSpec, kv_scales=names)
     return config
@@ -198,7 +212,8 @@ def _bind_fp8(config: ModelConfig, is_fp8: Callable[[Tensor], bool]) -> ModelCon
     if (stored := config.quantization.stored) is None:
         return config
     matrices = [Tensor(f"{HEAD_MODULE}.weight", (config.vocabulary, Features(config.hidden_size)))]
-    for parameters in layer_parameters(config):
+    projections = end_parameters(config)[0] if config.is_mtp else ()
+    for parameters in (projections, *layer_parameters(config)):
         matrices += (part for each in parameters if each.is_matrix for part in each.parts)
     # A checkpoint that was widened again may have kept its quantization_config.
     modules = frozenset(matrix.module for matrix in matrices if is_fp8(matrix))

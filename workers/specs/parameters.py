@@ -1,9 +1,9 @@
 """Parameters, which are the arrays of our model, and the means to describe a block's."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from workers.specs.backends import LocalArray
+from workers.specs.backends import PLAIN, LocalArray
 from workers.specs.quantization import Quantization, QuantMethod
 from workers.specs.tensors import Axis, ExpertFeatures, Features, Sharding, Tensor
 
@@ -16,6 +16,7 @@ class Parameter:
     parts: tuple[Tensor, ...]
     layer: int | None = None
     method: QuantMethod = field(default_factory=QuantMethod)
+    by_head: bool = False  # Whether each head's rows are a matrix apart. They are never in panels.
 
     @property
     def is_matrix(self) -> bool:
@@ -46,6 +47,8 @@ class Parameter:
 
     def arrays(self, sharding: Sharding) -> tuple[LocalArray, LocalArray | None]:
         """One device's array of values, and that of any scales."""
+        if self.by_head and sharding.backend.panel > 1:
+            sharding = replace(sharding, backend=PLAIN)
         axes = self.parts[0].axes
         sharded = next((n for n, axis in enumerate(axes) if sharding.is_sharded(axis)), None)
         outputs = self.outputs(sharding)
@@ -73,13 +76,18 @@ class ModuleNames:
     delta_net: str = "linear_attn"
     mlp: str = "mlp"
     mixture: str = "mlp"
-    router: str = "gate"  # Within the mixture, as are the next two.
+    router: str = "gate"  # Within the mixture, as are the next three.
+    router_bias: str = "gate.e_score_correction_bias"
     shared_expert: str = "shared_expert"
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     # What the residual stream passes on its way into each block and, if anything, on its way out.
     around_mixer: tuple[str, ...] = ("input_layernorm",)
     around_ffn: tuple[str, ...] = ("post_attention_layernorm",)
     before_head: str = "norm"  # Outside the layers.
+
+    def in_mixture(self, name: str) -> str:
+        """A mixture without a name has its parts directly in the layer."""
+        return f"{self.mixture}.{name}" if self.mixture else name
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Rope:
     frequencies: tuple[float, ...]  # Radians per position, one for each pair of a head's features.
     amplitude: float = 1.0
     max_positions: int = 0  # How far it reaches.
+    score_gain: float = 1.0  # What latent attention multiplies its scores by, under YaRN.
 
 
 class _Parameters(msgspec.Struct):
@@ -72,12 +73,11 @@ def read_rope(
             f"config.json: rope_scaling would replace rope_parameters and lose its rope_theta of "
             f"{theta}. Put the scaling into rope_parameters instead."
         )
-    head_dim = int(head_dim * parameters.partial_rotary_factor)
-    if parameters.partial_rotary_factor != 1 and not (partial and head_dim > 0 == head_dim % 2):
-        raise CheckpointError(
-            f"config.json: partial_rotary_factor {parameters.partial_rotary_factor} is not "
-            "supported"
-        )
+    share = parameters.partial_rotary_factor
+    if kind != "proportional":
+        head_dim = int(head_dim * share)
+    if share != 1 and not (partial and 0 < share < 1 and head_dim > 0 == head_dim % 2):
+        raise CheckpointError(f"config.json: partial_rotary_factor {share} is not supported")
     if kind == "yarn":
         trained = parameters.original_max_position_embeddings
         parameters.factor = parameters.factor or max_positions / trained
@@ -86,7 +86,18 @@ def read_rope(
 
     unscaled = parameters.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
     frequencies, amplitude = _SCALINGS[kind](unscaled, parameters)
-    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
+    gain = _gain(parameters, parameters.mscale_all_dim or 0) ** 2 if kind != "default" else 1.0
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions, gain)
+
+
+def _gain(p: _Parameters, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(p.factor or 1, 1))
+
+
+def _proportional(frequencies: _Frequencies, p: _Parameters) -> tuple[_Frequencies, float]:
+    """The pairs and exponents of the whole head, of which only the fastest turn."""
+    turns = np.arange(len(frequencies)) < int(p.partial_rotary_factor * len(frequencies))
+    return frequencies * turns / (p.factor or 1), 1.0
 
 
 def _blend(frequencies: _Frequencies, factor: float, slowed: _Frequencies) -> _Frequencies:
@@ -108,9 +119,6 @@ def _yarn(frequencies: _Frequencies, p: _Parameters) -> tuple[_Frequencies, floa
         """The fractional index of the pair that turns so often over the trained length."""
         return pairs * math.log(p.original_max_position_embeddings / times / math.tau, p.rope_theta)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = pair_that_turns(p.beta_fast or 32), pair_that_turns(p.beta_slow or 1)
     if p.truncate:
         first, last = math.floor(first), math.ceil(last)
@@ -119,8 +127,8 @@ def _yarn(frequencies: _Frequencies, p: _Parameters) -> tuple[_Frequencies, floa
     if p.attention_factor is not None:
         return scaled, p.attention_factor
     if p.mscale and p.mscale_all_dim:
-        return scaled, gain(p.mscale) / gain(p.mscale_all_dim)
-    return scaled, gain(1)
+        return scaled, _gain(p, p.mscale) / _gain(p, p.mscale_all_dim)
+    return scaled, _gain(p, 1)
 
 
 _SCALINGS: dict[str, Callable[[_Frequencies, _Parameters], tuple[_Frequencies, float]]] = {
@@ -128,4 +136,5 @@ _SCALINGS: dict[str, Callable[[_Frequencies, _Parameters], tuple[_Frequencies, f
     "linear": lambda frequencies, p: (frequencies / p.need("factor"), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

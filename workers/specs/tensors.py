@@ -72,10 +72,12 @@ class Heads:
     groups: int
     shared: bool = False
     paged: bool = False  # Whether they are padded as the paged attention kernel needs.
+    runs: int = 1  # Of `each` features in every head, such as a query and its gate.
+    whole_groups: bool = False  # If set, devices beyond the number of groups get nothing.
 
     @property
     def size(self) -> int:
-        return self.count * self.each
+        return self.count * self.runs * self.each
 
     @property
     def paged_head(self) -> int:
@@ -175,7 +177,7 @@ class Sharding:
     def size(self, axis: Axis) -> int:
         """The length of `axis` on each device, with padding."""
         if isinstance(axis, Heads):
-            return self.heads(axis) * (self.head_dim(axis) or axis.each)
+            return self.heads(axis) * axis.runs * (self.head_dim(axis) or axis.each)
         if self.tp_size == 1 or not self.is_sharded(axis):
             return self.head_dim(axis) or axis.size
         unit = 1 if isinstance(axis, Vocabulary) else self.cut_unit
@@ -186,7 +188,7 @@ class Sharding:
         groups = ceil_div(axis.groups, self.tp_size)
         if axis.paged:
             groups = self.backend.padded_kv_heads(groups, self.kv_is_fp8)
-        return groups * ceil_div(axis.count // axis.groups, self._copies(axis))
+        return groups * ceil_div(axis.count // axis.groups, self.copies(axis))
 
     def head_dim(self, axis: Axis) -> int:
         """The padded size of the axis's heads of paged attention, or 0 if it has none."""
@@ -195,7 +197,7 @@ class Sharding:
     def share(self, axis: Axis, device: int) -> Share:
         size = self.size(axis)
         if isinstance(axis, Heads):
-            start, stop = (head * axis.each for head in self._heads_on(axis, device))
+            start, stop = (head * axis.runs * axis.each for head in self._heads_on(axis, device))
         elif self.is_sharded(axis):
             start, stop = device * size, (device + 1) * size
         else:
@@ -213,15 +215,15 @@ class Sharding:
         wide[:, : size // 2] = piece.reshape(halves, size // 2, rest)
         return np.moveaxis(wide.reshape(halves * padded // 2, rest), 0, dimension)
 
-    def _copies(self, axis: Heads) -> int:
+    def copies(self, axis: Heads) -> int:
         """With more devices than groups, this many share out the heads of each."""
-        return max(1, self.tp_size // axis.groups)
+        return 1 if axis.whole_groups else max(1, self.tp_size // axis.groups)
 
     def _heads_on(self, axis: Heads, device: int) -> tuple[int, int]:
         held = ceil_div(axis.groups, self.tp_size) * (axis.count // axis.groups)
-        owner, copy = divmod(device, self._copies(axis))
+        owner, copy = divmod(device, self.copies(axis))
         first, end = owner * held, (owner + 1) * held
         if axis.shared:
             return first, end
-        each = ceil_div(held, self._copies(axis))
+        each = ceil_div(held, self.copies(axis))
         return min(first + copy * each, end), min(first + (copy + 1) * each, end)

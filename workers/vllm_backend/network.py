@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -23,6 +23,7 @@ from vllm.sequence import IntermediateTensors
 from workers.errors import CheckpointError
 from workers.kernels.batch import Batch, Tensors, Weights
 from workers.kernels.plain import Kernels
+from workers.specs.backends import LocalArray
 from workers.specs.config import ModelConfig
 from workers.specs.layout import Layout, Placement, stage_parameters
 from workers.specs.mixers import AttentionSpec
@@ -39,7 +40,7 @@ class Trace:
     padded: int  # The step's rows, with padding.
     rows: jax.Array  # And without.
     batch: Batch | None = None
-    pool: Any = None
+    pools: Tensors = field(default_factory=dict)
 
     def live(self, x: jax.Array) -> jax.Array:
         return self.rows if len(x) == self.padded else jnp.array([len(x)])
@@ -60,10 +61,10 @@ def install(
             scales = [
                 placed for key in ("k", "v") if (placed := placements.get(f"{layer}.{key}_scale"))
             ]
-            spec = config.blocks(AttentionSpec)[layer]
-            module.forward = partial(
-                _attend, module, spec, scales, layer - layers.start, len(layers)
-            )
+            specs = config.blocks(AttentionSpec)
+            spec = specs[layer]
+            alike = [number for number in layers if specs[number].pool == spec.pool]
+            module.forward = partial(_attend, module, spec, scales, alike.index(layer), len(alike))
         elif isinstance(module, MoERunner):
             own = [placements[f"{name}.routed_experts.{leaf}_weight"] for leaf in ("w13", "w2")]
             _install_experts(module, own)
@@ -108,9 +109,9 @@ def _attend(
     q, k, v = (jax_view(x).reshape(trace.padded, -1, spec.head_dim) for x in (query, key, value))
     if module.impl.scale != spec.scale:  # All layers are described with the first one's.
         q = q * (module.impl.scale / spec.scale)
-    page = depth * (len(trace.pool) // layers)
-    mixed, trace.pool = trace.blocks.attention(
-        scales, (q, k, v), trace.pool, trace.batch, page, spec
+    pool = trace.pools[spec.pool]
+    mixed, trace.pools[spec.pool] = trace.blocks.attention(
+        scales, (q, k, v), pool, trace.batch, depth * (len(pool) // layers), spec
     )
     return torch_view(mixed.reshape(trace.padded, -1))
 
@@ -156,7 +157,10 @@ class VllmNetwork:
         self._blocks = partial(ShardedBlocks, kernels, layout, mesh, layers)
         self._is_first = layers.start == 0
         self._is_last = layers.stop == config.num_layers
-        self.carried = config.vllm.carried
+        self.carried: Mapping[str, LocalArray] = {
+            name: LocalArray(shape, layout.dtype, None)
+            for name, shape in config.vllm.carried.items()
+        }
         self.head_inputs = config.vllm.head_inputs
         torchax.default_env().override_op_definition(torch.promote_types, _promote_types)
         with self._explained():
@@ -194,7 +198,7 @@ class VllmNetwork:
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
         blocks = self._blocks(weights, batch.adapters)
-        trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, caches["pool"])
+        trace = Trace(blocks, len(batch.token_ids), batch.num_tokens, batch, dict(caches))
         with self._tracing(trace, weights):
             before = None
             if not self._is_first:
@@ -204,7 +208,7 @@ class VllmNetwork:
             result = self._built.model(ids, torch_view(batch.positions), before)
             outputs = jax_view({"hidden": result} if self._is_last else dict(result.items()))
         rounded = {name: tensor.astype(self._layout.dtype) for name, tensor in outputs.items()}
-        return rounded, {"pool": trace.pool}
+        return rounded, trace.pools
 
     def head(
         self, weights: Weights, hidden: jax.Array, rows: jax.Array, adapters: jax.Array

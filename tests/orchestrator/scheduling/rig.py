@@ -2,13 +2,14 @@
 
 from array import array
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from orchestrator.scheduling.batch_builder import SchedulerConfig
 from orchestrator.scheduling.request import Request
 from orchestrator.scheduling.scheduler import Scheduler
 from workers.loading.adapters import Adapter
 from workers.messages.startup import StepLimits
-from workers.messages.steps import PENDING_TOKEN, Outcome, Sampling, StepResult
+from workers.messages.steps import PENDING_TOKEN, CacheMoves, Outcome, Sampling, StepResult
 
 PAGE = 4
 
@@ -48,12 +49,27 @@ class Rig:
         caching=True,
         slots=0,
         speculation=None,
+        window=0,
+        window_pages=None,
+        only_windows=False,
+        saved_states=None,
         **scheduler_config,
     ):
         draft_ids = speculation.config.num_speculative_tokens if speculation else 0
         self.limits = StepLimits(
             pages * PAGE, min(seqs, tokens), tokens, PAGE, pages, draft_ids, slots
         )
+        if window:
+            span = (window + tokens) // PAGE + 2
+            own = pages if only_windows else min(pages, max(window_pages or pages, span))
+            sizes = {"window_pages": own, "window_span": span}
+            self.limits = replace(
+                self.limits, window=window, window_share=1 if only_windows else 0.5, **sizes
+            )
+        if saved_states is not None:
+            slots = self.limits.max_num_seqs + saved_states
+            self.limits = replace(self.limits, state_slots=slots, saved_states=saved_states)
+        self.window_table, self.window_pool, self.states = defaultdict(dict), {}, {}
         scheduler_config = SchedulerConfig(depth, **scheduler_config)
         self.scheduler = Scheduler(self.limits, scheduler_config, caching, speculation)
         self.depth, self.sampled, self.fills, self.slots = (
@@ -89,15 +105,25 @@ class Rig:
             self.fills.append(self.scheduler.adapters.take_fills())
         pages = self.scheduler.kv_cache.pages
         assert len(self.steps) <= self.depth
-        assert pages.num_free + pages.num_cached + pages.num_used == pages.total
+        for pool in self.allocators:
+            assert pool.num_free + pool.num_cached + pool.num_used == pool.total
         # Whatever a step in flight touches still belongs to someone.
         touched = {
             page for step in self.steps for c in step.chunks for page in self.pages_of[id(c)]
         }
         assert len(touched) <= pages.num_used
 
+    @property
+    def allocators(self):
+        manager = self.scheduler.kv_cache
+        return [*manager.pools, *([manager.states.slots] if manager.states else [])]
+
     def retire(self):
         step = self.steps.popleft()
+        # A step's sequences run side by side, so none may write a state that another reads.
+        moves = [chunk.moves for chunk in step.chunks if chunk.moves]
+        saves = [move.save_slot for move in moves if move.save_length]
+        assert len({*saves} - {move.source for move in moves}) == len(saves)
         self.slots |= self.fills[step.number]
         outcomes = [self._run(chunk, self.sampled.get(step.oldest)) for chunk in step.chunks]
         self.sampled[step.number] = [token for outcome in outcomes for token in outcome.token_ids]
@@ -118,20 +144,31 @@ class Rig:
     def assert_idle(self):
         scheduler = self.scheduler
         assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
-        assert (
-            scheduler.kv_cache.pages.num_free + scheduler.kv_cache.pages.num_cached
-            == scheduler.kv_cache.pages.total
-        )
+        assert all(pool.num_free + pool.num_cached == pool.total for pool in self.allocators)
 
     def _run(self, chunk, earlier):
-        pages, end = self.pages_of[id(chunk)], chunk.start + len(chunk.token_ids)
-        slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
+        end, moves = chunk.start + len(chunk.token_ids), chunk.moves or CacheMoves()
         tokens = [
             earlier[PENDING_TOKEN - token] if token < 0 else token for token in chunk.token_ids
         ]
         own = None if chunk.adapter_slot is None else self.slots[chunk.adapter_slot]
-        self.pool.update(zip(slots[chunk.start :], (stored(t, own) for t in tokens), strict=True))
-        context, made = [self.pool[slot] for slot in slots], []
+        news, made = [stored(token, own) for token in tokens], []
+        if self.limits.window_share < 1:
+            pages = self.pages_of[id(chunk)]
+            slots = [(pages[position // PAGE], position % PAGE) for position in range(end)]
+            self.pool.update(zip(slots[chunk.start :], news, strict=True))
+            context = [self.pool[slot] for slot in slots]
+        if self.limits.window:
+            seen = self._through_the_window(chunk, moves, news)
+            assert self.limits.window_share == 1 or seen == context
+            context = seen
+        if self.limits.state_slots:
+            source = chunk.slot if moves.source is None else moves.source
+            assert not chunk.start or self.states[source] == context[: chunk.start]
+            self.states[chunk.slot] = context[: end - chunk.num_draft_tokens]
+            if moves.save_length:
+                assert chunk.start < moves.save_length <= end - chunk.num_draft_tokens
+                self.states[moves.save_slot] = context[: moves.save_length]
         for length in range(end - chunk.logit_rows + 1, end + 1):
             made.append(next_token(context[:length]))
             if chunk.num_draft_tokens and length < end and made[-1] != tokens[length - chunk.start]:
@@ -139,6 +176,21 @@ class Rig:
                 break
         drafted = self._draft(chunk, context, made, own) if chunk.draft_request else []
         return Outcome(made, drafted=drafted)
+
+    def _through_the_window(self, chunk, moves, news):
+        """The context. A token's place in a window page holds all tokens up to it."""
+        table, start = self.window_table[chunk.slot], chunk.start
+        table |= enumerate(array("i", moves.new_window_pages), moves.known_window_pages)
+
+        def place(position):
+            return table[position // PAGE], position % PAGE
+
+        context = (self.window_pool[place(start - 1)] if start else []) + news
+        for position in range(start, len(context)):
+            self.window_pool[place(position)] = context[: position + 1]
+        for position in range(max(start - self.limits.window + 1, 0), len(context)):
+            assert self.window_pool[place(position)] == context[: position + 1]
+        return context
 
     def _draft(self, chunk, context, made, own):
         """The same model with pages of its own, which errs on purpose at some positions."""
@@ -155,13 +207,13 @@ class Rig:
         return draft_ids[: wanted.count]
 
 
-def mixed_traffic(rig, rng, count):
+def mixed_traffic(rig, rng, count, longest=6):
     """Requests with shared prefixes and lengths around page boundaries, some of them cancelled."""
     room, requests, cancelled = rig.limits.max_model_len, [], set()
     stems = [[rng.randrange(7) for _ in range(room)] for _ in range(3)]
 
     def length(most):
-        return max(1, min(most, PAGE * rng.randrange(6) + rng.choice([-1, 0, 1])))
+        return max(1, min(most, PAGE * rng.randrange(longest) + rng.choice([-1, 0, 1])))
 
     while len(requests) < count:
         action = rng.random()

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from orchestrator.scheduling.request import Request
 from tests.support import reference
-from tests.support.checkpoints import ARCHITECTURES, copy_of, edit_json, edit_tensors
+from tests.support.checkpoints import ARCHITECTURES, FRONTIER, copy_of, edit_json, edit_tensors
 from tests.support.kernels import kv_pool
 from tests.support.local import LocalPipeline
 from workers.kernels.plain import Kernels
@@ -115,6 +115,7 @@ def test_narrow_checkpoints_widen_exactly(tiny, stored):
     ("name", "flags"),
     [
         *[(name, {}) for name in [*ARCHITECTURES, "smollm"]],
+        *[pytest.param(name, {}, marks=pytest.mark.slow) for name in FRONTIER],
         ("qwen3", {"width": 2}),
         ("qwen3", {"kernels": "jax", "max_num_seqs": 2, "max_num_batched_tokens": 4}),
     ],

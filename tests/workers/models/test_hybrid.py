@@ -9,10 +9,12 @@ import torch
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.adapters import assert_batch_matches
+from tests.support.checkpoints import copy_of, edit_json
 from tests.support.fp8 import write_fp8
 from tests.support.hybrid import as_released, assert_matches, prompts, with_narrow_table
 from tests.support.local import LocalPipeline
-from tests.support.spec_decode import speculating
+from tests.support.plans import plan
+from tests.support.spec_decode import FEW_TOKENS, speculating
 from workers.messages.steps import Sampling
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -43,19 +45,33 @@ def test_after_preemption_and_in_a_used_slot(pipeline):
     assert sorted(pipeline.scheduler.kv_cache.free_slots) == [0, 1, 2, 3]
 
 
-def test_a_prefix_is_not_taken_from_the_cache(pipeline):
+def test_a_prefix_comes_from_the_cache_with_all_its_states(pipeline):
     pipeline.restart()
-    first, second = (Request(prompts()[2], Sampling(), 4) for _ in range(2))
-    assert pipeline.run([first]) == pipeline.run([second])
-    assert second.num_cached_tokens == 0
+    first, second = (Request(prompts()[3], Sampling(logprobs=0), 4) for _ in range(2))
+    (fresh,), (cached,) = pipeline.run([first]), pipeline.run([second])
+    assert second.num_cached_tokens == 128
+    expected = reference.logprobs(pipeline.folder, prompts()[3], fresh.token_ids).max(axis=1)
+    np.testing.assert_allclose([each.logprob for each in cached.logprobs], expected, atol=1e-3)
+
+
+def test_qwen4moe_is_another_name_for_it(tiny, tmp_path):
+    folder = copy_of(tiny("qwen4_exp"), tmp_path)
+    edit_json(
+        folder / "config.json", architectures=["Qwen4MoeForCausalLM"], model_type="qwen4_moe_text"
+    )
+    assert plan(folder)[0].layout.config.layers == plan(tiny("qwen4_exp"))[0].layout.config.layers
 
 
 def test_two_stages_with_an_fp8_table_and_fused_experts(tiny, tmp_path):
     narrow, wide = with_narrow_table(tiny("qwen4_exp"), tmp_path, torch.float8_e4m3fn)
     folder = as_released(narrow, tmp_path / "released")
     pipeline = LocalPipeline(folder, 2, dtype="float32", **FEW | speculating())
-    assert pipeline.plans[0].limits.max_draft_tokens == 0
+    assert pipeline.plans[0].limits.max_draft_tokens == 3
     assert_matches(pipeline, wide)
+    (answer,) = pipeline.run([Request(prompts()[1], Sampling(logit_bias=FEW_TOKENS), 40)])
+    bias = tuple(((token,), amount) for token, amount in FEW_TOKENS)
+    assert answer.token_ids == reference.greedy(wide, prompts()[1], 40, sequence_bias=bias)
+    assert 0 < 40 - answer.steps < answer.num_drafted
 
 
 def test_three_stages_with_tables_on_later_ones(tiny, tmp_path):

@@ -18,7 +18,7 @@ def test_a_failure_in_reading_ahead_fails_a_later_step():
             raise IndexError("no such row")
 
     lookups = Lookups([Table()])
-    chunks = [Chunk([1], 0, upcoming=(2,))]
+    chunks = [Chunk([1], 0, neighbours=((), (2,)))]
     with pytest.raises(IndexError, match="no such row"):
         for _ in range(3):  # The second step's rows are read after the first has read ahead.
             lookups.finish(lookups.begin(chunks))

@@ -55,6 +55,30 @@ int LiveRows(const IntsIn& rows, const FloatsIn& array) {
   return std::clamp<int>(rows.typed_data()[0], 0, array.dimensions()[0]);
 }
 
+// The pages of a step's tokens.
+struct PageTable {
+  IntsIn positions, sequences, table;
+
+  int Position(int row) const { return positions.typed_data()[row]; }
+  int Sequence(int row) const { return sequences.typed_data()[row]; }
+  const int32_t* Of(int row) const {
+    return table.typed_data() + Sequence(row) * table.dimensions()[1];
+  }
+
+  // The table comes from the network, so it is checked before any page is touched.
+  bool IsWithin(int rows, int64_t pages) const {
+    for (int row = 0; row < rows; ++row) {
+      if (Sequence(row) < 0 || Sequence(row) >= table.dimensions()[0] || Position(row) < 0 ||
+          Position(row) >= table.dimensions()[1] * kPanel)
+        return false;
+      const bool follows = row > 0 && Sequence(row - 1) == Sequence(row);
+      for (int n = follows ? Position(row - 1) / kPanel : 0; n <= Position(row) / kPanel; ++n)
+        if (Of(row)[n] < 0 || Of(row)[n] >= pages) return false;
+    }
+    return true;
+  }
+};
+
 // This thread's scratch memory of one type. The next call on the thread reuses it.
 template <typename T>
 T* Scratch(size_t size) {

@@ -6,16 +6,23 @@
 namespace sliceway {
 namespace {
 
-// logits [capacity, all experts] -> the fields of Routes, for the experts from `first` on
-ffi::Error Route(int32_t isa_number, IntsIn live, FloatsIn logits, IntsIn first, bool normalize,
+// logits [capacity, all experts], and `bias` and `scales` for all experts or for none
+// -> the fields of Routes, for the experts from `first` on
+ffi::Error Route(int32_t isa_number, IntsIn live, FloatsIn logits, IntsIn first, FloatsIn bias,
+                 FloatsIn scales, bool normalize, int32_t groups, int32_t top_groups, float scale,
                  IntsOut tokens, IntsOut places, FloatsOut gates, IntsOut sizes, IntsOut total) {
   const Isa& isa = *FindIsa(isa_number);
   const int rows = LiveRows(live, logits), held = sizes->element_count();
   const int64_t experts = logits.dimensions()[1], each = places->dimensions()[1];
   int32_t *place = places->typed_data(), *size = sizes->typed_data();
+  const Router router{int(experts), int(each), normalize, groups, top_groups,
+                      bias.element_count() ? bias.typed_data() : nullptr, scale};
   ParallelFor(rows, rows * experts * each / 4, [&](int row) {
-    isa.choose(logits.typed_data() + row * experts, experts, each, normalize,
-               Scratch<float>(experts), place + row * each, gates->typed_data() + row * each);
+    float* own = gates->typed_data() + row * each;
+    isa.choose(router, logits.typed_data() + row * experts, Scratch<float>(3 * experts),
+               place + row * each, own);
+    for (int n = 0; scales.element_count() && n < each; ++n)
+      own[n] *= scales.typed_data()[place[row * each + n]];
   });
 
   // A counting sort. Until its last pass, a choice's place holds its expert.

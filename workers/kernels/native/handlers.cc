@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "handler_base.h"
+#include "handler_delta_net.h"
 #include "handler_experts.h"
+#include "handler_latent.h"
 #include "handler_low_rank.h"
 #include "handler_matmul.h"
 
@@ -32,18 +34,14 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
                           int(head_words / kPanel) - key_words, kv_heads * head_words};
   const int64_t offset = first_page.typed_data()[0], table_width = table.dimensions()[1];
   const int32_t *position = positions.typed_data(), *sequence = sequences.typed_data();
-  auto pages_of = [&](int row) { return table.typed_data() + sequence[row] * table_width; };
+  const PageTable pages{positions, sequences, table};
+  if (!pages.IsWithin(rows, pool->dimensions()[0] - offset))
+    return ffi::Error::InvalidArgument("a token's page is outside the KV pool");
 
-  // The table comes from the network, so it is checked before any page is touched.
   int64_t cost = 0;
   std::vector<int> runs;  // The first rows of a few tokens that read their keys together.
   for (int row = 0; row < rows; ++row) {
-    bool valid = sequence[row] >= 0 && sequence[row] < table.dimensions()[0] &&
-                 position[row] >= 0 && position[row] < table_width * kPanel;
     const bool follows = row > 0 && sequence[row - 1] == sequence[row];
-    for (int n = follows ? position[row - 1] / kPanel : 0; valid && n <= position[row] / kPanel; ++n)
-      valid = pages_of(row)[n] >= 0 && pages_of(row)[n] + offset < pool->dimensions()[0];
-    if (!valid) return ffi::Error::InvalidArgument("a token's page is outside the KV pool");
     if (!follows || position[row] != position[row - 1] + 1 || row - runs.back() == kTokensPerRun)
       runs.push_back(row);
     cost += int64_t{position[row] + kPanel} * heads * size / 4;
@@ -51,7 +49,7 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
 
   Word* layer = pool->typed_data() + offset * format.page_stride;
   ParallelFor(rows, int64_t{rows} * kv_heads * size, [&](int row) {
-    Word* page = layer + pages_of(row)[position[row] / kPanel] * format.page_stride;
+    Word* page = layer + pages.Of(row)[position[row] / kPanel] * format.page_stride;
     const float* keys = qkv.typed_data() + row * row_size + heads * size;
     for (int head = 0; head < kv_heads; ++head)
       isa.store_kv(format, keys + head * size, keys + (kv_heads + head) * size,
@@ -62,7 +60,7 @@ ffi::Error Attention(int32_t isa_number, IntsIn live, FloatsIn qkv, WordsIn, Int
   ParallelFor(count * kv_heads, cost, [&](int task) {
     const int row = runs[task % count], tokens = runs[task % count + 1] - row, head = task / count;
     const int64_t stride = std::min(position[row], span) + tokens + 2 * kPanel;
-    isa.attend({format, layer + head * head_words, pages_of(row), position[row], tokens, span,
+    isa.attend({format, layer + head * head_words, pages.Of(row), position[row], tokens, span,
                 qkv.typed_data() + row * row_size + head * group * size, row_size, group, scale,
                 cap, out->typed_data() + (int64_t{row} * heads + head * group) * size,
                 heads * size,
@@ -97,19 +95,20 @@ ffi::Error Glu(int32_t isa_number, IntsIn live, FloatsIn x, bool gelu, FloatsOut
   return ffi::Error::Success();
 }
 
-// Rotates the first `heads` heads of x [capacity, all heads, head_dim], and copies the others.
+// Rotates features from `start` on in the first `heads` heads of x [capacity, all heads, head_dim].
 ffi::Error Rotate(int32_t isa_number, IntsIn live, FloatsIn x, FloatsIn cos, FloatsIn sin,
-                  int32_t heads, FloatsOut out) {
+                  int32_t heads, int32_t start, bool pairs, FloatsOut out) {
   const Isa& isa = *FindIsa(isa_number);
-  const int64_t size = x.dimensions()[2], half = size / 2, row_size = x.dimensions()[1] * size;
+  const int64_t size = x.dimensions()[2], row_size = x.dimensions()[1] * size;
+  const int64_t half = cos.dimensions()[1], whole = 2 * half == size ? heads * size : 0;
   const int rows = LiveRows(live, x);
   ParallelFor(rows, rows * row_size / 4, [&](int row) {
     const float* from = x.typed_data() + row * row_size;
     float* to = out->typed_data() + row * row_size;
+    std::copy(from + whole, from + row_size, to + whole);
     for (int head = 0; head < heads; ++head)
-      isa.rotate(cos.typed_data() + row * half, sin.typed_data() + row * half, half,
-                 from + head * size, to + head * size);
-    std::copy(from + heads * size, from + row_size, to + heads * size);
+      isa.rotate(cos.typed_data() + row * half, sin.typed_data() + row * half, half, pairs,
+                 from + head * size + start, to + head * size + start);
   });
   return ffi::Error::Success();
 }
@@ -168,7 +167,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Attr<ffi::Span<const int32_t>>("sizes").Attr<bool>("bf16").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_route, Route,
-    Bind().Arg<FloatsIn>().Arg<IntsIn>().Attr<bool>("normalize")
+    Bind().Arg<FloatsIn>().Arg<IntsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<bool>("normalize")
+        .Attr<int32_t>("groups").Attr<int32_t>("top_groups").Attr<float>("scale")
         .Ret<IntsIn>().Ret<IntsIn>().Ret<FloatsIn>().Ret<IntsIn>().Ret<IntsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_dispatch, Dispatch, Bind().Arg<FloatsIn>().Arg<IntsIn>().Ret<FloatsIn>());
@@ -182,6 +182,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Attr<float>("cap")
         .Ret<FloatsIn>().Ret<WordsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_head_matmul, HeadMatmul,
+    Bind().Arg<FloatsIn>().Arg<ffi::AnyBuffer>().Arg<FloatsIn>()
+        .Attr<int32_t>("top").Attr<int32_t>("height").Attr<bool>("transposed").Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_latent_attention, LatentAttention,
+    Bind().Arg<ffi::AnyBuffer>().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>()
+        .Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>()
+        .Attr<float>("scale").Ret<FloatsIn>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sliceway_delta_net, DeltaNet,
+    Bind().Arg<FloatsIn>().Arg<FloatsIn>()
+        .Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>()
+        .Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>().Arg<IntsIn>()
+        .Attr<float>("eps").Attr<bool>("silu").Ret<FloatsIn>().Ret<FloatsIn>().Ret<FloatsIn>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rms_norm, RmsNorm,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("divisor").Attr<float>("eps")
         .Ret<FloatsIn>());
@@ -189,7 +204,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_glu, Glu, Bind().Arg<FloatsIn>().Attr<bool>("gelu").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_rotate, Rotate,
-    Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("heads").Ret<FloatsIn>());
+    Bind().Arg<FloatsIn>().Arg<FloatsIn>().Arg<FloatsIn>().Attr<int32_t>("heads")
+        .Attr<int32_t>("start").Attr<bool>("pairs").Ret<FloatsIn>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sliceway_add, Add,
     Bind().Arg<FloatsIn>().Arg<FloatsIn>().Attr<float>("scale").Attr<bool>("to_bf16").Ret<FloatsIn>());

@@ -75,6 +75,77 @@ struct AttentionTask {
   int64_t score_stride;
 };
 
+enum class Stored { kFloat32, kBf16, kInt8, kFp8 };  // The elements of a plain row.
+
+struct Rows {
+  const float* start;
+  int count;
+  int64_t stride;
+};
+
+constexpr int kMostLatentHeads = 32;
+constexpr int kLatentBlock = 64;
+
+// Some of one token's heads. They read the same rows, whose first `size` features are the values.
+struct LatentTask {
+  Stored type;
+  const char* pool;  // The layer's page 0.
+  int64_t row_bytes;
+  const int32_t* pages;
+  const int32_t* chosen;  // The `count` positions that the token sees. If null, the first so many.
+  int count;
+  Rows queries;
+  int width, size;
+  float scale;
+  float* out;    // [heads, size]
+  float* block;  // Scratch, [kLatentBlock, width].
+};
+
+// A run of channels, for one sequence's chunk.
+struct ConvolutionTask {
+  const float* inputs;  // [tokens, stride]
+  int64_t stride;
+  int tokens, channels;
+  const float* tail;  // [length, channels], the inputs before those.
+  int length;
+  const float* weights;  // [taps, channels]
+  int taps;
+  float* out;  // [tokens, out_stride]
+  int64_t out_stride;
+};
+
+// The state after this many of a chunk's tokens goes there, if the chunk has such a token.
+struct StateWrite {
+  int tokens;
+  float* to;
+};
+
+// One value head, for one sequence's chunk. A state is [key_size, value_size].
+struct DeltaTask {
+  int tokens, key_size, value_size;
+  const float *queries, *keys, *values;  // Each is [tokens, stride].
+  int64_t stride;
+  const float *decays, *rates;  // [tokens]
+  const float* source;          // The state before the chunk, or null for zeros.
+  StateWrite writes[2];
+  const float* norm;
+  float eps;
+  const float* gates;  // [tokens, gate_stride]
+  int64_t gate_stride;
+  bool silu;   // Or else the gates are sigmoids.
+  float* out;  // [tokens, out_stride]
+  int64_t out_stride;
+  float* scratch;  // [2 * key_size + 1, kPanel]
+};
+
+struct Router {
+  int experts, count;  // It picks `count`.
+  bool normalize;
+  int groups, top_groups;  // With no groups it is a softmax, or else a sigmoid with this bias.
+  const float* bias;
+  float scale;
+};
+
 // The columns of a row of sampling settings; see SETTINGS in plain_sampling.py.
 struct SamplingSettings {
   float temperature, top_k, top_p, min_p, noise, logprobs;
@@ -103,14 +174,22 @@ struct Isa {
   void (*rms_norm)(const float* x, const float* weight, int size, int divisor, float eps,
                    float* out);
   void (*glu)(const float* gate, const float* up, int size, bool gelu, float* out);
-  void (*rotate)(const float* cos, const float* sin, int half, const float* head, float* out);
+  void (*rotate)(const float* cos, const float* sin, int half, bool pairs, const float* head,
+                 float* out);
   void (*add)(const float* a, const float* b, float scale, int size, bool to_bf16, float* out);
-  // `scratch` has room for `experts` floats.
-  void (*choose)(const float* logits, int experts, int count, bool normalize, float* scratch,
-                 int32_t* chosen, float* gates);
+  // `scratch` has room for three floats for each expert.
+  void (*choose)(const Router&, const float* logits, float* scratch, int32_t* chosen, float* gates);
   void (*combine)(const float* y, const int32_t* places, const float* gates, int count, int size,
                   float* out);
   void (*sample)(const SampleTask&);
+  void (*widen_row)(Stored, const void* row, int size, float* out);
+  void (*narrow_row)(Stored, const float* row, int size, void* out);
+  void (*dots)(Rows a, Rows b, int size, float* out, int64_t out_stride);
+  void (*add_weighted)(Rows weights, Rows b, int size, float* out, int64_t out_stride);
+  void (*attend_latents)(const LatentTask&);
+  void (*convolve)(const ConvolutionTask&);
+  void (*scale_to_length)(float* x, int size, float length);
+  void (*delta_rule)(const DeltaTask&);
 };
 
 // Each is null if the build left it out. None may be used unless the processor supports it.

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "fp8_matmul.h"
 #include "int8_matmul.h"
+#include "latent.h"
 #include "matmul.h"
 #include "rows.h"
 #include "sampling.h"
@@ -17,7 +19,8 @@ constexpr Isa kIsa = {
      {Int8RowWords, Int8Pack, Int8Matmul},
      {RowWords, PackRow, Fp8Matmul}},
     TileFeatures, InputWords, StoreKv, Attend, RmsNorm, Glu, Rotate, Add,
-    Choose, Combine, Sample};
+    Choose, Combine, Sample, WidenRow, NarrowRow, Dots, AddWeighted, AttendLatents,
+    Convolve, ScaleToLength, DeltaRule};
 
 }  // namespace
 }  // namespace sliceway

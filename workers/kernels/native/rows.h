@@ -28,7 +28,11 @@ void Glu(const float* gate, const float* up, int size, bool gelu, float* out) {
   }
 }
 
-void Rotate(const float* cos, const float* sin, int half, const float* head, float* out) {
+// Features that come as adjacent `pairs` leave as two halves, as the others do.
+void Rotate(const float* cos, const float* sin, int half, bool pairs, const float* head,
+            float* out) {
+  for (int i = 0; pairs && i < half; ++i) out[i] = head[2 * i], out[half + i] = head[2 * i + 1];
+  if (pairs) head = out;
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
     const Floats c = Load(cos + i, left), s = Load(sin + i, left);

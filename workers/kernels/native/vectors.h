@@ -171,6 +171,11 @@ SLICEWAY_INLINE Floats Exp(Floats x) {
   return x < Splat(-87.0f) ? Floats{} : series * power;
 }
 
+SLICEWAY_INLINE Floats Sigmoid(Floats x) {
+  const Floats small = Exp(x < Floats{} ? x : -x);  // e^-|x| cannot overflow.
+  return (x < Floats{} ? small : Splat(1)) / (small + 1.0f);
+}
+
 SLICEWAY_INLINE Word BitsOfFloat(float value) {
   Word bits;
   memcpy(&bits, &value, sizeof bits);

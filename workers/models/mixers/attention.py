@@ -1,11 +1,14 @@
 """Grouped-query attention over the paged KV cache."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from workers.kernels.batch import Batch, Tensors, Weights
-from workers.models.blocks import Block, LayerStep, Parameters
+from workers.loading.device_arrays import TENSOR_AXIS
+from workers.models.blocks import Block, LayerStep, Parameters, rotation
 from workers.specs.backends import PagedHeads
 from workers.specs.layout import Layout
 from workers.specs.mixers import AttentionSpec
@@ -38,31 +41,75 @@ class Attention(Block):
     def prepare(
         spec: AttentionSpec, layout: Layout, weights: Weights, inputs: Tensors, batch: Batch
     ) -> tuple[Array, Array]:
-        """The rotary embedding's cosines and sines, each [T, head_dim / 2]."""
-        rope = spec.rope
-        padding = [0.0] * (layout.sharding.head_dim(spec.keys) // 2 - len(rope.frequencies))
-        angles = batch.positions[:, None] * jnp.array([*rope.frequencies, *padding], jnp.float32)
-        return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
+        is_whole = 2 * len(spec.rope.frequencies) == spec.head_dim
+        return rotation(
+            spec.rope, batch.positions, is_whole * layout.sharding.head_dim(spec.keys) // 2
+        )
 
     def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
-        kernels, rows = self.kernels, step.batch.num_tokens
-        heads = self.spec.paged_heads(kernels.sharding)
-        rotated = heads.query_heads + heads.kv_heads
+        spec, kernels, rows = self.spec, self.kernels, step.batch.num_tokens
+        heads = spec.paged_heads(kernels.sharding)
         # Without the barrier, the TPU compiler moves the reshape onto the weight, and then copies
         # the weight out of its stack in every layer.
         qkv = lax.optimization_barrier(self.linear("qkv", x, rows))
-        qkv = qkv.reshape(len(x), -1, heads.head_dim)
-        if self.spec.qk_norm:
-            q, k, v = jnp.split(qkv, [heads.query_heads, rotated], 1)
-            q = self.norm("q_norm", q, rows, self.spec.head_dim)
-            k = self.norm("k_norm", k, rows, self.spec.head_dim)
-            qkv = jnp.concatenate([q, k, v], axis=1)
+        qkv, gates = self._heads(qkv.reshape(len(x), -1, heads.head_dim), heads, rows)
         cos, sin = step.prepared["mixer"]
-        qkv = kernels.rotate(qkv, cos, sin, rotated, rows)
-        is_scaled = kernels.sharding.kv_is_fp8 and self.spec.kv_scales
+        qkv = kernels.rotate(qkv, cos, sin, heads.query_heads + heads.kv_heads, rows)
+        is_scaled = kernels.sharding.kv_is_fp8 and spec.kv_scales
         scales = KvScales(heads, self.weights) if is_scaled else None
         qkv = scales.before(qkv) if scales else qkv
-        first_page = step.depths["pool"] * (self.scope.limits.num_pages * heads.pages_per_id)
-        mixed, pool = kernels.attention(qkv, caches["pool"], step.batch, first_page, self.spec)
+        batch, pages = self._pages(step.batch)
+        first_page = step.depths[spec.pool] * (pages * heads.pages_per_id)
+        mixed, pool = kernels.attention(qkv, caches[spec.pool], batch, first_page, spec)
         mixed = scales.after(mixed) if scales else mixed
-        return self.linear("out", mixed.reshape(len(x), -1), rows, partial=True), {"pool": pool}
+        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
+        return self.linear("out", mixed.reshape(len(x), -1), rows, partial=True), {spec.pool: pool}
+
+    def _pages(self, batch: Batch) -> tuple[Batch, int]:
+        """The batch with this layer's rows of the page table, and the size of its pool."""
+        limits = self.scope.limits
+        if not (self.spec.window and limits.window_pages):
+            return batch, limits.num_pages
+        slots, of_tokens = (
+            each + limits.table_rows // 2 for each in (batch.slots, batch.token_slots)
+        )
+        return batch._replace(slots=slots, token_slots=of_tokens), limits.window_pages
+
+    def _heads(self, qkv: Array, heads: PagedHeads, rows: Array) -> tuple[Array, Array | None]:
+        """Queries, keys and values as they are to be rotated, and any gates."""
+        spec, size, queries = (
+            self.spec,
+            self.spec.head_dim,
+            heads.query_heads * (1 + self.spec.gated),
+        )
+        # A TPU pads the two halves of a head apart, which would cut a rotated part in two.
+        is_cut = heads.head_dim > size > 2 * len(spec.rope.frequencies)
+        if not (spec.qk_norm or spec.gated or spec.v_norm or spec.keys_as_values or is_cut):
+            return qkv, None
+        q, k, v = jnp.split(qkv, [queries, queries + heads.kv_heads], 1)
+        q, gates = (q[:, ::2], q[:, 1::2]) if spec.gated else (q, None)
+        v = k if spec.keys_as_values else v
+        v = self.norm("", v, rows, size) if spec.v_norm else v
+        if spec.norms_span_heads:
+            q, k = self._norm_all_heads(q, k)
+        elif spec.qk_norm:
+            q, k = self.norm("q_norm", q, rows, size), self.norm("k_norm", k, rows, size)
+        if is_cut:
+            is_padding = np.arange(heads.head_dim) % (heads.head_dim // 2) >= size // 2
+            q, k = (each[..., np.argsort(is_padding, kind="stable")] for each in (q, k))
+        return jnp.concatenate([q, k, v], axis=1), gates
+
+    def _norm_all_heads(self, q: Array, k: Array) -> tuple[Array, Array]:
+        """Norms over the heads of all devices, which costs an all-reduce of two numbers a token."""
+        spec, sharding = self.spec, self.kernels.sharding
+        squares = jnp.stack([jnp.square(each).sum(axis=(1, 2), keepdims=True) for each in (q, k)])
+        squares = lax.psum(squares, TENSOR_AXIS) if sharding.tp_size > 1 else squares
+
+        def normed(name: str, x: Array, mean_square: Array) -> Array:
+            weight = self.norm_weight(name).reshape(x.shape[1:])
+            return x * lax.rsqrt(mean_square + self.scope.norms.eps) * weight
+
+        keys = spec.keys.size * sharding.copies(spec.keys)
+        return normed("q_norm", q, squares[0] / spec.queries.size), normed(
+            "k_norm", k, squares[1] / keys
+        )

@@ -1,43 +1,38 @@
 """The gated delta net."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from workers.kernels.batch import Tensors
-from workers.kernels.recurrent import convolve, delta_rule
+from workers.kernels.recurrent import DeltaInputs
 from workers.models.blocks import Block, LayerStep
 from workers.specs.mixers import DeltaNetSpec
-
-_L2_EPS = 1e-6
 
 
 class DeltaNet(Block):
     spec: DeltaNetSpec
 
     def __call__(self, x: Array, caches: Tensors, step: LayerStep) -> tuple[Array, Tensors]:
-        net, batch, rows = self.spec, step.batch, step.batch.num_tokens
-        sizes = [*map(self.kernels.sharding.size, net.qkv)]
-        first_slot = step.depths["delta"] * self.scope.limits.state_slots
-        qkv, gate = jnp.split(self.linear("qkvz", x, rows), [sum(sizes)], axis=1)
-        taps = self.weights["taps"].reshape(-1, net.taps)
-        qkv, tails = convolve(qkv, taps, 1, caches["delta_tail"], batch, first_slot)
-        parts = jnp.split(jax.nn.silu(qkv), np.cumsum(sizes[:2]), axis=1)
-        queries, keys, values = (
-            part.reshape(len(x), -1, heads.each) for part, heads in zip(parts, net.qkv, strict=True)
+        net, own, rows = self.spec, self.weights, step.batch.num_tokens
+        qkvz, rates = self.linear("qkvz", x, rows), self.linear("rates", x, rows)
+        if net.is_grouped:
+            each = net.values.count // net.keys.count
+            qkvz = _ungroup(qkvz, [net.keys.each] * 2 + [each * net.values.each] * 2)
+            rates = _ungroup(rates, [each] * 2)
+        taps = own["taps"].reshape(-1, net.taps)
+        mixed, states, tails = self.kernels.delta_net(
+            DeltaInputs(qkvz, rates, taps, own["decay"], own["value_norm"]),
+            (caches["delta"], caches["delta_tail"]),
+            step.batch,
+            step.depths["delta"] * self.scope.limits.state_slots,
+            net,
+            self.scope.norms.eps,
         )
-        rates, steps = jnp.split(self.linear("rates", x, rows), 2, axis=1)
-        log_strength, step_bias = jnp.split(self.weights["decay"], 2)
-        decays = -jnp.exp(log_strength) * jax.nn.softplus(steps + step_bias)
-        queries = _unit(queries) * net.keys.each**-0.5
-        inputs = (queries, _unit(keys), values, decays, jax.nn.sigmoid(rates))
-        mixed, states = delta_rule(inputs, caches["delta"], batch, first_slot)
-        mixed = self.norm("value_norm", mixed, rows, net.values.each, plain=True)
-        gate = jax.nn.sigmoid(gate) if net.gate == "sigmoid" else jax.nn.silu(gate)
-        result = self.linear("out", mixed.reshape(len(x), -1) * gate, rows, partial=True)
-        return result, {"delta": states, "delta_tail": tails}
+        return self.linear("out", mixed, rows, partial=True), {"delta": states, "delta_tail": tails}
 
 
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _L2_EPS)
+def _ungroup(x: Array, sizes: list[int]) -> Array:
+    """[T, groups * parts of these sizes] -> [T, each part of all groups]"""
+    parts = jnp.split(x.reshape(len(x), -1, sum(sizes)), np.cumsum(sizes[:-1]), axis=2)
+    return jnp.hstack([part.reshape(len(x), -1) for part in parts])

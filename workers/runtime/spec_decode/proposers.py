@@ -72,7 +72,7 @@ class DraftModelProposer:
 
 @dataclass
 class EagleProposer:
-    """Drafts with an EAGLE-3 head.
+    """Drafts with an EAGLE-3 head or an MTP layer.
 
     A page's last entry depends on the token after it, so in a shared prefix one may be stale.
     """

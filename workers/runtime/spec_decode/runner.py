@@ -17,6 +17,7 @@ from workers.loading.device_arrays import describe_all
 from workers.messages.startup import StagePlan
 from workers.messages.steps import PENDING_TOKEN, DraftRequest, Outcome
 from workers.models.eagle import EagleNetwork
+from workers.models.mtp import MtpNetwork
 from workers.runtime.programs import Program, StagePrograms, lower
 from workers.runtime.runner import Launch, Prepared, StageRunner
 from workers.runtime.sampling.penalties import Tokens, resolve
@@ -36,23 +37,15 @@ class DraftPrograms(StagePrograms):
 
 
 class EaglePrograms(DraftPrograms):
+    """The programs of an EAGLE-3 head or an MTP layer, which draft from the target's states."""
+
     def __init__(self, plan: StagePlan, mesh: Mesh, kernels: Kernels, target: StagePlan) -> None:
-        assert plan.layout.config.eagle is not None
-        self._eagle = eagle = plan.layout.config.eagle
-        owner = plan if eagle.has_embedding else target
-        placements = owner.layout.placements(owner.layers)
-        table = held = next(
-            placed
-            for placed in placements
-            if placed.parameter.parts[0].name == owner.layout.config.embedding_tensor
-        )
-        if owner is target:
-            table = held._replace(key="targets_embedding")
-        self._network = EagleNetwork(kernels, plan.layout, plan.limits, owner.layout, table)
+        kind = MtpNetwork if plan.layout.config.is_mtp else EagleNetwork
+        self._network = kind(kernels, plan, target)
+        self._tapped = len(target.layout.config.taps) * target.layout.config.hidden_size
         super().__init__(plan, mesh, kernels, self._network)
-        if owner is target:
-            self.borrowed = dict(zip(table.arrays, held.arrays, strict=True))
-            self._weights |= describe_all(table.arrays, mesh)
+        self.borrowed, theirs = self._network.borrowed, target.layout.arrays(target.layers)
+        self._weights |= describe_all({k: theirs[key] for k, key in self.borrowed.items()}, mesh)
 
     def every(self) -> list[Program]:
         combines = ((self.combine, size) for size in self.token_sizes)
@@ -73,8 +66,7 @@ class EaglePrograms(DraftPrograms):
             padding = [(0, self.token_sizes[-1] - tokens), (0, 0)]
             return jnp.pad(self._network.combine(weights, taps, live), padding)
 
-        shape = (tokens, len(self._eagle.taps) * self._eagle.target_hidden_size)
-        taps = self._shape(shape, self.plan.layout.dtype)
+        taps = self._shape((tokens, self._tapped), self.plan.layout.dtype)
         return lower(self.mesh, run_combine, (self._weights, taps, self._shape((1,))))
 
     def translate(self, rows: int) -> Lowered:

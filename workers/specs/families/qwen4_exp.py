@@ -169,4 +169,13 @@ _MODEL_TYPES = {
     "Qwen4ExpForCausalLM": "qwen4_exp_text",
     "Qwen4ExpForConditionalGeneration": "qwen4_exp",
 }
-FAMILIES = [Family(_MODEL_TYPES, _translate)]
+# The same model under another name, which has defaults for the indexer.
+_MOE_TYPES = {
+    "Qwen4MoeForCausalLM": "qwen4_moe_text",
+    "Qwen4MoeForConditionalGeneration": "qwen4_moe",
+}
+_MOE_DEFAULTS = {"indexer_n_heads": 4, "indexer_head_dim": 256, "indexer_budget": 2048}
+FAMILIES = [
+    Family(_MODEL_TYPES, _translate),
+    Family(_MOE_TYPES, _translate, _MOE_DEFAULTS | {"indexer_compress_ratio": 4}),
+]
