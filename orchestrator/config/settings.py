@@ -129,7 +129,8 @@ class ModelSettings:
     """Adapters that each host keeps in its memory, ready for a slot. Default: 4 x --max-loras."""
     speculative_config: Annotated[str | None, Parameter(json_dict=False)] = None
     """Draft tokens, and check several in a step. JSON, such as {"method": "ngram",
-    "num_speculative_tokens": 5}, or with a draft model or an EAGLE-3 head as "model"."""
+    "num_speculative_tokens": 5}; or the method "mtp", or a draft model or an EAGLE-3 head as
+    "model"."""
     table_placement: Literal["auto", "disk", "device"] = "auto"
     """Where a model's n-gram tables are read from. `auto` leaves them on disk from 1 GiB on."""
     table_cache_dir: str | None = None

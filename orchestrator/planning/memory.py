@@ -80,7 +80,7 @@ class Budget:
         self._reserved = self._least if settings.kv_cache_tokens else limits.pages_per_seq
 
     def split(self) -> list[range]:
-        """The layers of each stage. The embedding is on the first, the head and a draft on the last."""
+        """Each stage's layers. The first has the embedding, and the last the head and any draft."""
         layout, limits, count = self._layout, self._limits, self._layout.config.num_layers
         if len(self._usable) == 1:
             return [layout.layers]
@@ -221,7 +221,7 @@ class Budget:
 
 
 def draft_limits(limits: StepLimits) -> StepLimits:
-    """All layers of a draft use the ids of those pages of the target's that are never given back."""
+    """A draft's limits. All its layers use the ids of the target's pages of all tokens."""
     return replace(limits, adapter_slots=0, state_slots=0, saved_states=0, window_pages=0)
 
 

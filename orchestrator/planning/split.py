@@ -66,7 +66,7 @@ def layer_times(
 def totals(
     of_layers: Sequence[float], first: float = 0, last: float = 0
 ) -> Callable[[range], float]:
-    """Adds up a run of layers, with what comes `first` or `last` in the model if it has that end."""
+    """Adds up a run of layers, with `first` and `last` if it has those ends of the model."""
     before, count = [0, *accumulate(of_layers)], len(of_layers)
     return lambda own: (
         before[own.stop] - before[own.start] + first * (own.start == 0) + last * (own.stop == count)

@@ -71,7 +71,7 @@ class PageAllocator:
 
     def demote(self, key: bytes) -> None:
         """Makes the page of that key the next to be evicted, if it is cached."""
-        if (page := self._page_of.get(key)) in self._cached:
+        if (page := self._page_of.get(key, -1)) in self._cached:
             self._cached.move_to_end(page, last=False)
 
     def _take(self) -> int:

@@ -44,7 +44,7 @@ class SavedStates:
             self.slots.publish(move.save_slot - self._first, self._key(request, length))
             if request.passing_save:
                 self.slots.demote(self._key(request, request.passing_save))
-            is_passing = length > request.prompt_len and length % _INTERVAL
+            is_passing = length > request.prompt_len - _PROMPT_TAIL and length % _INTERVAL
             request.passing_save = length if is_passing else 0
         self.slots.release([move.save_slot - self._first])
 

@@ -41,7 +41,7 @@ def convert_tiktoken(text: str, settings: Mapping[str, Any]) -> Tokenizer:
             "tokenizer_config.json's added_tokens_decoder must follow each other. Is it cut off?"
         )
 
-    converter: Any = TikTokenConverter(pattern="|".join(_WORDS))  # type: ignore[no-untyped-call]
+    converter: Any = TikTokenConverter(pattern="|".join(_WORDS))
     converter.load_tiktoken_bpe = lambda _: ranks
     tokenizer: Tokenizer = converter.converted()
     entries = (named.get(n, {"content": f"<|reserved_token_{n}|>"}) for n in reserved)

@@ -36,6 +36,14 @@ def is_projection(name):
     )
 
 
+def in_fp8(name):
+    """The matrices that the published checkpoints hold in fp8."""
+    wide = ("gate.weight", "router.proj.weight", "weights_proj.weight", "_a.weight", "_b.weight")
+    narrow = ("proj.weight", "mqa.weight", "qkv.weight", "qkvz.weight", "_z.weight", "wk.weight")
+    narrow += ("w1.weight", "w2.weight", "w3.weight")
+    return name.endswith("wq_b.weight") or (name.endswith(narrow) and not name.endswith(wide))
+
+
 def to_fp8(weight, block):
     """The fp8 values, their scales, and what the two stand for."""
     rows, columns = (each or size for each, size in zip(block, weight.shape, strict=True))

@@ -61,6 +61,8 @@ class Mtp:
             positions = torch.arange(1, len(tokens))[None]
             is_multimodal = self._model.config.model_type.startswith("qwen3_5")
             mask = torch.full((len(tokens) - 1,) * 2, torch.finfo().min).triu(1)[None, None]
+            if hasattr(self._model.config, "index_topk"):  # Its mask is a running count of tokens.
+                mask = torch.arange(len(tokens))[None]
             turns = decoder.rotary_emb(
                 hidden, positions.expand(3, 1, -1) if is_multimodal else positions
             )

@@ -44,7 +44,7 @@ def kernels_for(choice, dtype="float32", kv_dtype="auto"):
 
 def kv_pool(plan):
     """The array that holds a stage's pages."""
-    return plan.layout.caches(plan.layers, plan.limits.num_pages, plan.limits.page_size, 0)["pool"]
+    return plan.caches.get("pool") or plan.caches["window_pool"]
 
 
 def only_native(choice):

@@ -1,4 +1,4 @@
-"""Lowers a stage's programs for a v6e without libtpu. That is all that precedes its compiler.
+"""Lowers a stage's programs for a TPU without libtpu. That is all that precedes its compiler.
 
 It runs in a process of its own, in which CPU devices pass for the chips.
 """
@@ -10,17 +10,21 @@ import subprocess
 import sys
 
 
-def lower_programs(jobs):
+def lower_programs(jobs, only=None, device_kind="TPU v6 lite"):
     """[job] -> for each, {program: the StableHLO of its largest size}"""
     command, env = [sys.executable, "-m", __name__], os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        command, input=pickle.dumps(jobs), env=env, capture_output=True, timeout=500
+        command,
+        input=pickle.dumps((jobs, only, device_kind)),
+        env=env,
+        capture_output=True,
+        timeout=500,
     )
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _lower(jobs):
+def _lower(jobs, only, device_kind):
     import jax
     from jax.sharding import AbstractDevice, AbstractMesh, Mesh
     from jax.stages import Traced
@@ -29,7 +33,7 @@ def _lower(jobs):
     from workers.runtime.stage import Stage
 
     jax.config.update("jax_num_cpu_devices", max(job.plan.layout.tp_size for job in jobs))
-    chip, lower = AbstractDevice("TPU v6 lite", 1, "tpu"), Traced.lower
+    chip, lower = AbstractDevice(device_kind, 1, "tpu"), Traced.lower
     Traced.lower = lambda traced, **options: lower(traced, lowering_platforms=("tpu",))
     Mesh.abstract_mesh = property(
         lambda mesh: AbstractMesh(
@@ -43,8 +47,12 @@ def _lower(jobs):
             for prefix, model in zip(("", "draft."), stage.models, strict=False)
             for program, size in model.every()
         }
-        yield {name: program(size).as_text() for name, (program, size) in largest.items()}
+        yield {
+            name: program(size).as_text()
+            for name, (program, size) in largest.items()
+            if not only or name in only
+        }
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(_lower(pickle.load(sys.stdin.buffer)))))
+    print(json.dumps(list(_lower(*pickle.load(sys.stdin.buffer)))))

@@ -31,6 +31,7 @@ class Matrix:
 
     values: Array  # [outputs, inputs], or panels for the native kernels.
     outputs: int = field(default=0, kw_only=True, metadata={"static": True})
+    exact: bool = field(default=False, kw_only=True, metadata={"static": True})  # As a parameter's.
     # If set, the arrays are a stack of layers, and this is the one that is meant.
     depth: Array | None = field(default=None, kw_only=True)
 
@@ -43,7 +44,8 @@ class Matrix:
 
     @classmethod
     def of(cls, placed: Placement, sharding: Sharding, weights: Weights) -> Self:
-        return cls(weights[placed.key], outputs=placed.parameter.outputs(sharding))
+        own = placed.parameter
+        return cls(weights[placed.key], outputs=own.outputs(sharding), exact=own.exact)
 
     @property
     def tiles(self) -> int:

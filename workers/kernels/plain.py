@@ -251,5 +251,5 @@ def _choose_experts(logits: Array, spec: ExpertsSpec, bias: Array | None) -> tup
         merits = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(logits.shape)
     chosen = lax.top_k(merits, spec.per_token)[1]
     gates = jnp.take_along_axis(scores, chosen, axis=1)
-    total = gates.sum(axis=1, keepdims=True) + 1e-20 if spec.normalize else 1
-    return chosen, gates / total * router.scale
+    gates = gates / (gates.sum(axis=1, keepdims=True) + 1e-20) if spec.normalize else gates
+    return chosen, gates * router.scale

@@ -156,7 +156,7 @@ def attend_in_trips(
     value_size: int,
     scale: float = 1.0,
 ) -> Array:
-    """A running softmax. A trip reads [G, N, KV heads, size] keys and values, and a [G, Q, N] mask."""
+    """A running softmax. Trips read [G, N, KV heads, size] keys and values, and [G, Q, N] masks."""
 
     def add(trip: Array, state: Any) -> Any:
         (peak, total, mixed), (keys, values, visible) = state, read(trip)

@@ -126,7 +126,7 @@ class Placer:
             self._place_stored_scales(target, raw.reshape(strip.shape))
             return
         parameter, device = target.placed.parameter, self._devices[target.homes[0].rank]
-        dtype = self._sharding.dtype if parameter.is_matrix else "float32"
+        dtype = self._sharding.dtype if parameter.is_matrix and not parameter.exact else "float32"
         values, scales = MATRICES[type(parameter.method)].load(raw, parameter.method, dtype, device)
         for features in {home.features for home in target.homes}:
             if not (own := _overlap(features, strip)).size:

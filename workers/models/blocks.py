@@ -5,7 +5,7 @@ all-reduces: one after its mixer, and one after its feed-forward block.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -137,7 +137,10 @@ class Linear(nnx.Module):
         self.adapters = nnx.data(weights.get(name + ADAPTED))
 
     def __call__(self, x: Array, rows: Array) -> Array:
-        y = self.kernels.matmul(x, self.weight, self.weight.outputs, rows)
+        kernels = self.kernels
+        if self.weight.exact:
+            kernels = replace(kernels, sharding=replace(kernels.sharding, dtype="float32"))
+        y = kernels.matmul(x, self.weight, self.weight.outputs, rows)
         if self.adapters is not None:  # Its result is partial if ours is, so one sum does for both.
             thin = self.kernels.shrink(x, self.adapters, rows)
             y = self.kernels.expand(thin, y, self.adapters, rows)

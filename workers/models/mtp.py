@@ -1,4 +1,4 @@
-"""A checkpoint's MTP layer. Position n has its model's hidden state at n, and the token at n + 1."""
+"""An MTP layer. Position n has its model's hidden state at n, and the token at n + 1."""
 
 import jax.numpy as jnp
 from jax import Array

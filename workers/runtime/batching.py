@@ -117,7 +117,7 @@ def _adapter_slots(chunks: Sequence[Chunk]) -> Ints:
 
 
 def page_updates(chunks: Sequence[Chunk], slots: int) -> list[Ints]:
-    """The `entries` for each call of `set_pages`. Rows of window pages follow those of the slots."""
+    """The `entries` for each call of `set_pages`. Rows of window pages come after the others."""
     given = [(c.slot, c.known_pages, c.new_pages) for c in chunks if c.new_pages]
     given += [
         (slots + c.slot, c.moves.known_window_pages, c.moves.new_window_pages)

@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array
 
 from workers.errors import ServingError
+from workers.kernels.batch import Batch
 from workers.kernels.low_rank import LowRank
 from workers.kernels.matrix import Matrix, ScaledMatrix
 from workers.kernels.plain import Kernels
+from workers.kernels.recurrent import DeltaInputs
+from workers.kernels.sparse_attention import Paged
 from workers.loading.device_arrays import pack_panels
 from workers.messages.steps import Chunk
 from workers.runtime.batching import BatchShape
@@ -20,7 +23,7 @@ from workers.specs.backends import NATIVE, PANEL, PLAIN, round_up
 from workers.specs.config import ModelConfig
 from workers.specs.layers import Activation, ExpertsSpec, MlpSpec
 from workers.specs.layout import stage_parameters
-from workers.specs.mixers import AttentionSpec
+from workers.specs.mixers import AttentionSpec, DeltaNetSpec, LatentAttentionSpec
 from workers.specs.quantization import Scheme
 from workers.specs.tensors import Sharding
 
@@ -55,6 +58,8 @@ def check_kernels(
         for h in attention
     ]
     x = rng.standard_normal((_TOKENS, _INPUTS), np.float32)
+    latents = list(config.blocks(LatentAttentionSpec).values())
+    delta_nets = list(config.blocks(DeltaNetSpec).values())
 
     def results_of(which: Kernels) -> list[tuple[str, Any]]:
         def exercise(x: Array, qkvs: Any, operands: Any) -> list[dict[str, Array]]:
@@ -64,6 +69,9 @@ def check_kernels(
             ]
             for spec, qkv in zip(attention.values(), qkvs, strict=True):
                 found.append(_attend(which, spec, page_size, qkv))
+            if sharding.backend == NATIVE:  # Elsewhere these are the plain kernels.
+                found += (_attend_latents(which, spec, page_size) for spec in latents[:1])
+                found += (_run_delta_net(which, spec) for spec in delta_nets[:1])
             for product, own in zip(products, operands, strict=True):
                 found.append({_title(product): _multiply(which, product, *own)})
             return found
@@ -190,10 +198,54 @@ def _attend(kernels: Kernels, spec: AttentionSpec, page_size: int, qkvs: Array) 
     }
 
 
+def _normal(*shape: int) -> Array:
+    return jnp.array(np.random.default_rng(sum(shape)).standard_normal(shape, np.float32))
+
+
+def _two_prompts(stateful: bool = False) -> Batch:
+    shape = BatchShape(_TOKENS, 2, stateful=stateful)
+    packed = shape.pack([Chunk([0] * 20, 0, slot=1), Chunk([0] * 12, 0, slot=0)])
+    return shape.unpack(jnp.array(packed), jnp.array([[3, 1], [0, 2]]))
+
+
+def _attend_latents(
+    kernels: Kernels, spec: LatentAttentionSpec, page_size: int
+) -> dict[str, Array]:
+    """Two heads, with the product that comes before attention and that after it."""
+    sharding, batch, size, keys = kernels.sharding, _two_prompts(), spec.latent_size, spec.nope_dim
+    rows, unit = batch.num_tokens, spec.caches(sharding, page_size)[0].unit
+    expansion = Matrix(
+        (_normal(2 * (keys + spec.value_dim), size) / size**0.5).astype(sharding.dtype)
+    )
+    queries, entries = (
+        _normal(_TOKENS, 2, keys + spec.rope_dim),
+        _normal(_TOKENS, size + spec.rope_dim),
+    )
+    absorbed = kernels.head_matmul(queries, expansion, slice(keys), rows, transposed=True)
+    empty = jnp.zeros((4 * page_size, unit.shape[1]), unit.dtype)
+    pool = Paged(empty, sharding.kv_item, jnp.int32(0), page_size)
+    mixed, _ = kernels.latent_attention(
+        (absorbed, queries), entries, pool, batch, None, spec.score_scale
+    )
+    return {"latent attention": kernels.head_matmul(mixed, expansion, slice(keys, None), rows)}
+
+
+def _run_delta_net(kernels: Kernels, spec: DeltaNetSpec) -> dict[str, Array]:
+    """One key head with two value heads."""
+    keys, values = spec.keys.each, spec.values.each
+    channels, length = 2 * (keys + values), max(spec.taps - 1, 1)
+    by_token = _normal(_TOKENS, channels + 2 * values), _normal(_TOKENS, 4)
+    given = DeltaInputs(*by_token, _normal(channels, spec.taps), _normal(4), _normal(values))
+    caches = jnp.zeros((2, 2, keys, values)), jnp.zeros((2 * length, channels))
+    found = kernels.delta_net(given, caches, _two_prompts(stateful=True), jnp.int32(0), spec, 1e-6)
+    return {"delta net": jnp.concatenate([each.ravel() for each in found])}
+
+
 def _exercise_rows(kernels: Kernels, config: ModelConfig, x: Array) -> dict[str, Array]:
     rows, layer = jnp.array([_TOKENS]), config.layers[0]
     activations: set[Activation] = {mlp.activation for mlp in config.blocks(MlpSpec).values()}
-    activations.add("silu")  # That of experts.
+    activations |= {experts.activation for experts in config.blocks(ExpertsSpec).values()}
+    activations.add("silu")  # That of any shared expert.
     settings = jnp.tile(jnp.array([0.8, 9, 0.9, 0.05, 0.5, 1]), (_TOKENS, 1))
     return {
         "norm": kernels.rms_norm(x, x[0], _INPUTS, layer.norms.eps, rows),

@@ -139,7 +139,7 @@ class ExpertsSpec(BlockSpec):
         names, shared = own.names, own.names.in_mixture(own.names.shared_expert)
         gate, up, down = (names.in_mixture(f"experts.{{}}.{n}") for n in names.expert_projections)
         router = {names.in_mixture(names.router): RouterLogits(self.count)}
-        yield from own.linear("router", router, own.hidden, delicate=True)
+        yield from own.linear("router", router, own.hidden, delicate=True, exact=bool(self.sigmoid))
         if self.sigmoid:
             bias = {names.in_mixture(names.router_bias): Features(self.count)}
             yield own.vector("choice_bias", bias)

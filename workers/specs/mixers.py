@@ -264,7 +264,7 @@ def _indexer_weights(own: Describer, indexer: Indexer, rank: Features) -> Iterat
     yield from own.linear("index_k", {f"{module}.wk": key}, own.hidden, delicate=True)
     yield own.vector("index_norm", {f"{module}.k_norm.weight": key, f"{module}.k_norm.bias": key})
     shares = {f"{module}.weights_proj": Features(indexer.heads)}
-    yield from own.linear("index_shares", shares, own.hidden, delicate=True)
+    yield from own.linear("index_shares", shares, own.hidden, delicate=True, exact=True)
 
 
 @dataclass(frozen=True)

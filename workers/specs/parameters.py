@@ -17,6 +17,7 @@ class Parameter:
     layer: int | None = None
     method: QuantMethod = field(default_factory=QuantMethod)
     by_head: bool = False  # Whether each head's rows are a matrix apart. They are never in panels.
+    exact: bool = False  # Whether it and its inputs are float32, whatever the model's dtype.
 
     @property
     def is_matrix(self) -> bool:
@@ -49,6 +50,7 @@ class Parameter:
         """One device's array of values, and that of any scales."""
         if self.by_head and sharding.backend.panel > 1:
             sharding = replace(sharding, backend=PLAIN)
+        sharding = replace(sharding, dtype="float32") if self.exact else sharding
         axes = self.parts[0].axes
         sharded = next((n for n, axis in enumerate(axes) if sharding.is_sharded(axis)), None)
         outputs = self.outputs(sharding)
@@ -116,11 +118,12 @@ class Describer:
         inputs: Axis,
         bias: bool = False,
         delicate: bool = False,
+        exact: bool = False,
     ) -> Iterator[Parameter]:
         """The matrix that fuses the modules in `outputs`, and any bias."""
         parts = tuple(Tensor(self.path(f"{m}.weight"), (a, inputs)) for m, a in outputs.items())
         method = self.quantization.method([part.module for part in parts], delicate)
-        yield Parameter(name, parts, self.layer, method)
+        yield Parameter(name, parts, self.layer, method, exact=exact and not method.scheme)
         if bias:
             yield self.vector(f"{name}_bias", {f"{m}.bias": axis for m, axis in outputs.items()})
 

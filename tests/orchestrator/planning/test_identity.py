@@ -42,6 +42,15 @@ def test_a_released_family_keeps_its_hash(tmp_path, family, keys, quantization, 
     assert digest(tmp_path, family, keys, quantization) == released
 
 
+def test_a_later_familys_hash_follows_its_options_and_not_its_draft(tiny):
+    def of(speculation=None, **changes):
+        settings = Settings(load_format="dummy", speculative_config=speculation)
+        return inspect_model(str(tiny("deepseek_v3", **changes)), settings).config_digest
+
+    assert of() == of('{"method": "mtp", "num_speculative_tokens": 1}')
+    assert len({of(), of(topk_group=3), of(rope_interleave=False)}) == 3
+
+
 def test_options_that_came_later_count_too(tmp_path):
     pattern = {"sliding_window_pattern": 2, "head_dim": 4}
     changes = [

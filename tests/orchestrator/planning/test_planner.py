@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from orchestrator.config.settings import Settings, UsageError
 from orchestrator.planning.model import GenerationDefaults, Model, has_vllm, inspect_model
-from orchestrator.planning.planner import make_plan, split_layers
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.split import fastest_split, totals
 from tests.support.kernels import LLAMA, LLAMA_3_70B, kv_pool
 from workers.errors import CheckpointError, LayoutError
 from workers.messages.startup import HostFacts
 from workers.specs.architectures import translate_config
 from workers.specs.backends import NATIVE, PLAIN
-from workers.specs.layout import Layout
 
 GIB = 2**30
 SMALL = LLAMA | {"num_hidden_layers": 30, "head_dim": 64, "max_position_embeddings": 8192}
@@ -25,26 +25,36 @@ def plan(raw, platform, gib, native=True, **flags):
     return make_plan(model, settings, platform, [[host]] * settings.stages)
 
 
-@example(vocab=2000, capacities=[16, 32, 24], tied=False)
-@given(st.integers(10, 4000), st.lists(st.integers(1, 100), min_size=1, max_size=7), st.booleans())
-def test_the_split_is_as_good_as_brute_force(vocab, capacities, tied):
-    raw = LLAMA | {"num_hidden_layers": 7, "vocab_size": vocab, "tie_word_embeddings": tied}
-    layout = Layout(translate_config(raw), "float32", 1, PLAIN)
-    layer, table = 64 * (64 + 32 + 32 + 64 + 3 * 96 + 2), 64 * vocab
+SEVEN = st.lists(st.integers(1, 20), min_size=7, max_size=7)
 
-    def fullest(split):
-        return max(
-            (len(own) * layer + (0 in own) * table + (6 in own) * (table + 64)) / capacity
-            for own, capacity in zip(split, capacities, strict=True)
-        )
+
+@example(times=[1] * 7, sizes=[1] * 7, capacities=[16, 32, 24], wanted=5)
+@given(SEVEN, SEVEN, st.lists(st.integers(1, 200), min_size=1, max_size=7), st.integers(1, 9))
+def test_the_split_is_as_good_as_brute_force(times, sizes, capacities, wanted):
+    def pages(stage, own):
+        return (capacities[stage] - sum(sizes[n] for n in own)) / len(own)
+
+    def merit(split):
+        """As many pages as are wanted come first, and then the slowest stage."""
+        room = min(wanted, *(pages(*each) for each in enumerate(split)))
+        return -room, max(sum(times[n] for n in own) + 3 * (6 in own) for own in split)
 
     every = [
         [range(a, b) for a, b in pairwise([0, *cuts, 7])]
         for cuts in combinations(range(1, 7), len(capacities) - 1)
     ]
-    chosen = split_layers(layout, capacities)
+    chosen = fastest_split(7, len(capacities), totals(times, last=3), pages, lambda _: wanted)
     assert chosen in every
-    assert fullest(chosen) == pytest.approx(min(map(fullest, every)))
+    assert merit(chosen) == min(map(merit, every))
+
+
+def test_stages_are_cut_by_time_unless_memory_forbids_it():
+    """Four dense layers take most of the time, and four with experts most of the memory."""
+    raw = SMALL | {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 8}
+    raw |= {"hidden_size": 1024, "intermediate_size": 16_384, "mlp_only_layers": [0, 1, 2, 3]}
+    raw |= {"num_experts": 256, "num_experts_per_tok": 1, "moe_intermediate_size": 256}
+    roomy, tight = (plan(raw, "cpu", gib, pipeline_parallel_size=2) for gib in (64, 1.5))
+    assert (roomy[0].layers, tight[0].layers) == (range(2), range(5))
 
 
 def test_a_tpu_pool_takes_what_the_fullest_stage_has_left():
@@ -113,5 +123,5 @@ def test_without_the_extra_a_model_of_vllms_says_what_to_install(tmp_path):
     for choice, cause in (("auto", "unknown architecture.*Gemma2"), ("vllm", "--model-impl vllm")):
         with pytest.raises(CheckpointError, match=rf'{cause}.*pip install "\.\[vllm\]"'):
             inspect_model(str(tmp_path), Settings(model_impl=choice))
-    with pytest.raises(CheckpointError, match=r"Qwen4ExpForConditionalGeneration$"):
+    with pytest.raises(CheckpointError, match=r"Qwen4MoeForConditionalGeneration$"):
         inspect_model(str(tmp_path), Settings(model_impl="flax"))

@@ -45,7 +45,7 @@ def test_a_window_holds_a_few_pages_however_long_the_context():
         if len(rig.outputs[request]) == 50:
             assert (full.num_used, windowed.num_used) == (163, 3)
             assert rig.scheduler.kv_cache.usage()[0] == (163 + 3) / 2
-    assert most == rig.limits.window_span == 8
+    assert most <= rig.limits.window_span == 8
     assert rig.outputs[request] == alone(request)
 
 

@@ -207,3 +207,13 @@ def test_a_page_outside_the_pool_is_refused_and_not_written():
     qkv = np.zeros((SHAPE.tokens, 8, 16), np.float32)
     with pytest.raises(Exception, match="outside the KV pool"):
         jax.block_until_ready(attention(qkv, np.zeros(array.shape, array.dtype), batch, 0))
+
+
+def test_the_pallas_kernel_is_not_shown_the_pages_behind_a_window():
+    kernels, spec, shape = kernels_for("tpu"), spec_of(2, 2, 128, 40), BatchShape(16, 2)
+    table = jnp.arange(200).reshape(2, 100)
+    batch = shape.unpack(shape.pack([Chunk([0] * 10, 1000, 1), Chunk([0], 5, 0)]), table)
+    queries, pool = jnp.zeros((16, 2, 128)), jnp.zeros((1, 16, 4, 128))
+    (_, _, kv_lens, shown, *_), _ = kernels.pallas_arguments(queries, pool, batch, 0, spec)
+    assert kv_lens.tolist() == [1010 - 960, 6]
+    assert shown.tolist() == [[*range(160, 165)], [*range(5)]]

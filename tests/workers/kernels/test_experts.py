@@ -10,7 +10,7 @@ import pytest
 from tests.support.kernels import kernels_for, live, only_native, random_matrix
 from workers.kernels.batch import Routes
 from workers.specs.backends import FP8
-from workers.specs.layers import ExpertsSpec
+from workers.specs.layers import ExpertsSpec, SigmoidRouter
 from workers.specs.quantization import Scheme
 
 INPUTS, FEATURES, BASE = 96, 75, 2  # The stack begins with another layer's experts.
@@ -123,3 +123,26 @@ def test_routes_that_lead_outside_an_array_are_refused():
     }.items():
         with pytest.raises(Exception, match=message):
             jax.block_until_ready(call())
+
+
+@pytest.mark.parametrize(("groups", "top_groups", "normalize"), [(1, 1, False), (5, 2, True)])
+def test_a_sigmoid_router_chooses_with_its_bias_and_weighs_without(
+    choice, groups, top_groups, normalize
+):
+    kernels, router = kernels_for(choice), SigmoidRouter(groups, top_groups, 2.5)
+    experts = ExpertsSpec(35, 4, 32, normalize, sigmoid=router)
+    logits, bias, scales = normal(40, 35), normal(35) / 4 - 2, 1 + normal(35) / 9
+    logits[39, 7] = np.nan
+    route = jax.jit(lambda *given: kernels.route(given[0], experts, 0, live(40), *given[1:]))
+    routes = jax.device_get(route(logits, bias, scales))
+
+    scores = 1 / (1 + np.exp(-logits[:39].astype(np.float64)))
+    merits = (scores + bias).reshape(39, groups, -1)
+    sums = np.sort(merits)[..., -2:].sum(axis=2)
+    merits[sums < np.sort(sums)[:, -top_groups, None]] = -np.inf
+    chosen = np.argsort(-merits.reshape(39, 35))[:, :4]
+    gates = np.take_along_axis(scores, chosen, axis=1)
+    gates *= 2.5 * scales[chosen] / (gates.sum(axis=1, keepdims=True) if normalize else 1)
+    np.testing.assert_array_equal(np.repeat(range(35), routes.sizes)[routes.places[:39]], chosen)
+    np.testing.assert_allclose(routes.gates[:39], gates, rtol=1e-5)
+    assert np.isnan(routes.gates[39]).all()

@@ -1,16 +1,18 @@
 """The check that a host runs before it serves must notice a fault in any kernel that it uses."""
 
+import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from tests.support.kernels import LLAMA, kernels_for
+from tests.support.kernels import LLAMA, kernels_for, only_native
 from workers.errors import ServingError
 from workers.kernels.cpu import CpuKernels
 from workers.kernels.matrix import ScaledMatrix
 from workers.runtime.kernel_check import check_kernels
-from workers.specs.architectures import translate_config
+from workers.specs.architectures import text_config, translate_config
 from workers.specs.backends import FP8
 from workers.specs.quantization import Quantization, Rule, Scheme
 
@@ -43,3 +45,25 @@ def test_it_passes_sound_kernels_and_names_the_broken_ones_that_the_model_uses(d
     with pytest.raises(ServingError) as refusal:
         check_kernels(Faulty(sound.sharding, "portable"), config, 16)
     assert set(re.findall(r"the ([\w ]+) kernel of", str(refusal.value))) == broken
+
+
+class FaultyMixers(CpuKernels):
+    def head_matmul(self, x, *rest, **options):
+        return super().head_matmul(x[:, ::-1], *rest, **options)[:, :, ::-1]
+
+    def delta_net(self, given, *rest):
+        return super().delta_net(given._replace(taps=given.taps[:, ::-1]), *rest)
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"), [("deepseek-v3", "latent attention"), ("qwen3.5-27b", "delta net")]
+)
+def test_it_checks_latent_attention_and_the_delta_net_at_their_real_sizes(choice, name, broken):
+    only_native(choice)
+    raw = text_config(json.loads(Path("examples/configs", name, "config.json").read_text()))
+    kind = "DeepseekV3" if "deepseek" in name else "Qwen3_5"
+    smaller = {"architectures": [f"{kind}ForCausalLM"], "num_hidden_layers": 1}
+    sound, config = kernels_for(choice, "bfloat16"), translate_config(raw | smaller)
+    check_kernels(sound, config, 16)
+    with pytest.raises(ServingError, match=f"^the {broken} kernel[^;]*$"):
+        check_kernels(FaultyMixers(sound.sharding, choice), config, 16)

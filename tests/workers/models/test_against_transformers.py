@@ -123,7 +123,8 @@ def test_narrow_checkpoints_widen_exactly(tiny, stored):
 )
 def test_bf16_is_no_further_from_float32_than_transformers_bf16(checkpoints, name, flags):
     folder = checkpoints(name)
-    prompts = reference.prompts((5, 20, 40, 60))
+    # Where an indexer or a router chooses, most of the error comes from a few changed choices.
+    prompts = reference.prompts((5, 20, 40, 60) * (6 if name in FRONTIER else 1))
     if name == "smollm":
         texts = ["The capital of France is", "def fibonacci(n):", "Water boils when", "In 1969,"]
         prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids

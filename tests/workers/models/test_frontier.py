@@ -14,7 +14,7 @@ from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.adapters import ATTENTION, assert_batch_matches
 from tests.support.checkpoints import FRONTIER, copy_of, edit_json
-from tests.support.fp8 import write_fp8
+from tests.support.fp8 import in_fp8, write_fp8
 from tests.support.frontier import write_wrapper
 from tests.support.local import LocalPipeline
 from tests.support.plans import fingerprint, plan
@@ -125,14 +125,6 @@ def test_gemma_4s_older_keys_give_the_same_model(tiny, tmp_path):
     assert plan(folder)[0].layout.config == plan(tiny("gemma4_text"))[0].layout.config
 
 
-def in_fp8(name):
-    """The matrices that the published checkpoints hold in fp8."""
-    wide = ("gate.weight", "router.proj.weight", "weights_proj.weight", "_a.weight", "_b.weight")
-    narrow = ("proj.weight", "mqa.weight", "qkv.weight", "qkvz.weight", "_z.weight", "wk.weight")
-    narrow += ("w1.weight", "w2.weight", "w3.weight")
-    return name.endswith("wq_b.weight") or (name.endswith(narrow) and not name.endswith(wide))
-
-
 @pytest.mark.parametrize(
     ("name", "width"),
     [
@@ -169,7 +161,7 @@ def test_an_option_that_would_be_run_wrongly_is_refused_by_name(tiny, tmp_path, 
         plan(folder, model_impl="flax")
 
 
-# With other features
+# With adapters. test_quantized.py has these blocks in 8 bits.
 
 
 @slow
@@ -191,21 +183,6 @@ def test_an_adapter_on_the_latents_expansion_is_refused_by_name(tiny, lora):
     adapter = lora(tiny("deepseek_v3"), target_modules=["kv_b_proj"])
     with pytest.raises(CheckpointError, match=r"take no adapter.*layers\.0\.self_attn\.kv_b_proj"):
         LocalPipeline(tiny("deepseek_v3"), enable_lora=True).adapter(adapter)
-
-
-@slow
-@pytest.mark.parametrize(
-    "flags", [{"quantization": "int8"}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=str
-)
-@pytest.mark.parametrize("name", BLOCKS)
-def test_narrow_weights_and_caches_stay_close(tiny, name, flags):
-    folder, prompt = tiny(name, initializer_range=0.05), reference.prompts([100])[0]
-    request = Request(prompt, Sampling(), 1, prompt_logprobs=0)
-    LocalPipeline(folder, **flags).run([request])
-    expected = reference.logprobs(folder, prompt[:1], prompt[1:])[range(99), prompt[1:]]
-    errors = np.abs([each.logprob for each in request.scores] - expected)
-    print(np.median(errors) / expected.std())
-    assert 0 < np.median(errors) < expected.std() / (4 if "kv_cache_dtype" in flags else 15)
 
 
 # Caches

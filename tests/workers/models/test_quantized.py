@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from orchestrator.scheduling.request import Request
 from tests.support import reference
 from tests.support.checkpoints import copy_of, edit_tensors
-from tests.support.fp8 import is_projection, write_fp8
+from tests.support.fp8 import in_fp8, is_projection, write_fp8
 from tests.support.local import FEW_SHAPES, LocalPipeline
 from tests.support.plans import fingerprint, plan
 from workers.kernels.matrix import quantize_rows
@@ -42,7 +42,7 @@ def with_rounded_weights(folder, tmp_path, scheme_of):
     def change(tensors):
         for name, tensor in tensors.items():
             if scheme := scheme_of(name):
-                tensors[name] = rounded(tensor, scheme)
+                tensors[name] = rounded(tensor.flatten(0, -2), scheme).reshape(tensor.shape)
 
     twin = shutil.copytree(folder, tmp_path / "rounded")
     edit_tensors(twin / "model.safetensors", change)
@@ -89,6 +89,18 @@ def test_a_preset_gives_the_model_with_rounded_weights(tiny, tmp_path, name, pre
     pipeline = LocalPipeline(tiny(name), quantization=preset, **flags)
     pipeline.assert_matches_reference(twin)
     assert fingerprint(pipeline.plans) == fingerprint(plan(tiny(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "width"), [("int8", 1), ("fp8", 2)])
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "minimax_m2", "qwen3_next", "gemma4_text"])
+def test_a_preset_works_with_every_block(tiny, tmp_path, name, preset, width):
+    def scheme_of(tensor):
+        is_rounded = in_fp8(tensor) or tensor.endswith(("gate_up_proj", "down_proj"))
+        return is_rounded and "indexer" not in tensor and Scheme(FP8 if preset == "fp8" else preset)
+
+    twin = with_rounded_weights(tiny(name), tmp_path, scheme_of)
+    LocalPipeline(tiny(name), 1, width, quantization=preset).assert_matches_reference(twin)
 
 
 RULES = """
@@ -231,3 +243,35 @@ def test_an_fp8_cache_rounds_with_the_checkpoints_scales(tiny, tmp_path, kind, f
     assert_follows(LocalPipeline(folder, kv_cache_dtype="fp8", **flags), rounding, exact)
     if kind == "shared":
         LocalPipeline(folder).assert_matches_reference(tiny("qwen3"))  # Without the flag.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, {}) for name in ("glm_moe_dsa", "minimax_m2", "qwen3_next", "gemma4_text")),
+        ("deepseek_v3", TPU),
+    ],
+    ids=str,
+)
+def test_an_fp8_cache_works_with_every_block(tiny, name, flags):
+    def narrow(*tensors):
+        return (x.to(torch.float8_e4m3fn).float() for x in tensors)
+
+    def attend(module, query, key, value, *rest, **options):
+        return sdpa_attention_forward(module, query, *narrow(key, value), *rest, **options)
+
+    rounding, exact = (
+        AutoModelForCausalLM.from_pretrained(tiny(name), experts_implementation="eager")
+        for _ in range(2)
+    )
+    latent = [module for module in rounding.modules() if hasattr(module, "expand_kv")]
+    for module in latent:
+        module.expand_kv = lambda *cached, expand=module.expand_kv: expand(*narrow(*cached))
+    with pytest.MonkeyPatch.context() as patch:
+        if not latent:
+            rounding.register_forward_pre_hook(
+                lambda *_: patch.setitem(AttentionInterface._global_mapping, "sdpa", attend)
+            )
+            rounding.register_forward_hook(lambda *_: patch.undo())
+        assert_follows(LocalPipeline(tiny(name), kv_cache_dtype="fp8", **flags), rounding, exact)

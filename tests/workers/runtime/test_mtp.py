@@ -8,7 +8,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.planning.model import inspect_model
 from orchestrator.scheduling.request import Request
 from tests.support import reference
-from tests.support.fp8 import write_fp8
+from tests.support.fp8 import in_fp8, write_fp8
 from tests.support.frontier import Mtp
 from tests.support.local import FEW_SHAPES, LocalPipeline
 from tests.support.plans import fingerprint, plan
@@ -77,7 +77,7 @@ def test_plain_kernels_leave_draft_tokens_out_of_the_state(tiny):
 @slow
 def test_an_mtp_layer_in_fp8_with_tied_embeddings_on_a_tpus_arrays(tiny, tmp_path):
     mtp = Mtp(tiny("deepseek_v3", tie_word_embeddings=True), tmp_path / "model")
-    narrow, wide = write_fp8(mtp.folder, tmp_path, "small blocks")
+    narrow, wide = write_fp8(mtp.folder, tmp_path, "small blocks", in_fp8)
     flags = MTP | FEW_SHAPES | {"platform": "tpu", "kernels": "jax", "dtype": "float32"}
     pipeline = LocalPipeline(narrow, 2, **flags)
     assert "model.eh_proj" in pipeline.plans[-1].draft.layout.config.quantization.stored.modules

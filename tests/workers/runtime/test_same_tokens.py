@@ -23,6 +23,13 @@ CASES = {
         "kv_cache_dtype": "fp8",
     },
 }
+SLOW_CASES = {
+    "deepseek_v3": {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "fp8"},
+    "glm4_moe": {"dtype": "float32"},
+    "minimax_m2": {"dtype": "float32"},
+    "qwen3_5_moe_text": {"dtype": "float32"},
+    "gemma4_text": {"dtype": "float32"},
+}
 
 
 def subject(**options):
@@ -43,10 +50,15 @@ def crowd(count, max_tokens=None):
     ]
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module",
+    params=[*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)],
+)
 def solo(request, checkpoints):
     """A one-stage pipeline, and the subject's tokens and log-probabilities when alone on it."""
-    pipeline = LocalPipeline(checkpoints(request.param), **CASES[request.param], **ROOMY)
+    pipeline = LocalPipeline(
+        checkpoints(request.param), **(CASES | SLOW_CASES)[request.param], **ROOMY
+    )
     assert pipeline.kernels.name.startswith("C++")
     (answer,) = pipeline.run([subject()])
     assert len(set(answer.token_ids)) > 15
@@ -84,7 +96,8 @@ def test_on_a_prefix_cache_hit(solo):
     pipeline.run([Request([*PROMPT[:37], 5, 6], Sampling(), 1)])
     request = subject()
     assert pipeline.run([request]) == [alone]
-    assert request.num_cached_tokens == 32
+    # State was saved shortly before the other prompt's end.
+    assert request.num_cached_tokens == (16 if pipeline.plans[0].limits.state_slots else 32)
 
 
 @pytest.mark.parametrize("stages", [2, 3])

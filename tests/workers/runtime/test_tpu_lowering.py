@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -55,5 +56,42 @@ def test_a_stage_is_one_scan_of_any_depth_with_its_cache_donated(tmp_path):
     assert operations(shallow) == operations(deep)
     # Two for each kind of layer, and the embedding's.
     assert [text.count("stablehlo.all_reduce") for text in (deep, two_kinds)] == [3, 5]
-    for text in (deep, two_kinds):
-        assert len(re.findall("tf.aliasing_output|jax.buffer_donor", text)) == 1
+    donated = partial(re.findall, "tf.aliasing_output|jax.buffer_donor")
+    assert [len(donated(text)) for text in (deep, two_kinds)] == [
+        1,
+        2,
+    ]  # Windows have a pool apart.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("deepseek-v3", "deepseek-v3.2", "kimi-k2", "glm-4.7", "glm-5", "minimax-m2"),
+        *("qwen3-next-80b", "qwen3.5-27b", "qwen3.5-397b", "gemma-4-31b", "gemma-4-26b"),
+    ],
+)
+def test_a_full_size_stage_grows_with_neither_depth_nor_context(tmp_path, name):
+    config = json.loads(Path("examples/configs", name, "config.json").read_text())
+    text = config.get("text_config", config)
+    depth = text["num_hidden_layers"]
+
+    def job(layers, context, **flags):
+        text["num_hidden_layers"] = layers
+        flags |= {"max_model_len": context, "max_num_seqs": 32, "kv_cache_tokens": 65_536}
+        return last_stage(tmp_path, config, parse_slice("tpu7x:2x2x2"), **flags)
+
+    mtp = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+    jobs = [job(depth, 65_536), job(depth - 12, 65_536), job(depth, 32_768)]
+    if name in ("deepseek-v3.2", "qwen3.5-397b"):
+        jobs.append(job(depth, 65_536, speculative_config=mtp))
+    programs = lower_programs(jobs, ["layers", "draft.layers", "draft.head"], "TPU7x")
+    whole, shallower, shorter = (each["layers"] for each in programs[:3])
+
+    operations = partial(re.findall, r"stablehlo\.\w+")
+    assert operations(whole) == operations(shallower)
+    donated = len(re.findall("tf.aliasing_output|jax.buffer_donor", whole))
+    assert donated == len(jobs[0].plan.caches) > 0
+    # Only page tables, which are integers, have a size that follows the context.
+    floats = partial(re.findall, r"tensor<[\dx]+x(?:f32|bf16|i1|f8\w+)>")
+    assert {*floats(whole)} == {*floats(shorter)}
+    assert all("draft.layers" in each and "draft.head" in each for each in programs[3:])

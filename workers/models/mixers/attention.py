@@ -91,7 +91,7 @@ class Attention(Block):
         v = k if spec.keys_as_values else v
         v = self.norm("", v, rows, size) if spec.v_norm else v
         if spec.norms_span_heads:
-            q, k = self._norm_all_heads(q, k)
+            q, k = self._norm_all_heads(q, k, rows)
         elif spec.qk_norm:
             q, k = self.norm("q_norm", q, rows, size), self.norm("k_norm", k, rows, size)
         if is_cut:
@@ -99,11 +99,15 @@ class Attention(Block):
             q, k = (each[..., np.argsort(is_padding, kind="stable")] for each in (q, k))
         return jnp.concatenate([q, k, v], axis=1), gates
 
-    def _norm_all_heads(self, q: Array, k: Array) -> tuple[Array, Array]:
+    def _norm_all_heads(self, q: Array, k: Array, rows: Array) -> tuple[Array, Array]:
         """Norms over the heads of all devices, which costs an all-reduce of two numbers a token."""
         spec, sharding = self.spec, self.kernels.sharding
+        if sharding.tp_size == 1:  # The kernel's sums do not depend on the batch, as XLA's do.
+            flat_q = self.norm("q_norm", q.reshape(len(q), -1), rows, spec.queries.size)
+            flat_k = self.norm("k_norm", k.reshape(len(k), -1), rows, spec.keys.size)
+            return flat_q.reshape(q.shape), flat_k.reshape(k.shape)
         squares = jnp.stack([jnp.square(each).sum(axis=(1, 2), keepdims=True) for each in (q, k)])
-        squares = lax.psum(squares, TENSOR_AXIS) if sharding.tp_size > 1 else squares
+        squares = lax.psum(squares, TENSOR_AXIS)
 
         def normed(name: str, x: Array, mean_square: Array) -> Array:
             weight = self.norm_weight(name).reshape(x.shape[1:])
