@@ -24,7 +24,7 @@ _CPU_POOL_TOKENS = 8192
 _TPU_TABLE_ENTRIES = 1 << 17
 # A split that is faster may cost the KV cache up to a tenth of its size.
 _KEPT_FOR_SPEED = 0.9
-# Window layers have a page for this many of the others', which suits contexts of so many windows.
+# By default, window layers have the pages for contexts of at most this many windows.
 _WINDOWS_IN_A_CONTEXT = 4
 # Saved states take at most a third of what is spare, and there are at most four for each request.
 _SHARE_FOR_STATES = 3
@@ -47,7 +47,7 @@ class StageMemory:
     slots: int = 0  # The page table, and on the last stage the penalties.
 
     def pools(self, limits: StepLimits) -> int:
-        return limits.num_pages * self.page + limits.window_pages * self.window_page
+        return limits.pool_pages * self.page + limits.window_pages * self.window_page
 
     def excess(self, limits: StepLimits) -> int:
         fixed = self.weights + self.slots + self.scratch - self.usable
@@ -93,10 +93,11 @@ class Budget:
         ]
         first, last = (self._stage(range(at, at), 0) for at in (0, count))
         scratch = max(each.scratch for each in layers)
+        sampling = self._stage(range(count - 1, count), 0).scratch  # With a draft's.
         fixed = totals(
             [each.weights + each.state * limits.state_slots for each in layers],
             first.weights,
-            last.weights + last.slots - first.slots + max(last.scratch - scratch, 0),
+            last.weights + last.slots - first.slots + max(sampling - scratch, 0),
         )
         ratio = self._sized(self._reserved).window_pages / self._reserved
         page = totals([each.page + each.window_page * ratio for each in layers], last=last.page)
@@ -129,7 +130,8 @@ class Budget:
             pages = self._least
         elif self._platform == "cpu":
             modest = min(self._modest(stage.page + stage.window_page) for stage in memory)
-            pages = max(min(modest, ceil_div(most, 2), self._fillable), self._least)
+            half = ceil_div(min(self._most_pages(stage, 0) for stage in memory), 2)
+            pages = max(min(modest, half, most, self._fillable), self._least)
         limits = self._sized(pages, saved)
         context = min(limits.max_model_len, pages * limits.page_size)
         limits, problem = replace(limits, max_model_len=context), self._problem(memory, most, pages)
@@ -144,10 +146,12 @@ class Budget:
             window_pages = pages
         elif limits.window:
             in_windows = limits.max_num_seqs * (ceil_div(limits.window, limits.page_size) + 1)
-            usual = max(pages // _WINDOWS_IN_A_CONTEXT, _CPU_POOL_TOKENS // limits.page_size)
-            window_pages = min(
-                pages, max(usual, limits.window_span), in_windows + limits.window_span
+            share = max(1 / _WINDOWS_IN_A_CONTEXT, limits.window / limits.max_model_len)
+            share = 1 if self._settings.kv_cache_tokens else share
+            usual = max(
+                int(pages * share), _CPU_POOL_TOKENS // limits.page_size, limits.window_span
             )
+            window_pages = min(pages, usual, in_windows + limits.window_span)
         return replace(
             limits,
             num_pages=pages,
@@ -168,11 +172,12 @@ class Budget:
         if not (self._limits.state_slots and self._settings.enable_prefix_caching):
             return 0
         count = _STATES_FOR_A_REQUEST * self._limits.max_num_seqs
-        for stage in (stage for stage in memory if stage.state):
+        for stage in memory:
             room = -stage.excess(self._sized(self._reserved)) // _SHARE_FOR_STATES
             if self._platform == "cpu":
                 room = min(room, _CPU_POOL_BYTES // self._settings.host_devices)
-            count = min(count, room // stage.state)
+            copied = stage.page * (self._limits.page_size > self._limits.state_stride)
+            count = min(count, room // (stage.state + copied)) if stage.state + copied else count
         return max(count, 0)
 
     def _stage(self, layers: range, usable: int) -> StageMemory:
@@ -222,7 +227,7 @@ class Budget:
 
 def draft_limits(limits: StepLimits) -> StepLimits:
     """A draft's limits. All its layers use the ids of the target's pages of all tokens."""
-    return replace(limits, adapter_slots=0, state_slots=0, saved_states=0, window_pages=0)
+    return replace(limits, adapter_slots=0, state_slots=0, window_pages=0)
 
 
 def _step_limits(
@@ -271,27 +276,33 @@ def _layer_memory(layout: Layout, layer: int, limits: StepLimits) -> StageMemory
         parameter.nbytes(layout.sharding) for parameter in layer_parameters(config)[layer]
     )
     weights += total_bytes(table_arrays(layout, own))
-    if limits.adapter_slots:
-        inner = range(1, 2) if config.num_layers > 2 else own  # Any one without an end will do.
-        weights += total_bytes(
-            adapter_arrays(layout, inner, limits.adapter_slots, limits.adapter_rank)
-        )
-    scratch = _scratch_bytes(layout, own, limits.max_num_batched_tokens, 0)
+    inner = _stage_memory(layout, range(1, 2), limits) if limits.adapter_slots else None
+    if inner:  # Any layer without an end will do. A stage's scratch has one more slot.
+        weights += inner.adapters + inner.adapters // limits.adapter_slots
+    scratch = _step_scratch(layout, own, limits, 0)
     return StageMemory(0, weights, scratch, *_cache_units(layout, own, limits))
 
 
-def _stage_memory(layout: Layout, layers: range, limits: StepLimits) -> StageMemory:
-    config = layout.config
-    slots = limits.adapter_slots
-    tokens = limits.max_num_batched_tokens
-    adapters = total_bytes(adapter_arrays(layout, layers, slots, limits.adapter_rank))
-    scratch = _scratch_bytes(layout, layers, tokens, limits.max_logit_rows)
+def _step_scratch(layout: Layout, layers: range, limits: StepLimits, logit_rows: int) -> int:
+    """With tapped states, and a step's products with all adapters' slots."""
+    config, tokens = layout.config, limits.max_num_batched_tokens
+    scratch = _scratch_bytes(layout, layers, tokens, logit_rows)
     scratch += 6 * tokens * len(config.taps) * config.hidden_size
-    if slots:  # An adapter on its way into a slot, and a step's products with all slots.
+    if limits.adapter_slots:
         sites = (site for site in adapter_sites(config, layers) if site.parameter.layer is not None)
         widest = max((output_places(layout, site)[-1] for site in sites), default=0)
-        thin = 3 * slots * padded_rank(limits.adapter_rank)
-        scratch += adapters // slots + 4 * tokens * (2 * thin + widest)
+        thin = 3 * limits.adapter_slots * padded_rank(limits.adapter_rank)
+        scratch += 4 * tokens * (2 * thin + widest)
+    return scratch
+
+
+def _stage_memory(layout: Layout, layers: range, limits: StepLimits) -> StageMemory:
+    config, slots = layout.config, limits.adapter_slots
+    adapters = total_bytes(adapter_arrays(layout, layers, slots, limits.adapter_rank))
+    # With an adapter on its way into a slot.
+    scratch = _step_scratch(layout, layers, limits, limits.max_logit_rows) + adapters // max(
+        slots, 1
+    )
     weights = layout.weight_bytes(layers) + total_bytes(table_arrays(layout, layers))
     weights += adapters + (config.vllm.buffer_bytes if config.vllm else 0)
     return StageMemory(0, weights, scratch, *_cache_units(layout, layers, limits), adapters)

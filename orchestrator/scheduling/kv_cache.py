@@ -52,7 +52,7 @@ class Claim(NamedTuple):
 
 class Admission(NamedTuple):
     claims: list[Claim]
-    cached: int  # The pages of its tokens that it need not compute.
+    length: int  # The tokens that it need not compute.
     state: int | None  # The saved state after those.
     matched: int  # The pages that some other request has computed too.
 
@@ -65,6 +65,7 @@ class KVCacheManager:
     """
 
     def __init__(self, limits: StepLimits, prefix_caching: bool) -> None:
+        assert not (limits.window and limits.state_slots), "no rule finds a prefix for both at once"
         windows = [0] * (limits.window_share < 1) + [limits.window] * bool(limits.window)
         self.pools = [PagePool(limits, window) for window in windows]
         self.pages = self.pools[0]
@@ -92,9 +93,10 @@ class KVCacheManager:
         matched = request.first_logit_row // size if self._prefix_caching else 0
         if self._limits.window_share < 1:
             matched = len(self.pages.lookup(request.page_key(n, size) for n in range(matched)))
-        cached = matched
-        while cached > (shorter := self._longest_possible(request, cached)):
-            cached = shorter
+        length, state = self._within_windows(request, matched) * size, None
+        if self.states:
+            length, state = self.states.longest(request, matched)
+        cached = length // size
         claims = []
         for pool in self.pools:
             first = pool.first_needed(cached * size)
@@ -102,31 +104,36 @@ class KVCacheManager:
             claims.append(
                 Claim(pool, first, shared, pool.wanted(first, len(request.token_ids)) - cached)
             )
-        state = self.states.find(request, cached * size) if self.states and cached else None
-        return Admission(claims, cached, state, matched)
+        return Admission(
+            claims, length, state, matched if self._limits.window_share < 1 else cached
+        )
 
-    def _longest_possible(self, request: Request, pages: int) -> int:
-        """`pages`, if a window's pages and any state are there for such a prefix; or else fewer."""
-        size, windowed = self._page_size, self.pools[-1]
-        if self.states and self.states.find(request, pages * size) is None:
-            return pages - 1 if pages else 0
-        needed = range(windowed.first_needed(pages * size), pages) if self._limits.window else ()
-        lost = (n for n in reversed(needed) if windowed.find(request.page_key(n, size)) is None)
-        return next(lost, pages)
+    def _within_windows(self, request: Request, pages: int) -> int:
+        """The most pages of a prefix, up to that many, whose last window is cached."""
+        size, pool = self._page_size, self.pools[-1]
+        while self._limits.window:
+            # Every longer prefix would need the first one that is lost too.
+            needed = range(pool.first_needed(pages * size), pages)
+            lost = next((n for n in needed if pool.find(request.page_key(n, size)) is None), None)
+            if lost is None:
+                break
+            pages = lost
+        return pages
 
     def is_prefilling(self, request: Request) -> bool:
         """Whether a running request still has much to put in the prefix cache."""
         return request.num_published * self._page_size + _WORTH_WAITING <= request.prompt_len
 
-    def has_prefix_coming(self, request: Request, cached: int, others: Iterable[Request]) -> bool:
-        """Whether one of the others is computing much of what follows its `cached` pages."""
+    def has_prefix_coming(
+        self, request: Request, admission: Admission, others: Sequence[Request]
+    ) -> bool:
+        """Whether one of the others is computing much of what follows its cached prefix."""
         size = self._page_size
-        page = cached + ceil_div(_WORTH_WAITING, size) - 1
-        if not self._prefix_caching or page >= request.first_logit_row // size:
-            return False
-        return any(
-            other.num_published <= page < other.prompt_len // size
+        ahead, most = ceil_div(_WORTH_WAITING, size) - 1, request.first_logit_row // size
+        return self._prefix_caching and any(
+            other.num_published <= page < min(other.prompt_len // size, most)
             and other.page_key(page, size) == request.page_key(page, size)
+            for page in {admission.length // size + ahead, admission.matched + ahead}
             for other in others
         )
 
@@ -137,8 +144,8 @@ class KVCacheManager:
         for pool, first, shared, fresh in admission.claims:
             pool.table(request).begin(first, pool.acquire(shared, fresh) or [])
         request.slot = self.free_slots.pop()
-        request.num_published = admission.cached
-        request.num_scheduled = admission.cached * self._page_size
+        request.num_published = admission.length // self._page_size
+        request.num_scheduled = admission.length
         if self.states:
             request.saved_state, fork = admission.state, admission.matched * self._page_size
             self.states.slots.acquire([] if admission.state is None else [admission.state], 0)

@@ -158,7 +158,7 @@ class Request:
         return len(self.scores) if self.is_scoring else len(self.token_ids) - 1
 
     def page_key(self, number: int, page_size: int) -> bytes:
-        """The prefix cache's name for the page of that number, which must be full."""
+        """The prefix cache's name for the full page of that number; for -1, that of none."""
         while (known := len(self._keys) - 1) <= number:
             tokens = self.token_ids[known * page_size : (known + 1) * page_size]
             self._keys.append(page_key(self._keys[-1], tokens))

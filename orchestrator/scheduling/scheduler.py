@@ -79,7 +79,7 @@ class Scheduler:
 
     def num_cached_tokens(self, request: Request) -> int:
         """How much of a request would come from the prefix cache here."""
-        return self.kv_cache.plan_admission(request).cached * self._limits.page_size
+        return self.kv_cache.plan_admission(request).length
 
     def schedule(self) -> Step | None:
         """The next step, or None if the pipeline is full or nothing can run now."""
@@ -166,7 +166,7 @@ class Scheduler:
             if not has_slot and place == len(self._running):
                 return
             admission = self.kv_cache.plan_admission(request)
-            if self.kv_cache.has_prefix_coming(request, admission.cached, prefilling):
+            if self.kv_cache.has_prefix_coming(request, admission, prefilling):
                 return
             if has_slot and self.kv_cache.admit(request, admission):
                 self._begin(request)

@@ -186,6 +186,7 @@ class Speculator:
         cost = self._batch / (self._batch + self._speculation.free_rows) + extra_cost
         count, tokens, time, reached = 0, 1.0, 1.0, 1.0
         most = min(self._config.tokens_at(self._batch), self._limits.max_logit_rows - self._batch)
+        most = min(most, self._limits.max_draft_tokens)
         for _, chance in zip(range(most), chances, strict=False):
             reached *= chance
             if self._config.back_off and (

@@ -74,9 +74,9 @@ def load_pretrained(source: Source, hub_config: Mapping[str, Any] | None = None)
             if _TIKTOKEN in vocabulary:
                 converted = convert_tiktoken(_read_text(source, _TIKTOKEN), settings)
                 converted.save(str(folder / _TOKENIZER))
-                vocabulary, hints = frozenset(), {}
-                settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
-                del settings["auto_map"]
+                vocabulary = frozenset()
+            if _TIKTOKEN in files and settings.pop("auto_map", None):  # tokenizer.json says it all.
+                settings["tokenizer_class"], hints = "PreTrainedTokenizerFast", {}
             for file in sorted(vocabulary | (files & _OLD_SETTINGS)):
                 _copy(source, file, folder / file)
             (folder / _SETTINGS).write_text(json.dumps(settings))

@@ -6,6 +6,7 @@ import transformers
 from tests.support.checkpoints import edit_json
 from tests.support.plans import plan
 from workers.errors import CheckpointError
+from workers.specs.architectures import ARCHITECTURES
 
 
 @pytest.mark.parametrize(
@@ -32,5 +33,9 @@ def test_it_is_refused_by_name(tmp_path, kind, architecture, changes, message):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", architectures=[architecture], **changes)
     with pytest.raises(CheckpointError, match=message) as refusal:
-        plan(tmp_path, load_format="dummy")
+        plan(
+            tmp_path,
+            load_format="dummy",
+            model_impl="vllm" if architecture in ARCHITECTURES else "auto",
+        )
     assert architecture in str(refusal.value)

@@ -57,10 +57,16 @@ class StepLimits:
     state_slots: int = 0  # With recurrent layers: one for each request, then the `saved_states`.
     tokens_back: int = 0  # How many tokens before each one the model's tables are hashed by.
     saved_states: int = 0  # For the prefix cache.
+    state_stride: int = 16  # They stand at multiples of this, or of the page size if that is less.
     window: int = 0  # If set, layers with a window of up to this have a pool of their own,
     window_pages: int = 0  # of this many pages (none in a draft),
     window_span: int = 0  # of which one request holds at most this many.
     window_share: float = 0.0  # That pool's part of a token's bytes. If it is 1, there is no other.
+
+    @property
+    def pool_pages(self) -> int:
+        """`num_pages`, then one for each saved state, if those may stand within a page."""
+        return self.num_pages + self.saved_states * (self.page_size > self.state_stride)
 
     @property
     def total_pages(self) -> int:
@@ -68,9 +74,9 @@ class StepLimits:
         return round(self.num_pages + self.window_share * (self.window_pages - self.num_pages))
 
     @property
-    def table_rows(self) -> int:
-        """The rows of the page table: one for each slot, and then the same for window pages."""
-        return self.max_num_seqs * (2 if self.window else 1)
+    def first_window_row(self) -> int:
+        """Where the page table's rows of window pages begin: after any of the other pool's."""
+        return self.max_num_seqs if 0 < self.window_share < 1 else 0
 
     @property
     def pages_per_seq(self) -> int:
@@ -84,7 +90,11 @@ class StepLimits:
     def slot_arrays(self, vocab_size: int, samples: bool) -> dict[str, LocalArray]:
         """What each device keeps for the running requests: pages and, if it samples, penalties."""
         slots = self.max_num_seqs
-        arrays = {"page_table": LocalArray((self.table_rows, self.pages_per_seq), "int32", None)}
+        arrays = {
+            "page_table": LocalArray(
+                (self.first_window_row + slots, self.pages_per_seq), "int32", None
+            )
+        }
         if samples:
             arrays["amounts"] = LocalArray((slots, vocab_size), "float32", None)
             arrays["occurred"] = LocalArray((slots, vocab_size), "int8", None)
@@ -112,7 +122,7 @@ class StagePlan:
         own = self.limits
         windowed = own.window_pages or None
         return self.layout.caches(
-            self.layers, own.num_pages, own.page_size, own.state_slots, windowed
+            self.layers, own.pool_pages, own.page_size, own.state_slots, windowed
         )
 
     @property

@@ -68,6 +68,9 @@ class CacheMoves(msgspec.Struct, array_like=True):
     source: int | None = None  # The slot whose state to start from, if not the request's own.
     save_slot: int = 0  # The state after
     save_length: int = 0  # this many tokens goes there too, unless that is 0.
+    # A state in the middle of a page has a copy of that page. Each of these is (from, to).
+    page_before: tuple[int, int] | None = None
+    page_after: tuple[int, int] | None = None
 
 
 class Chunk(msgspec.Struct, array_like=True, gc=False):

@@ -1,14 +1,14 @@
 """Turns a step's chunks into the padded arrays of a compiled shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import NDArray
 
-from workers.kernels.batch import Batch
+from workers.kernels.batch import Batch, Tensors
 from workers.messages.startup import StepLimits
 from workers.messages.steps import CacheMoves, Chunk
 from workers.specs.backends import ceil_div
@@ -116,11 +116,11 @@ def _adapter_slots(chunks: Sequence[Chunk]) -> Ints:
     return np.array([-1 if c.adapter_slot is None else c.adapter_slot for c in chunks], np.int32)
 
 
-def page_updates(chunks: Sequence[Chunk], slots: int) -> list[Ints]:
-    """The `entries` for each call of `set_pages`. Rows of window pages come after the others."""
+def page_updates(chunks: Sequence[Chunk], first_window_row: int) -> list[Ints]:
+    """The `entries` for each call of `set_pages`."""
     given = [(c.slot, c.known_pages, c.new_pages) for c in chunks if c.new_pages]
     given += [
-        (slots + c.slot, c.moves.known_window_pages, c.moves.new_window_pages)
+        (first_window_row + c.slot, c.moves.known_window_pages, c.moves.new_window_pages)
         for c in chunks
         if c.moves and c.moves.new_window_pages
     ]
@@ -138,3 +138,26 @@ def page_updates(chunks: Sequence[Chunk], slots: int) -> list[Ints]:
 def set_pages(table: Array, entries: Array) -> Array:
     """The program that updates the page table. `entries` is [slots, places, pages]."""
     return table.at[entries[0], entries[1]].set(entries[2], mode="drop")
+
+
+def page_copies(pairs: Sequence[tuple[int, int]], limits: StepLimits) -> Ints:
+    """The `pairs` for `copy_pages`: their number, then each (from, to), with padding."""
+    packed = np.zeros((1 + 2 * limits.max_num_seqs, 2), np.int32)
+    packed[: 1 + len(pairs)] = [(len(pairs), 0), *pairs]
+    return packed
+
+
+def copy_pages(rows: Mapping[str, int], pages: int, caches: Tensors, pairs: Array) -> Tensors:
+    """The program that copies pages, in all layers of the caches whose pages have those `rows`."""
+
+    def copy(number: Array, caches: Tensors) -> Tensors:
+        copied = {}
+        for name, count in rows.items():
+            by_page = caches[name].reshape(-1, pages, count, *caches[name].shape[1:])
+            page = lax.dynamic_index_in_dim(by_page, pairs[1 + number, 0], axis=1)
+            by_page = lax.dynamic_update_slice_in_dim(by_page, page, pairs[1 + number, 1], axis=1)
+            copied[name] = by_page.reshape(caches[name].shape)
+        return caches | copied
+
+    result: Tensors = lax.fori_loop(0, pairs[0, 0], copy, caches)
+    return result

@@ -1,6 +1,7 @@
 """A stage's programs. The same definitions are compiled to serve and to check a TPU topology."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,15 @@ from workers.loading.device_arrays import describe, describe_all, replicated
 from workers.messages.startup import LoadReport, StagePlan
 from workers.messages.steps import PENDING_TOKEN, Chunk
 from workers.models.decoder import Network
-from workers.runtime.batching import ENTRIES_PER_CALL, BatchShape, Executables, pack_rows, set_pages
+from workers.runtime.batching import (
+    ENTRIES_PER_CALL,
+    BatchShape,
+    Executables,
+    copy_pages,
+    pack_rows,
+    page_copies,
+    set_pages,
+)
 from workers.runtime.sampling.penalties import penalize, set_penalties
 from workers.runtime.sampling.sampler import apply_masks
 from workers.runtime.transport import Envelope, HostTensors
@@ -101,6 +110,8 @@ class StagePrograms:
             by_rows = (self.head, self.penalize, self.mask, self.sample)
             programs += [(each, size) for size in self.row_sizes for each in by_rows]
             programs.append((self.set_penalties, 1))
+        if self.plan.limits.pool_pages > self.plan.limits.num_pages:
+            programs.append((self.copy_pages, 1))
         return [*programs, (self.set_pages, 1), *(p for f in self.features for p in f.programs)]
 
     def inputs(self, tokens: int) -> dict[str, Shape]:
@@ -153,6 +164,24 @@ class StagePrograms:
     def set_pages(self, _: int) -> Lowered:
         arguments = (*self._of_slots("page_table"), self._shape((3, ENTRIES_PER_CALL)))
         return lower(self.mesh, set_pages, arguments, donate=0)
+
+    def copy_pages(self, _: int) -> Lowered:
+        """(caches, what `page_copies` gives) -> new caches"""
+        layout, limits, caches = (
+            self.plan.layout,
+            self.plan.limits,
+            describe_all(self.caches, self.mesh),
+        )
+        specs = layout.config.layers[self.plan.layers.start : self.plan.layers.stop]
+        every = (
+            cache for spec in specs for cache in spec.caches(layout.sharding, limits.page_size)
+        )
+        rows = {
+            cache.name: cache.unit.shape[0] for cache in every if cache.kind in ("pages", "window")
+        }
+        copy, pairs = partial(copy_pages, rows, limits.pool_pages), page_copies([], limits)
+        arguments = caches, self._shape(pairs.shape)
+        return lower(self.mesh, copy, arguments, out_specs=partition_specs(caches), donate=0)
 
     def set_penalties(self, _: int) -> Lowered:
         entries = self._shape((3, ENTRIES_PER_CALL)), self._shape((ENTRIES_PER_CALL,), "float32")

@@ -62,6 +62,7 @@ class StageRunner:
         self._slots = slots or zeros(programs.slot_arrays, mesh)
         self._shapes = {n: BatchShape.of(n, plan.limits) for n in programs.token_sizes}
         self._compiled: Executables = {}
+        self._copies_due: list[tuple[int, int]] = []  # Of pages, after the last step.
         penalties = [
             self._slots.pop(name) for name in ("amounts", "occurred") if name in self._slots
         ]
@@ -101,7 +102,7 @@ class StageRunner:
         of_features = [feature.prepare(chunks) for feature in self.programs.features]
         sampling = self._sampler.prepare(chunks, lead) if self.plan.is_last else None
         batch = self._shapes[size].pack(chunks)
-        updates = batching.page_updates(chunks, self.plan.limits.max_num_seqs)
+        updates = batching.page_updates(chunks, self.plan.limits.first_window_row)
         return Prepared(chunks, tokens, size, batch, updates, sampling, of_features)
 
     def call(self, program: str, size: int, *arguments: Any) -> Array:
@@ -116,6 +117,10 @@ class StageRunner:
         compiled, slots = self._compiled, self._slots
         for entries in step.page_updates:
             slots["page_table"] = compiled["set_pages", 1](slots["page_table"], entries)
+        moves = [chunk.moves for chunk in step.chunks if chunk.moves]
+        if pairs := [*self._copies_due, *(m.page_before for m in moves if m.page_before)]:
+            self.copy_pages(pairs)
+        self._copies_due = [move.page_after for move in moves if move.page_after]
         padded: dict[str, Any]
         if self.plan.is_first:
             padded = {**self.blank_inputs, **inputs}
@@ -131,6 +136,10 @@ class StageRunner:
             return self._sample(step.sampling, outputs, earlier)
         live = slice(step.tokens)
         return Launch(lambda: {k: np.asarray(t)[live] for k, t in outputs.items()}, outputs)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        packed = batching.page_copies(pairs, self.plan.limits)
+        self._caches = self._compiled["copy_pages", 1](self._caches, packed)
 
     def _sample(self, step: SamplerInputs, outputs: Tensors, earlier: Tokens | None) -> Launch:
         samples, size = None, len(step.settings)

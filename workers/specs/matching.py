@@ -27,6 +27,8 @@ _UNUSED = re.compile(
     r"|\.((input|activation|q|prob)_scale|input_scale_ub)$"
     r"|\.([qkv]|weight|input|output)_zero_point$"
 )
+# Published checkpoints in fp8 leave these wide, without always saying so.
+_ALWAYS_WIDE = ("indexer.weights_proj", "eh_proj")
 _SCALES = re.compile(r"(.*)\.(weight_scale(_inv)?|[kv]_scale|kv_scale|output_scale)")
 
 
@@ -140,7 +142,18 @@ def match_checkpoint(config: ModelConfig, listed: Stored) -> tuple[ModelConfig, 
 
 def without_headers(config: ModelConfig, is_fp8: Callable[[str], bool]) -> ModelConfig:
     """The config as config.json alone completes it. `is_fp8` takes a module's name."""
-    return _bind_fp8(config, lambda m: not m.is_router and is_fp8(m.module.format(0)))
+
+    def is_narrow(matrix: Tensor) -> bool:
+        module = matrix.module.format(0).partition("[")[0]
+        if matrix.is_router or module.endswith(_ALWAYS_WIDE):
+            return False
+        renames = config.mtp.renames if config.mtp and config.is_mtp else ()
+        stored = (
+            old + module.removeprefix(new) for old, new in renames if new and module.startswith(new)
+        )
+        return is_fp8(next(stored, module))
+
+    return _bind_fp8(config, is_narrow)
 
 
 def shape_fault(tensor: Tensor, shape: tuple[int, ...]) -> str:

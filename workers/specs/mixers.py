@@ -220,7 +220,7 @@ class LatentAttentionSpec(BlockSpec):
         yield from own.linear("out", {f"{module}.o_proj": own.hidden}, values, self.bias)
 
     def cuts(self, own: Describer, name: str, shape: tuple[int, ...] | None) -> list[Cut] | None:
-        """Scales for an fp8 cache are left out. A latent is normed, and fits as it is."""
+        """Scales for an fp8 cache are left out. A latent is cached with an RMS of one."""
         return [] if name.endswith((".k_scale", ".v_scale", ".kv_scale")) else None
 
     def caches(self, sharding: Sharding, page_size: int) -> list[CacheSpec]:

@@ -1,5 +1,6 @@
 """Plans for the published shapes of the models that need many hosts."""
 
+import json
 import re
 from itertools import takewhile
 from pathlib import Path
@@ -12,6 +13,8 @@ from orchestrator.planning.hardware import GENERATIONS, named_hardware
 from orchestrator.planning.model import inspect_model
 from orchestrator.planning.planner import choose_layout, plan_on
 from orchestrator.planning.report import make_report
+from tests.orchestrator.planning.test_planner import plan
+from tests.support.kernels import LLAMA_3_8B
 
 ROW = re.compile(r"\| `([\w.-]+)` \| ([\d,]+)" + r" \| `(\w+:\w+)` \| ([\d,]+)" * 2)
 TABLE = ROW.findall(Path("docs/models.md").read_text())
@@ -54,8 +57,8 @@ def test_window_pages_and_states_are_counted():
 
     qwen = report("qwen3.5-27b", tpu="tpu7x:2x2x1")
     state = 48 * 4 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128) // 8
-    assert (qwen.state_slots, qwen.saved_states) == (256, 1024)
-    assert qwen.stages[0].state_bytes_per_device == (256 + 1024) * state
+    assert qwen.state_slots == 256 < qwen.saved_states
+    assert qwen.stages[0].state_bytes_per_device == (256 + qwen.saved_states) * state
 
 
 def test_without_room_for_saved_states_prefix_caching_is_off_and_the_plan_says_so():
@@ -79,10 +82,43 @@ def test_the_docs_have_the_smallest_slices_that_fit(row):
         return plan_on(model, choose_layout(model, settings, hardware), hardware)
 
     for tpu, tokens in (row[2:4], row[4:]):
-        plan, (generation, topology) = planned(tpu), tpu.split(":")
+        found, (generation, topology) = planned(tpu), tpu.split(":")
         assert (row[1], tokens) == (
-            f"{stored_bytes(plan.stages[0]) / 1e9:,.0f}",
-            f"{plan.kv_cache_tokens:,}",
+            f"{stored_bytes(found.stages[0]) / 1e9:,.0f}",
+            f"{found.kv_cache_tokens:,}",
         )
         smaller = takewhile(topology.__ne__, GENERATIONS[generation].topologies)
         assert not any(planned(f"{generation}:{each}").fits for each in [*smaller][-1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "ignored", "wide"),
+    [
+        ("glm-5", ["model.layers.78.self_attn.o_proj"], ["weights_proj", "eh_proj", "o_proj"]),
+        ("qwen3.5-27b", ["re:.*in_proj_(qkv|z)$", "mtp.layers.0.mlp"], ["up_proj", "eh_proj"]),
+    ],
+)
+def test_without_headers_the_config_says_what_is_in_fp8(tmp_path, name, ignored, wide):
+    config = json.loads(Path("examples/configs", name, "config.json").read_text())
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignored_layers": ignored}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    mtp = '{"method": "mtp", "num_speculative_tokens": 1}'
+    model = inspect_model(str(tmp_path), Settings(load_format="dummy", speculative_config=mtp))
+    main, draft = (each.config.quantization.stored.modules for each in (model, model.draft))
+    assert "model.layers.3.self_attn.o_proj" in main
+    assert not any("in_proj_qkv" in module for module in main)
+    assert draft
+    assert not any(module.endswith(tuple(wide)) for module in draft)
+
+
+def test_a_split_leaves_room_for_what_adapters_need_in_a_step():
+    flags = {"enable_lora": True, "max_loras": 4, "max_lora_rank": 64, "kv_cache_tokens": 77_746}
+    plans = plan(LLAMA_3_8B, "tpu", 3.8, pipeline_parallel_size=3, tensor_parallel_size=4, **flags)
+    assert len(plans[-1].layers) == 9  # By time alone it would have more.
+
+
+def test_kv_cache_tokens_hold_for_requests_within_a_window():
+    assert (
+        report("gemma-4-31b", tpu="tpu7x:2x2x1", kv_cache_tokens=102_400).window_cache_tokens
+        == 102_400
+    )

@@ -53,6 +53,7 @@ class Rig:
         window_pages=None,
         only_windows=False,
         saved_states=None,
+        state_stride=16,
         **scheduler_config,
     ):
         draft_ids = speculation.config.num_speculative_tokens if speculation else 0
@@ -68,7 +69,9 @@ class Rig:
             )
         if saved_states is not None:
             slots = self.limits.max_num_seqs + saved_states
-            self.limits = replace(self.limits, state_slots=slots, saved_states=saved_states)
+            self.limits = replace(
+                self.limits, state_slots=slots, saved_states=saved_states, state_stride=state_stride
+            )
         self.window_table, self.window_pool, self.states = defaultdict(dict), {}, {}
         scheduler_config = SchedulerConfig(depth, **scheduler_config)
         self.scheduler = Scheduler(self.limits, scheduler_config, caching, speculation)
@@ -125,7 +128,9 @@ class Rig:
         saves = [move.save_slot for move in moves if move.save_length]
         assert len({*saves} - {move.source for move in moves}) == len(saves)
         self.slots |= self.fills[step.number]
+        self._copy_pages(move.page_before for move in moves)
         outcomes = [self._run(chunk, self.sampled.get(step.oldest)) for chunk in step.chunks]
+        self._copy_pages(move.page_after for move in moves)
         self.sampled[step.number] = [token for outcome in outcomes for token in outcome.token_ids]
         for update in self.scheduler.record(StepResult(step.number, outcomes)):
             self.updates.append(update)
@@ -145,6 +150,11 @@ class Rig:
         scheduler = self.scheduler
         assert (scheduler.num_running, scheduler.num_waiting, scheduler.num_in_flight) == (0, 0, 0)
         assert all(pool.num_free + pool.num_cached == pool.total for pool in self.allocators)
+
+    def _copy_pages(self, pairs):
+        for source, target in filter(None, pairs):
+            for pool in (self.pool, self.draft_pool):
+                pool.update({(target, n): pool.get((source, n)) for n in range(PAGE)})
 
     def _run(self, chunk, earlier):
         end, moves = chunk.start + len(chunk.token_ids), chunk.moves or CacheMoves()

@@ -1,11 +1,14 @@
 """Window pages and recurrent state. The rig checks every read of either."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.scheduling.batch_builder import SchedulerConfig
+from orchestrator.scheduling.scheduler import Scheduler
 from tests.orchestrator.scheduling.rig import PAGE, Rig, alone, mixed_traffic
 from tests.orchestrator.scheduling.test_speculation import speculation
 
@@ -13,6 +16,7 @@ KINDS = st.one_of(
     st.fixed_dictionaries({"window": st.integers(2, 14), "window_pages": st.integers(1, 20)}),
     st.fixed_dictionaries({"window": st.integers(2, 14), "only_windows": st.just(True)}),
     st.fixed_dictionaries({"saved_states": st.integers(0, 12)}),
+    st.fixed_dictionaries({"saved_states": st.integers(1, 12), "state_stride": st.just(2)}),
 )
 
 
@@ -30,6 +34,8 @@ KINDS = st.one_of(
 )
 def test_any_traffic_gives_each_request_its_own_tokens(kind, method, longest, seed, **options):
     method = "ngram" if method and "only_windows" in kind else method  # A draft has full pages.
+    # A draft model catches up at the planner's stride, and this one is shorter.
+    method = "ngram" if method and "state_stride" in kind else method
     drafting = method and speculation(method, back_off=False)
     rig = Rig(speculation=drafting, **kind, **options)
     mixed_traffic(rig, random.Random(seed), 14, longest)
@@ -88,3 +94,30 @@ def test_a_state_is_saved_at_intervals_and_where_prompts_part():
         rig.advance()
         hits.append(request.num_cached_tokens)
     assert hits == [0, 1024, 1200]
+
+
+def test_samples_of_one_prompt_compute_it_once():
+    rig = Rig(pages=4000, tokens=512, depth=2, saved_states=8, run_ahead=True)
+    requests = [rig.add([1, 2, 3] * 500, 2) for _ in range(4)]
+    rig.advance()
+    assert requests[0].num_cached_tokens == 0
+    assert all(request.num_cached_tokens >= 1484 for request in requests[1:])
+
+
+def test_one_long_prompt_leaves_other_chats_states_alone():
+    rig, chat = Rig(pages=5000, tokens=1024, saved_states=10), [1, 2, 3] * 110
+    for prompt in (chat, [4] * 17_000, [*chat, 5]):
+        request = rig.add(prompt, 1)
+        rig.advance()
+    assert request.num_cached_tokens == 312
+
+
+def test_no_chunk_has_more_draft_tokens_than_the_limits_allow():
+    rig = Rig(pages=100, seqs=64, tokens=80, speculation=speculation("ngram", 32, back_off=False))
+    rig.limits = replace(rig.limits, max_draft_tokens=31)
+    rig.scheduler = Scheduler(
+        rig.limits, SchedulerConfig(), True, speculation("ngram", 32, back_off=False)
+    )
+    rig.add([1, 2] * 40, 100)
+    rig.advance()
+    assert max(update.num_drafted for update in rig.updates) == 31

@@ -115,3 +115,9 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(tmp_path, pretrained, ranks):
 def test_a_fault_is_named(tmp_path, ranks, options, message):
     with pytest.raises(CheckpointError, match=message):
         write(tmp_path, ranks, **options)
+
+
+def test_a_tokenizer_json_beside_it_is_taken_whatever_the_code_is(tmp_path, pretrained, ranks):
+    pretrained.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    found = write(tmp_path, ranks, code="tokenization_other")
+    assert Tokenizer(found).digest == Tokenizer(pretrained).digest

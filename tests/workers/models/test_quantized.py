@@ -1,6 +1,7 @@
 """Quantized weights, activations and KV, against transformers given the same rounded values."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -265,9 +266,15 @@ def test_an_fp8_cache_works_with_every_block(tiny, name, flags):
         AutoModelForCausalLM.from_pretrained(tiny(name), experts_implementation="eager")
         for _ in range(2)
     )
+
+    def expand_narrowly(module, latents, keys):
+        weight = module.kv_a_layernorm.weight  # It is applied after the cache.
+        latents, keys = narrow(latents / weight, keys)
+        return type(module).expand_kv(module, latents * weight, keys)
+
     latent = [module for module in rounding.modules() if hasattr(module, "expand_kv")]
     for module in latent:
-        module.expand_kv = lambda *cached, expand=module.expand_kv: expand(*narrow(*cached))
+        module.expand_kv = partial(expand_narrowly, module)
     with pytest.MonkeyPatch.context() as patch:
         if not latent:
             rounding.register_forward_pre_hook(

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from orchestrator.config.settings import Settings
@@ -22,9 +23,9 @@ slow = pytest.mark.slow
 MTP = speculating(method="mtp")
 
 
-def assert_drafts_match(pipeline, mtp):
-    """Every round of drafts, after a prompt of several chunks and after each new token."""
-    prompt, rounds, record = reference.prompts()[2], [], pipeline.scheduler.record
+def noted_drafts(pipeline):
+    """A list that gets each round of drafts, with the number of tokens before it."""
+    rounds, record = [], pipeline.scheduler.record
 
     def note(result):
         updates = record(result)
@@ -32,6 +33,12 @@ def assert_drafts_match(pipeline, mtp):
         return updates
 
     pipeline.scheduler.record = note
+    return rounds
+
+
+def assert_drafts_match(pipeline, mtp):
+    """After a prompt of several chunks, and after each new token."""
+    prompt, rounds = reference.prompts()[2], noted_drafts(pipeline)
     (answer,) = pipeline.run([Request(prompt, Sampling(), 8)])
     assert answer.token_ids == reference.greedy(mtp.folder, prompt, 8)
     assert sum(len(drafted) for _, drafted in rounds) > 10
@@ -92,3 +99,21 @@ def test_a_model_without_the_layer_is_refused(tiny, name, message):
     config = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 1})
     with pytest.raises(CheckpointError, match=message):
         inspect_model(str(tiny(name)), Settings(speculative_config=config))
+
+
+@slow
+def test_a_state_in_the_middle_of_a_tpus_large_page_brings_that_page_along(tiny, tmp_path):
+    mtp = Mtp(tiny("qwen3_5_text", max_position_embeddings=1 << 21), tmp_path / "model")
+    pipeline, chat = LocalPipeline(mtp.folder, 2, 2, platform="tpu", kernels="jax", **MTP), []
+    assert pipeline.plans[0].limits.page_size == 128
+    for question in reference.prompts((70, 50, 30)):
+        request, rounds = (
+            Request([*chat, *question], Sampling(logprobs=0), 20),
+            noted_drafts(pipeline),
+        )
+        (answer,) = pipeline.run([request])
+        expected = reference.logprobs(mtp.folder, [*chat, *question], answer.token_ids).max(axis=1)
+        np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected, atol=1e-3)
+        assert len(chat) - request.num_cached_tokens <= 16
+        chat, (length, drafted) = request.token_ids.tolist(), rounds[0]
+        assert drafted == mtp.drafts(chat[:length], 3)

@@ -69,9 +69,9 @@ class Attention(Block):
         """The batch with this layer's rows of the page table, and the size of its pool."""
         limits = self.scope.limits
         if not (self.spec.window and limits.window_pages):
-            return batch, limits.num_pages
+            return batch, limits.pool_pages
         slots, of_tokens = (
-            each + limits.table_rows // 2 for each in (batch.slots, batch.token_slots)
+            each + limits.first_window_row for each in (batch.slots, batch.token_slots)
         )
         return batch._replace(slots=slots, token_slots=of_tokens), limits.window_pages
 

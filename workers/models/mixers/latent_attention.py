@@ -9,7 +9,7 @@ from workers.models.blocks import Block, LayerStep, Linear, rotation
 from workers.specs.layout import Layout
 from workers.specs.mixers import Indexer, LatentAttentionSpec
 
-_EPS = 1e-6  # Of the inner norms, whatever the config gives the others.
+_EPS = 1e-6  # Of the inner norms, as in transformers. vLLM gives them the config's.
 
 
 class LatentAttention(Block):
@@ -32,22 +32,28 @@ class LatentAttention(Block):
         queries = queries.reshape(len(x), -1, spec.nope_dim + spec.rope_dim)
         heads, pairs = queries.shape[1], spec.rope_pairs
         queries = kernels.rotate(queries, cos, sin, heads, rows, spec.nope_dim, pairs)
-        entries = jnp.hstack([self.norm("kv_norm", latent, rows, size, _EPS), key])
+        # Trained weights of this norm are so small that fp8 would lose the latents. So there they
+        # are applied to what meets the cache instead.
+        weight = self.weights["kv_norm"] if kernels.sharding.kv_is_fp8 else None
+        latent = self.norm("kv_norm" if weight is None else "", latent, rows, size, _EPS)
+        entries = jnp.hstack([latent, key])
         entries = kernels.rotate(entries[:, None], cos, sin, 1, rows, size, pairs)[:, 0]
 
         updated = {}
         if spec.indexer and not spec.shares_choices:
             updated = self._index(spec.indexer, x, query, caches["index"], step)
         expansion, limits = Linear(kernels, self.weights, "kv"), self.scope.limits
-        first_page = step.depths["latent"] * limits.num_pages
+        first_page = step.depths["latent"] * limits.pool_pages
+        absorbed = expansion.by_head(queries, slice(spec.nope_dim), rows, transposed=True)
         mixed, updated["latent"] = kernels.latent_attention(
-            (expansion.by_head(queries, slice(spec.nope_dim), rows, transposed=True), queries),
+            (absorbed if weight is None else absorbed * weight, queries),
             entries,
             Paged(caches["latent"], kernels.sharding.kv_item, first_page, limits.page_size),
             step.batch,
             (caches | updated).get("choices"),
             spec.score_scale,
         )
+        mixed = mixed if weight is None else mixed * weight
         values = expansion.by_head(mixed, slice(spec.nope_dim, None), rows)
         return self.linear("out", values.reshape(len(x), -1), rows, partial=True), updated
 
@@ -66,7 +72,7 @@ class LatentAttention(Block):
         probes = lax.optimization_barrier(self.linear("index_q", query, rows))
         both = jnp.hstack([key, probes]).reshape(len(x), -1, indexer.head_dim)
         both = self.kernels.rotate(both, cos, sin, both.shape[1], rows, 0, self.spec.indexer_pairs)
-        keys = Paged(index, dtype, step.depths["index"] * limits.num_pages, limits.page_size)
+        keys = Paged(index, dtype, step.depths["index"] * limits.pool_pages, limits.page_size)
         keys = keys.written(batch, both[:, 0])
         shares = self.linear("index_shares", x, rows)
         choices = choose_tokens(both[:, 1:].astype(dtype), shares, keys, batch, indexer)

@@ -29,7 +29,7 @@ class SparseAttention(Block):
         keys = self._rotate(self.norm("k_norm", keys, rows, size), batch.positions)
         stored = jnp.concatenate([keys, values], axis=1).reshape(count, -1)
         stored = stored.clip(-FP8_MAX, FP8_MAX) if sharding.kv_is_fp8 else stored
-        first_page = step.depths["kv"] * limits.num_pages
+        first_page = step.depths["kv"] * limits.pool_pages
         kv = Paged(caches["kv"], sharding.kv_item, first_page, limits.page_size)
         kv = kv.written(batch, stored)
 
@@ -55,7 +55,7 @@ class SparseAttention(Block):
         )
         keys = self.norm("index_k_norm", means, rows, indexer.head_dim)
         keys = self._rotate(keys[:, None], batch.positions - ratio + 1)
-        index = Paged(caches["index"], dtype, depth * limits.num_pages, limits.page_size, ratio)
+        index = Paged(caches["index"], dtype, depth * limits.pool_pages, limits.page_size, ratio)
         return probes.astype(dtype), index.written(batch, keys[:, 0]), tails
 
     def _rotate(self, x: Array, positions: Array) -> Array:

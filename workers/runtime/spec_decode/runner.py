@@ -1,6 +1,6 @@
 """The runner of a last stage that has a draft, and that draft's programs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 import jax.numpy as jnp
@@ -98,6 +98,10 @@ class SpecDecodeRunner(StageRunner):
             has_room = len(chunk.token_ids) < self.plan.limits.max_model_len
             chunk.draft_request = DraftRequest(int(has_room), 0, [])
         return step
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        super().copy_pages(pairs)
+        self._proposer.runner.copy_pages(pairs)
 
     def launch(self, step: Prepared, inputs: HostTensors, earlier: Tokens | None = None) -> Launch:
         launch = super().launch(step, inputs, earlier)
