@@ -44,7 +44,13 @@ def assert_workers_end(status):
     wait_until(lambda: not any(psutil.pid_exists(worker.pid) for worker in status.workers))
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, pytest.param("smollm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("qwen3", "gemma3_text") else pytest.mark.slow)
+        for name in (*ARCHITECTURES, "smollm")
+    ],
+)
 def test_two_stages_of_two_hosts_match_the_reference(cluster, checkpoints, name):
     folder = checkpoints(name)
     # One of them has two devices on each host, for a tensor width of four.
