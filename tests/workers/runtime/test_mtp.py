@@ -1,9 +1,11 @@
 """Speculation with a checkpoint's MTP layer, and with recurrent state."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from orchestrator.config.settings import Settings
 from orchestrator.planning.model import inspect_model
@@ -117,3 +119,12 @@ def test_a_state_in_the_middle_of_a_tpus_large_page_brings_that_page_along(tiny,
         assert len(chat) - request.num_cached_tokens <= 16
         chat, (length, drafted) = request.token_ids.tolist(), rounds[0]
         assert drafted == mtp.drafts(chat[:length], 3)
+
+
+@slow
+def test_together_with_an_adapter_and_weights_from_an_iterator(tiny, lora, tmp_path):
+    folder = Mtp(tiny("deepseek_v3"), tmp_path / "model").folder
+    weights = partial(load_file, folder / "model.safetensors")
+    pipeline = LocalPipeline(folder, 2, factory=weights, enable_lora=True, **MTP)
+    adapter = lora(tiny("deepseek_v3"), target_modules=["q_b_proj", "embed_tokens", "lm_head"])
+    assert_same_as_without(pipeline, pipeline.adapter(adapter))

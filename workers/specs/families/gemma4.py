@@ -18,7 +18,6 @@ _DEFAULTS = {
     "max_position_embeddings": 131_072,
     "tie_word_embeddings": True,
     "sliding_window": 512,
-    "hidden_size_per_layer_input": 256,
 }
 _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -51,6 +50,8 @@ class _Config(HubConfig, kw_only=True):
     num_global_key_value_heads: Count | None = None
     per_layer_config: dict[str, _Heads] | None = None  # transformers saves those two as this.
     attention_k_eq_v: bool = False
+    hidden_size_per_layer_input: int | None = 256
+    num_kv_shared_layers: int | None = 0
     final_logit_softcapping: Factor | None = None
     use_bidirectional_attention: Literal["vision"] | None = None
     enable_moe_block: bool = False
@@ -95,11 +96,11 @@ class _Config(HubConfig, kw_only=True):
 
 
 def _translate(name: str, raw: Raw) -> ModelConfig:
-    if unsupported := [key for key in _UNSUPPORTED if raw.get(key)]:
+    hub = _Config.read(raw)
+    if unsupported := [key for key in _UNSUPPORTED if getattr(hub, key)]:
         raise CheckpointError(
             f"config.json: {' and '.join(unsupported)} is not supported in {name}"
         )
-    hub = _Config.read(raw)
     sliding = [*hub.sliding(lambda layer: (layer + 1) % 6 > 0)[:-1], False]
     mixers = [hub.attention_of(*each) for each in enumerate(hub.windows(sliding))]
     if len({*mixers}) > len({*sliding}):
