@@ -137,12 +137,7 @@ def plan_for_hosts(
 def plan_warnings(plan: StagePlan, settings: Settings, fits: bool = True) -> list[str]:
     """Messages for what the settings ask for, and this plan has to go without."""
     layout, config, warnings = plan.layout, plan.layout.config, []
-    if (
-        fits
-        and config.is_recurrent
-        and settings.enable_prefix_caching
-        and not plan.limits.saved_states
-    ):
+    if config.is_recurrent and settings.enable_prefix_caching and not plan.limits.saved_states:
         warnings.append(
             "Prefix caching is off: beside a whole context, there is no room to save recurrent "
             "states. Lower --max-num-seqs, --max-model-len or --kv-cache-tokens."

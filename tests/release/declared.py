@@ -125,8 +125,9 @@ def plan_json(models):
     """The shape and exit code for a model that fits, and for a cache that does not."""
     facts = {}
     command = ["plan", models / "hybrid", "--tpu", "v6e:1x1", "--json"]
-    for case, more in (("fits", []), ("does not fit", ["--kv-cache-tokens", 2_000_000_000])):
-        done = run(*command, *more)
+    # A cache of less than the context brings a warning, so that list has an item to show.
+    for case, tokens in (("fits", 32), ("does not fit", 2_000_000_000)):
+        done = run(*command, "--kv-cache-tokens", tokens)
         assert done.stdout, done.stderr
         facts[f"{case}: exit code"] = done.returncode
         facts |= {f"{case}: {path}": kind for path, kind in shape(json.loads(done.stdout)).items()}

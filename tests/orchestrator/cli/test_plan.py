@@ -176,7 +176,7 @@ def test_the_compiler_agrees_on_the_bytes_and_on_both_sides_of_the_boundary(plan
     assert "exceeds available HBM" in report["stages"][0]["compiled"]["refusal"]
 
 
-ON_V6E = ["--tpu", "v6e:2x4", "--enable-expert-parallel", "--json"]
+ON_V6E = ["--tpu", "v6e:2x4", "-tp", "8", "--enable-expert-parallel", "--json"]
 
 
 def test_a_large_table_takes_disk_and_no_device_memory(plan):
@@ -185,7 +185,8 @@ def test_a_large_table_takes_disk_and_no_device_memory(plan):
     assert (on_disk["fits"], stage["table_bytes_on_disk"]) == (True, 320_001_536 * 160)
     assert on_disk["state_slots"] == 256
     # The published figure is about 110 MiB a request.
-    assert stage["state_bytes_per_device"] * 8 / 256 == pytest.approx(110 << 20, rel=0.1)
+    states = 256 + on_disk["saved_states"]
+    assert stage["state_bytes_per_device"] * 8 / states == pytest.approx(110 << 20, rel=0.1)
     held = json.loads(plan(FULL_SIZE, *ON_V6E, "--table-placement", "device").stdout)
     more = held["stages"][0]["weight_bytes_per_device"] - stage["weight_bytes_per_device"]
     assert more == 320_001_536 // 8 * 256  # A row is padded to whole lanes.

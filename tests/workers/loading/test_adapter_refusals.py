@@ -44,7 +44,7 @@ def test_another_base_model(tiny, lora):
         read(lora(tiny("qwen3"), **QUERIES), tiny())
     with pytest.raises(CheckpointError, match=r"lacks.*layers\.3\.self_attn.*another base model"):
         read(lora(tiny(), **QUERIES), tiny(num_hidden_layers=3))
-    with pytest.raises(CheckpointError, match=r"experts and routers.*mlp\.up_proj"):
+    with pytest.raises(CheckpointError, match=r"experts, routers.*mlp\.up_proj"):
         read(lora(tiny(), target_modules=["up_proj"]), tiny("mixtral"))
 
 

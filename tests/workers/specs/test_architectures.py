@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -40,9 +41,26 @@ def test_rope_is_read_in_both_spellings(spelling, scaling):
     assert rope.amplitude == pytest.approx(expected.attention_scaling)
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in ARCHITECTURES if not re.search("Qwen4|Conditional", n)]
-)
+TEXT_MODELS = [name for name in ARCHITECTURES if "Conditional" not in name]
+LARGE = [
+    n for n in TEXT_MODELS if re.search("Deepseek|Glm|MiniMax|Gemma4|Qwen3(Next|_5)|Qwen4Moe", n)
+]
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_familys_defaults_are_those_that_transformers_would_save(name):
+    raw = LLAMA | {"architectures": [name], "num_hidden_layers": 12}
+    raw |= {"hidden_size_per_layer_input": 0} if "Gemma" in name else {}
+    if "Glm4" not in name:
+        del raw["num_key_value_heads"]
+    raw |= {"num_attention_heads": 16}
+    saved = json.loads(
+        getattr(transformers, name).config_class(**raw).to_json_string(use_diff=False)
+    )
+    assert translate_config(raw) == translate_config(saved)
+
+
+@pytest.mark.parametrize("name", [n for n in TEXT_MODELS if n not in LARGE and "Qwen4" not in n])
 @pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True, "max_window_layers": 1}])
 def test_keys_that_are_left_out_mean_what_they_mean_to_transformers(name, extra):
     raw = LLAMA | {"architectures": [name]} | extra
