@@ -121,8 +121,9 @@ def test_narrow_checkpoints_widen_exactly(tiny, stored):
     ],
     ids=str,
 )
-def test_bf16_is_no_further_from_float32_than_transformers_bf16(checkpoints, name, flags):
-    folder = checkpoints(name)
+def test_bf16_is_no_further_from_float32_than_transformers_bf16(checkpoints, tiny, name, flags):
+    # The large families are stored as published, so that only the arithmetic is compared.
+    folder = tiny(name, stored=torch.bfloat16) if name in FRONTIER else checkpoints(name)
     # Where an indexer or a router chooses, most of the error comes from a few changed choices.
     prompts = reference.prompts((5, 20, 40, 60) * (6 if name in FRONTIER else 1))
     if name == "smollm":
@@ -142,5 +143,6 @@ def test_bf16_is_no_further_from_float32_than_transformers_bf16(checkpoints, nam
         theirs.append(narrow - wide)
     ours, theirs = np.abs(ours), np.abs(theirs)
     print(f"mean error {ours.mean():.4f} against {theirs.mean():.4f}")
+    print(f"mean square {np.square(ours).mean():.5f} against {np.square(theirs).mean():.5f}")
     assert 0 < ours.mean() <= theirs.mean()
     assert np.square(ours).mean() <= np.square(theirs).mean()
