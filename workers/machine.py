@@ -1,5 +1,6 @@
 """This process's machine: its environment, and how much of it a control group allows."""
 
+import ctypes
 import importlib.util
 import math
 import os
@@ -18,6 +19,14 @@ class Capacity(NamedTuple):
     memory: int
     gpu_memory: int  # Of its smallest GPU; 0 if that is not known.
     has_native_kernels: bool
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from giving a step's buffers back to the kernel, to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, 32 << 20)  # The most that it takes.
+    mallopt(trim_threshold, 256 << 20)
 
 
 def measure_capacity() -> Capacity:

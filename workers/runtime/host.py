@@ -17,7 +17,7 @@ from workers.checkpoint.sources import OnProgress
 from workers.errors import LayoutError, ServingError
 from workers.kernels.cpu import available_instruction_sets
 from workers.loading.device_arrays import stage_mesh
-from workers.machine import usable_memory
+from workers.machine import keep_freed_memory, usable_memory
 from workers.messages.startup import HostFacts, HostSetup, LoadReport, StagePlan, WarmReport
 from workers.runtime.kernel_check import check_kernels
 from workers.runtime.runner import StageRunner
@@ -70,6 +70,7 @@ class Host:
         # What exists now lives on. Without this, each full collection pauses a step to walk it.
         gc.collect()
         gc.freeze()
+        keep_freed_memory()
         built = self._built_when_warm = self._programs.built
         cached = self._programs.from_cache
         return WarmReport(self.stage.programs.kernels.name, built - cached, cached)
