@@ -216,6 +216,28 @@ def test_a_job_plans_and_serves_from_a_folder_whose_modules_have_our_names(
     assert '"fits": true' in laptop.terminal
 
 
+OFFLINE = f"""
+from orchestrator.api import LLM, SamplingParams
+
+params = SamplingParams(temperature=0, max_tokens={reference.NEW_TOKENS}, ignore_eos=True)
+with LLM({hub.NAME!r}, pipeline_parallel_size=2) as llm:
+    (result,) = llm.generate([{{"prompt_token_ids": {PROMPT}}}], params)
+print("Tokens:", list(result.outputs[0].token_ids))
+"""
+
+
+@pytest.mark.slow
+def test_a_job_generates_without_a_server(laptop, cluster, image, model, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "offline.py").write_text(OFFLINE)
+    submit = f"ray job submit --address {cluster.url} --working-dir {tmp_path / 'job'}"
+    with image.with_sliceway():
+        assert laptop.type(f"{submit} -- python offline.py").wait(400) == 0, laptop.terminal
+    assert f"Tokens: {reference.greedy(model, PROMPT)}" in laptop.terminal
+    assert "Traceback" not in laptop.job_log
+    wait_until(lambda: not cluster.listed("placement_groups", but="REMOVED"), 20)
+
+
 @pytest.mark.slow
 def test_a_job_streams_outlives_a_draining_worker_and_stops(laptop, cluster, image, model):
     with image.with_sliceway(), laptop.submit("installed.yaml") as client:
