@@ -128,10 +128,8 @@ def plan_speculation(settings: Settings, last: StagePlan, platform: Platform) ->
     method: Method = "eagle3" if draft.config.eagle else "draft_model"
     used = [(draft, each) for each in _of_a_token(draft)]
     if draft.config.is_mtp:
-        method, used = (
-            "mtp",
-            [*used, *((last.layout, p) for p in end_parameters(last.layout.config)[1])],
-        )
+        method = "mtp"
+        used += [(last.layout, each) for each in end_parameters(last.layout.config)[1]]
     of_target = sum(parameter_cost(last.layout, each, 1)[0] for each in _of_a_token(last.layout))
     cost = sum(parameter_cost(*each, 1)[0] for each in used) / of_target
     return Speculation(config, method, FREE_ROWS[platform], cost)

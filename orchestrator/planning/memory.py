@@ -176,7 +176,7 @@ class Budget:
             room = -stage.excess(self._sized(self._reserved)) // _SHARE_FOR_STATES
             if self._platform == "cpu":
                 room = min(room, _CPU_POOL_BYTES // self._settings.host_devices)
-            copied = stage.page * (self._limits.page_size > self._limits.state_stride)
+            copied = stage.page * self._limits.pages_per_saved_state
             count = min(count, room // (stage.state + copied)) if stage.state + copied else count
         return max(count, 0)
 

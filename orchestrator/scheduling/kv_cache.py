@@ -21,7 +21,7 @@ class PagePool(PageAllocator):
         super().__init__(limits.window_pages if window else limits.num_pages)
         self.share = limits.window_share if window else 1 - limits.window_share
         self._window = window
-        self._span = limits.window_span if window else limits.num_pages
+        self._span = limits.window_span
         self._page_size = limits.page_size
 
     def table(self, request: Request) -> BlockTable:

@@ -73,10 +73,8 @@ class SavedStates:
         return is_marked or (length >= _INTERVAL and length.bit_count() == 1)
 
     def _length_to_save(self, request: Request, chunk: Chunk) -> int:
-        known, end = (
-            len(request.token_ids),
-            chunk.start + len(chunk.token_ids) - chunk.num_draft_tokens,
-        )
+        known = len(request.token_ids)
+        end = chunk.start + len(chunk.token_ids) - chunk.num_draft_tokens
         wanted = [request.fork, self._before_prompts_end(request) * (known == request.prompt_len)]
         wanted.append(
             end - end % (self._stride if end >= known else max(_INTERVAL, self._page_size))

@@ -45,14 +45,11 @@ class Kernels:
         If `transposed`, the first features of `x` meet those rows, and the result has the matrix's
         inputs. The matrix is never in panels, and `x` is never quantized.
         """
-        weight, dtype = (
-            weight if weight.depth is None else weight.at(weight.depth),
-            self.sharding.dtype,
-        )
+        weight = weight if weight.depth is None else weight.at(weight.depth)
         wide = weight.dequantize(weight.values.astype(jnp.float32), jnp.arange(len(weight.values)))
         own = wide.reshape(x.shape[1], -1, wide.shape[1])[:, part]
         x, axes = (x[..., : own.shape[1]], "tho,hoi->thi") if transposed else (x, "thi,hoi->tho")
-        return jnp.einsum(axes, x, own, precision=precision_of(dtype))
+        return jnp.einsum(axes, x, own, precision=precision_of(self.sharding.dtype))
 
     def take_rows(self, weight: Matrix, ids: Array, inputs: int) -> Array:
         """The rows `ids` of a matrix, as [len(ids), inputs]."""

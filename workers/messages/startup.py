@@ -64,9 +64,14 @@ class StepLimits:
     window_share: float = 0.0  # That pool's part of a token's bytes. If it is 1, there is no other.
 
     @property
+    def pages_per_saved_state(self) -> int:
+        """A state that may stand within a page has its own copy of that page."""
+        return int(self.page_size > self.state_stride)
+
+    @property
     def pool_pages(self) -> int:
-        """`num_pages`, then one for each saved state, if those may stand within a page."""
-        return self.num_pages + self.saved_states * (self.page_size > self.state_stride)
+        """`num_pages`, then the saved states' own."""
+        return self.num_pages + self.saved_states * self.pages_per_saved_state
 
     @property
     def total_pages(self) -> int:

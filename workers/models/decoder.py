@@ -296,10 +296,8 @@ class Decoder:
             first_expert=jnp.int32(repeat.number * sharding.experts(experts)),
             prepared={k: prepared[v.program()] for k, v in vars(spec).items() if v in spec.blocks},
         )
-        scope, own = (
-            replace(self._scope, norms=spec.norms),
-            {k: carry.caches[k] for k in step.depths},
-        )
+        scope = replace(self._scope, norms=spec.norms)
+        own = {k: carry.caches[k] for k in step.depths}
         x, updated = _run_layer(scope, spec.program(), repeat.weights, carry.hidden, own, step)
         return _Carry(x, carry.caches | updated, taps)
 

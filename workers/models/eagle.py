@@ -15,6 +15,16 @@ from workers.models.mixers.attention import Attention
 from workers.specs.mixers import AttentionSpec
 
 
+def gather_hidden(own: Module, inputs: Tensors, rows: Array, norm_previous: bool) -> Array:
+    """Each token's hidden state. A source is a row of "combined" or, from -1 down, "previous"."""
+    sources = inputs["sources"]
+    previous = inputs["previous"].take(-1 - sources, axis=0, mode="clip").astype(jnp.float32)
+    if norm_previous:
+        previous = own.norm("final_norm", previous, rows)
+    combined = inputs["combined"].take(sources, axis=0, mode="clip").astype(jnp.float32)
+    return jnp.where(sources[:, None] < 0, previous, combined)
+
+
 class EagleNetwork(Decoder):
     """A decoder of one layer, with other inputs. It may borrow the `target`'s embedding."""
 
@@ -44,14 +54,9 @@ class EagleNetwork(Decoder):
     def layers(
         self, weights: Weights, caches: Tensors, inputs: Tensors, batch: Batch
     ) -> tuple[Tensors, Tensors]:
-        """Runs the layer. A source is a row of "combined" or, from -1 down, of "previous"."""
         scope, kernels, own = self._scope, self._scope.kernels, self._module(weights)
-        rows, sources = batch.num_tokens, inputs["sources"]
-        previous = inputs["previous"].take(-1 - sources, axis=0, mode="clip").astype(jnp.float32)
-        if self._eagle.norm_output:
-            previous = own.norm("final_norm", previous, rows)
-        combined = inputs["combined"].take(sources, axis=0, mode="clip").astype(jnp.float32)
-        x = jnp.where(sources[:, None] < 0, previous, combined)
+        rows = batch.num_tokens
+        x = gather_hidden(own, inputs, rows, norm_previous=self._eagle.norm_output)
 
         (table,) = as_parameters(self._owner.sharding, weights, [self._table]).values()
         owners = replace(kernels, sharding=self._owner.sharding)

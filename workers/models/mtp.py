@@ -8,6 +8,7 @@ from workers.kernels.plain import Kernels
 from workers.messages.startup import StagePlan
 from workers.models.blocks import Module, Parameters, embed
 from workers.models.decoder import Decoder, StageWeights
+from workers.models.eagle import gather_hidden
 from workers.specs.layout import end_parameters
 
 _BORROWED = "target."  # Comes before the keys of the model's weights.
@@ -34,12 +35,9 @@ class MtpNetwork(Decoder):
         return tokens
 
     def _streams(self, own: StageWeights, inputs: Tensors, batch: Batch) -> Array:
-        """A source is a row of "combined" or, from -1 down, of "previous"."""
         ends = Module(self._scope, None, own.of_end([*self._first, *self._last]))
-        rows, sources = batch.num_tokens, inputs["sources"]
-        previous = inputs["previous"].take(-1 - sources, axis=0, mode="clip").astype(jnp.float32)
-        combined = inputs["combined"].take(sources, axis=0, mode="clip").astype(jnp.float32)
-        x = jnp.where(sources[:, None] < 0, ends.norm("final_norm", previous, rows), combined)
+        rows = batch.num_tokens
+        x = gather_hidden(ends, inputs, rows, norm_previous=True)
         table = self._theirs(own.arrays).of_end([self._table])[self._table.name]
         embedded = embed(ends.kernels, table, self._table.parts[0], batch.token_ids)
         both = [ends.norm("embedding_norm", embedded, rows), ends.norm("hidden_norm", x, rows)]

@@ -167,11 +167,8 @@ class StagePrograms:
 
     def copy_pages(self, _: int) -> Lowered:
         """(caches, what `page_copies` gives) -> new caches"""
-        layout, limits, caches = (
-            self.plan.layout,
-            self.plan.limits,
-            describe_all(self.caches, self.mesh),
-        )
+        layout, limits = self.plan.layout, self.plan.limits
+        caches = describe_all(self.caches, self.mesh)
         specs = layout.config.layers[self.plan.layers.start : self.plan.layers.stop]
         every = (
             cache for spec in specs for cache in spec.caches(layout.sharding, limits.page_size)

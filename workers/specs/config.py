@@ -97,12 +97,9 @@ class ModelConfig:
     @property
     def is_recurrent(self) -> bool:
         """Whether a request has state beside its pages."""
-        return "state" in self.cache_kinds
-
-    @property
-    def cache_kinds(self) -> set[str]:
         anywhere = Sharding("float32", 1, PLAIN)
-        return {cache.kind for layer in {*self.layers} for cache in layer.caches(anywhere, PANEL)}
+        caches = (cache for layer in {*self.layers} for cache in layer.caches(anywhere, PANEL))
+        return any(cache.kind == "state" for cache in caches)
 
     def blocks(self, kind: type[BlockKind]) -> dict[int, BlockKind]:
         """The blocks of that kind, by layer."""

@@ -77,11 +77,8 @@ class Attention(Block):
 
     def _heads(self, qkv: Array, heads: PagedHeads, rows: Array) -> tuple[Array, Array | None]:
         """Queries, keys and values as they are to be rotated, and any gates."""
-        spec, size, queries = (
-            self.spec,
-            self.spec.head_dim,
-            heads.query_heads * (1 + self.spec.gated),
-        )
+        spec, size = self.spec, self.spec.head_dim
+        queries = heads.query_heads * (1 + spec.gated)
         # A TPU pads the two halves of a head apart, which would cut a rotated part in two.
         is_cut = heads.head_dim > size > 2 * len(spec.rope.frequencies)
         if not (spec.qk_norm or spec.gated or spec.v_norm or spec.keys_as_values or is_cut):

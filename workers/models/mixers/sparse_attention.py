@@ -8,7 +8,7 @@ from workers.kernels.batch import Tensors
 from workers.kernels.plain import FP8_MAX
 from workers.kernels.recurrent import convolve
 from workers.kernels.sparse_attention import Paged, attend_sparsely
-from workers.models.blocks import Block, LayerStep
+from workers.models.blocks import Block, LayerStep, rotation
 from workers.specs.mixers import SparseAttentionSpec
 
 
@@ -61,7 +61,6 @@ class SparseAttention(Block):
     def _rotate(self, x: Array, positions: Array) -> Array:
         """Rotates only the first features of each head in [T, heads, size]."""
         rope = self.spec.rope
-        angles = positions[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
-        cos, sin = jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
+        cos, sin = (each[:, None] for each in rotation(rope, positions))
         a, b, rest = jnp.split(x, [len(rope.frequencies), 2 * len(rope.frequencies)], axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

@@ -120,10 +120,8 @@ def set_penalties(
     penalties: list[Array], cleared: Array, entries: Array, amounts: Array
 ) -> list[Array]:
     """The program that clears a slot, and then sets `entries` of [slots, tokens, flags]."""
-    places, emptied = (
-        (entries[0], entries[1]),
-        (a.at[cleared].set(0, mode="drop") for a in penalties),
-    )
+    places = (entries[0], entries[1])
+    emptied = (a.at[cleared].set(0, mode="drop") for a in penalties)
     return [
         array.at[places].set(values.astype(array.dtype), mode="drop")
         for array, values in zip(emptied, (amounts, entries[2]), strict=True)
